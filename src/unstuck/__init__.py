@@ -1,0 +1,1 @@
+"""Worker processes that finish, or say why not."""

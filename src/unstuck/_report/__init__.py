@@ -1,0 +1,1 @@
+"""Facts in, text or JSON out."""

@@ -1,0 +1,1 @@
+"""Joins the decisions of `_core` to real processes."""

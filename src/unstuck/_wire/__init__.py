@@ -1,0 +1,1 @@
+"""What crosses between processes: messages, pickles, the arena and progress slots."""
