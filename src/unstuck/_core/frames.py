@@ -1,0 +1,12 @@
+"""One entry of a Python stack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str

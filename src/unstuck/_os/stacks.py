@@ -1,0 +1,72 @@
+"""Reads faulthandler's dumps, and tells the user's frames from those of libraries."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import signal
+from collections.abc import Iterable
+
+from unstuck._core.frames import Frame
+
+# Ignored by default, so it cannot kill a worker that has not registered its handler yet.
+STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+
+_HEADER = re.compile(r"(Current thread|Thread|Stack) (0x[0-9a-f]+)?.*\(most recent call first\):")
+_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STDLIB = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+\.zip/|^<frozen ")
+_OURS = re.compile(r"/unstuck/(_[a-z]+/\w+|__init__|__main__)\.py$")
+
+
+def parse_faulthandler(text: str) -> list[Frame]:
+    """The current thread's frames, else the main thread's, from the last dump. Innermost first."""
+    threads: dict[str, list[Frame]] = {}
+    current: list[Frame] | None = None
+    frames: list[Frame] = []
+    previous = ""
+    for line in text.splitlines():
+        if header := _HEADER.search(line):
+            # A blank line parts the threads of one dump; nothing parts two dumps.
+            if previous or header[2] in threads:
+                threads, current = {}, None
+            frames = threads[header[2]] = []
+            if header[1] != "Thread":
+                current = frames
+        elif frame := _FRAME.fullmatch(line):
+            number = int(frame[2]) if frame[2].isdigit() else 0
+            frames.append(Frame(_unescape(frame[1]), number, _unescape(frame[3])))
+        previous = line
+    # Threads are listed newest first, so the main one is the last.
+    return current or frames
+
+
+def users_frame(frames: Iterable[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, else of a library other than Python's or ours."""
+    candidates = [frame for frame in frames if origin(frame.file) in ("user", "library")]
+    own = (frame for frame in candidates if origin(frame.file) == "user")
+    return next(own, candidates[0] if candidates else None)
+
+
+@functools.lru_cache(maxsize=4096)
+def origin(file: str) -> str:
+    """Whose code a file is: "unstuck", "library", "stdlib" or "user". For any interpreter."""
+    path = file.replace("\\", "/")
+    if _OURS.search(path):
+        return "unstuck"
+    if _INSTALLED.search(path):
+        return "library"
+    # Windows keeps the standard library in a plain Lib, a name that a project may use too.
+    prefix, lib, _ = path.lower().rpartition("/lib/")
+    if _STDLIB.search(path) or (lib and os.path.isfile(path[: len(prefix + lib)] + "os.py")):
+        return "stdlib"
+    return "user"
+
+
+def _unescape(text: str) -> str:
+    """faulthandler writes ASCII only, and leaves the backslashes of a Windows path as they are."""
+    if os.path.exists(text):
+        return text
+    return _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), text)
