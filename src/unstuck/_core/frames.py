@@ -10,3 +10,26 @@ class Frame:
     file: str
     line: int
     function: str
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What one Python thread is running."""
+
+    frames: tuple[Frame, ...]  # innermost first
+    name: str = "MainThread"
+    ident: int = 0  # threading.get_ident()
+    thread: int | None = None  # the operating system's id
+    main: bool = True
+
+    def runs(self, file: str, *functions: str) -> bool:
+        """Whether a frame is in a file whose path ends so, and in one of the functions if given."""
+        return any(
+            frame.file.replace("\\", "/").endswith("/" + file)
+            and (not functions or frame.function in functions)
+            for frame in self.frames
+        )
+
+    def is_at(self, file: str, *functions: str) -> bool:
+        """The same question, of the innermost frame alone."""
+        return Stack(self.frames[:1]).runs(file, *functions)

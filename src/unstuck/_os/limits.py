@@ -97,9 +97,9 @@ def _left(group: Path, limit_file: str, usage_file: str) -> int:
     return sys.maxsize if limit is None else limit - (cgroups.number(group / usage_file) or 0)
 
 
-def oom_kills() -> int | None:
-    """How many processes of our cgroup the kernel has killed for memory, if it counts them."""
-    for group in cgroups.folders("memory"):
+def oom_kills(pid: int | str = "self") -> int | None:
+    """How many processes of this one's cgroup the kernel has killed for memory, if it counts."""
+    for group in cgroups.folders("memory", pid):
         for name in ("memory.events", "memory.oom_control"):
             if (count := cgroups.counters(group / name).get("oom_kill")) is not None:
                 return count

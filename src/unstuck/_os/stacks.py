@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import re
 import signal
@@ -63,6 +64,16 @@ def origin(file: str) -> str:
     if _STDLIB.search(path) or (lib and os.path.isfile(path[: len(prefix + lib)] + "os.py")):
         return "stdlib"
     return "user"
+
+
+def source_line(frame: Frame) -> str:
+    # A foreign process chooses these names, and opening a FIFO would block.
+    if os.path.exists(frame.file) and not os.path.isfile(frame.file):
+        return ""
+    try:
+        return linecache.getline(frame.file, frame.line).strip()
+    except (SyntaxError, ValueError):  # not text
+        return ""
 
 
 def _unescape(text: str) -> str:

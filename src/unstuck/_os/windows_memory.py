@@ -9,8 +9,6 @@ import sys
 
 assert sys.platform == "win32"
 
-import winreg
-
 _SETTINGS = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
 _DISK_NEEDED_TO_GROW = 1 << 30
 
@@ -37,6 +35,8 @@ def commit() -> tuple[int, int]:
 
 
 def page_file_may_grow() -> bool:
+    import winreg
+
     try:
         with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _SETTINGS) as key:
             entries, _ = winreg.QueryValueEx(key, "PagingFiles")

@@ -1,0 +1,131 @@
+"""Follows the loops of a process from reading to reading, to find one that really advances."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+# Eight readings of a loop that keeps starting over come in rising order once in 40,320 times.
+READINGS_NEEDED = 8
+_TRUST_AFTER_RESTART = 5.0  # seconds
+_STALE_AFTER = 5.0
+_MOST_SITES = 4096
+
+Unit = Literal["item", "byte"]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One reading of an iterator, or of the offset in an open file."""
+
+    site: Hashable  # which loop of the program
+    run: Hashable  # which run of that loop
+    done: int | None
+    left: int | None
+    file: str
+    function: str = ""
+    thread: int | None = None  # threading.get_ident()
+    depth: int = 0  # 0 is outermost
+    unit: Unit = "item"
+
+
+@dataclass(frozen=True)
+class Position:
+    done: int
+    total: int | None
+    rate: float = 0.0  # units a second
+    seconds_left: tuple[float, float] | None = None
+    unit: Unit = "item"
+    file: str = ""
+    function: str = ""
+    thread: int | None = None
+
+
+def time_left(left: int, moved: int, seconds: float) -> tuple[float, float]:
+    """A range, since counts are whole numbers and the items to come may be unlike those seen."""
+    estimate = left * seconds / moved
+    # Uneven items put a short look off by up to 1.8 times; a long one has seen more kinds.
+    spread = 1.8 - 0.55 * min(1.0, 4 * seconds / (seconds + estimate))
+    return left * seconds / (moved + 1) / spread, left * seconds / max(moved - 1, 0.5) * spread
+
+
+@dataclass
+class _Track:
+    first: Loop
+    last: Loop
+    since: float
+    until: float
+    moved_at: float
+    restarted: bool
+    readings: int = 1
+
+    def advance(self, loop: Loop) -> int:
+        return _count(loop) - _count(self.last)
+
+    @property
+    def moved(self) -> int:
+        return _count(self.last) - _count(self.first)
+
+    def position(self) -> Position:
+        loop, seconds = self.last, self.until - self.since
+        done = self.moved if loop.done is None else loop.done
+        total = None if loop.left is None else done + loop.left
+        position = Position(done, total, 0, None, loop.unit, loop.file, loop.function, loop.thread)
+        if not self.moved:
+            return position
+        left = None if loop.left is None else time_left(loop.left, self.moved, seconds)
+        return replace(position, rate=self.moved / seconds, seconds_left=left)
+
+
+def _count(loop: Loop) -> int:
+    return -(loop.left or 0) if loop.done is None else loop.done
+
+
+class LoopTracker:
+    def __init__(self) -> None:
+        self._tracks: dict[Hashable, _Track] = {}
+        self._times = (0.0, 0.0)  # of the last two readings
+
+    def see(self, now: float, loops: Iterable[Loop]) -> None:
+        self._times = (self._times[1], now)
+        for loop in loops:
+            track = self._tracks.get(loop.site)
+            if track is None or track.last.run != loop.run or track.advance(loop) < 0:
+                self._tracks[loop.site] = _Track(loop, loop, now, now, now, track is not None)
+                continue
+            if track.advance(loop):
+                track.moved_at = now
+            track.last, track.until = loop, now
+            track.readings += 1
+        if len(self._tracks) > _MOST_SITES:
+            self._tracks = {site: t for site, t in self._tracks.items() if t.until == now}
+
+    def moving(self, threads: Container[int | None]) -> Position | None:
+        """The outermost loop that advances in these threads. One with an end comes first."""
+        tracks = [track for track in self._established(threads) if self._advances(track)]
+        tracks.sort(key=lambda track: (track.last.left is None, track.last.depth))
+        return tracks[0].position() if tracks else None
+
+    def standing(self, threads: Container[int | None]) -> list[Position]:
+        """The loops that are under way but do not advance, outermost first."""
+        tracks = sorted(self._established(threads), key=lambda track: track.last.depth)
+        return [track.position() for track in tracks if not self._advances(track)]
+
+    def _established(self, threads: Container[int | None]) -> list[_Track]:
+        return [
+            track
+            for track in self._tracks.values()
+            if track.last.thread in threads
+            and track.until >= self._times[0]  # a running process can spoil one reading
+            and track.readings >= READINGS_NEEDED
+            # The inner loop of an endless `while` advances too, for a while.
+            and (not track.restarted or track.until - track.since >= _TRUST_AFTER_RESTART)
+        ]
+
+    @staticmethod
+    def _advances(track: _Track) -> bool:
+        if not track.moved:
+            return False
+        usual_step = (track.moved_at - track.since) / track.moved
+        return track.until - track.moved_at <= max(_STALE_AFTER, 3 * usual_step)

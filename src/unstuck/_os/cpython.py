@@ -1,0 +1,143 @@
+"""Walks the frames of another CPython process (64-bit, 3.7 to 3.13) through its memory.
+
+The process keeps running, so any pointer may be stale by the time it is followed. A reading can
+therefore fail or be wrong, and `_core.position` believes only what many readings agree on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from unstuck._os.peek import Memory
+
+_MOST_THREADS = 256
+_MOST_FRAMES = 400
+_MOST_STACK_SLOTS = 48
+_INTERPRETER_WORDS = 1000  # its list of threads starts within these in every version
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Byte offsets, from offsetof() against each version's headers."""
+
+    thread_ident: int
+    thread_frame: tuple[int, ...]  # the pointers to follow from a thread to its innermost frame
+    frame_back: int
+    frame_code: int
+    code_stack_size: int
+    code_file: int  # the function's name comes next
+    generator_frame: int
+    code_locals: int | None = None  # from 3.11 the value stack follows the locals in the frame
+    ascii_data: int = 48
+
+
+LAYOUTS = {
+    (3, 7): Layout(176, (24,), 24, 32, 28, 96, 16),
+    (3, 8): Layout(176, (24,), 24, 32, 32, 104, 16),
+    (3, 9): Layout(176, (24,), 24, 32, 32, 104, 16),
+    (3, 10): Layout(176, (24,), 24, 32, 32, 104, 16),
+    (3, 11): Layout(152, (56, 8), 48, 32, 68, 112, 80, code_locals=76),
+    (3, 12): Layout(136, (56, 0), 8, 0, 64, 112, 72, code_locals=72, ascii_data=40),
+    (3, 13): Layout(152, (72,), 8, 0, 64, 112, 72, code_locals=72, ascii_data=40),
+}
+
+
+@dataclass(frozen=True)
+class LiveFrame:
+    code: int
+    file: str
+    function: str
+    values: tuple[int, ...]  # the value stack, where a running `for` keeps its iterator
+
+
+class Heap:
+    """One reading's view of the process."""
+
+    def __init__(self, memory: Memory, version: tuple[int, int]) -> None:
+        self.memory = memory
+        self.version = version
+        self._layout = LAYOUTS[version]
+        self._type_names: dict[int, str] = {}
+
+    def threads(self, interpreter: int) -> Iterator[tuple[int, list[LiveFrame]]]:
+        """Each thread's ident, and its frames from the outermost in."""
+        state = self._first_thread(interpreter)
+        for _ in range(_MOST_THREADS):
+            if not state:
+                return
+            (ident,) = self.memory.unpack("L", state + self._layout.thread_ident)
+            with contextlib.suppress(OSError):
+                yield ident, self._frames(state)
+            state = self.memory.word(state + 8)
+
+    def generator_frame(self, generator: int) -> LiveFrame | None:
+        frame = generator + self._layout.generator_frame
+        return self._frame(frame if self._layout.code_locals else self.memory.word(frame))
+
+    def type_name(self, address: int) -> str:
+        """Empty unless a live object seems to be there."""
+        try:
+            references, kind = self.memory.unpack("qq", address)
+            # A freed object keeps its type, but its count becomes 0 or a free-list pointer.
+            return self.name_of_type(kind) if 0 < references < 1 << 20 else ""
+        except OSError:
+            return ""
+
+    def name_of_type(self, kind: int) -> str:
+        if kind not in self._type_names:
+            self._type_names[kind] = self.memory.c_string(self.memory.word(kind + 24), 48)
+        return self._type_names[kind]
+
+    def _first_thread(self, interpreter: int) -> int:
+        # The offset differs by version and platform, but only a thread points back to it.
+        count = (
+            4 if self.version < (3, 12) else 16 if self.version < (3, 13) else _INTERPRETER_WORDS
+        )
+        for pointer in self.memory.unpack(f"{count}q", interpreter):
+            with contextlib.suppress(OSError):
+                if pointer > 1 << 16 and pointer % 8 == 0:
+                    previous, _, owner = self.memory.unpack("qqq", pointer)
+                    if previous == 0 and owner == interpreter:
+                        return pointer
+        return 0
+
+    def _frames(self, state: int) -> list[LiveFrame]:
+        frame = state
+        for offset in self._layout.thread_frame:
+            frame = self.memory.word(frame + offset)
+        # The chain first and at once, since inner frames are gone in microseconds.
+        chain: list[int] = []
+        while frame and len(chain) < _MOST_FRAMES:
+            chain.append(frame)
+            frame = self.memory.word(frame + self._layout.frame_back)
+        return [found for frame in reversed(chain) if (found := self._frame(frame))]
+
+    def _frame(self, frame: int) -> LiveFrame | None:
+        memory, layout = self.memory, self._layout
+        try:
+            code = memory.word(frame + layout.frame_code)
+            if self.type_name(code) != "code":
+                return None
+            if layout.code_locals is None:
+                stack = memory.word(frame + 64)
+            else:
+                stack = frame + 72 + 8 * memory.unpack("i", code + layout.code_locals)[0]
+            (slots,) = memory.unpack("I", code + layout.code_stack_size)
+            file, function = map(self._string, memory.unpack("qq", code + layout.code_file))
+            values = memory.unpack(f"{min(slots, _MOST_STACK_SLOTS)}q", stack)
+        except OSError:
+            return None
+        return LiveFrame(code, file, function, values)
+
+    def _string(self, address: int) -> str:
+        length, _, state = self.memory.unpack("qqI", address + 16)
+        width, is_ascii = state >> 2 & 7, state >> 6 & 1
+        if width not in (1, 2, 4) or length > 4096:
+            raise OSError(f"no string at {address:#x}")
+        header = self._layout.ascii_data
+        if not is_ascii:
+            header += 24 if self.version < (3, 12) else 16
+        data = self.memory.read(address + header, length * width)
+        return data.decode({1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width], "replace")
