@@ -30,6 +30,10 @@ class Stack:
             for frame in self.frames
         )
 
+    def is_within(self, *files: str) -> bool:
+        """Whether every frame is in one of these files."""
+        return all(any(Stack((frame,)).runs(file) for file in files) for frame in self.frames)
+
     def is_at(self, file: str, *functions: str) -> bool:
         """The same question, of the innermost frame alone."""
         return Stack(self.frames[:1]).runs(file, *functions)

@@ -42,7 +42,10 @@ class Finding:
         """What a forked process seems to wait for, because fork copies locks but not threads."""
         if not self.activity.forked or self.wait is None or self.wait.kind != "lock":
             return None
-        if self.verdict != "deadlocked":
+        # An Event or a Condition that nobody sets is no lock that fork has copied.
+        if self.verdict != "deadlocked" or (
+            self.stack and self.stack.is_at("threading.py", "wait")
+        ):
             return None
         if self.wait.library.startswith(_OPENMP):
             return "OpenMP"

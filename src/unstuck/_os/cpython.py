@@ -1,4 +1,4 @@
-"""Walks the frames of another CPython process (64-bit, 3.7 to 3.13) through its memory.
+"""Walks the frames of another CPython process (64-bit, 3.7 to 3.14) through its memory.
 
 The process keeps running, so any pointer may be stale by the time it is followed. A reading can
 therefore fail or be wrong, and `_core.position` believes only what many readings agree on.
@@ -14,7 +14,9 @@ from unstuck._os.peek import Memory
 
 _MOST_THREADS = 256
 _MOST_FRAMES = 400
-_MOST_STACK_SLOTS = 48
+_MOST_SLOTS = 48
+_MOST_ATTRIBUTE_WORDS = 320
+_TP_DICTOFFSET = 288
 _INTERPRETER_WORDS = 1000  # its list of threads starts within these in every version
 
 
@@ -26,6 +28,7 @@ class Layout:
     thread_frame: tuple[int, ...]  # the pointers to follow from a thread to its innermost frame
     frame_back: int
     frame_code: int
+    frame_locals: int
     code_stack_size: int
     code_file: int  # the function's name comes next
     generator_frame: int
@@ -34,13 +37,14 @@ class Layout:
 
 
 LAYOUTS = {
-    (3, 7): Layout(176, (24,), 24, 32, 28, 96, 16),
-    (3, 8): Layout(176, (24,), 24, 32, 32, 104, 16),
-    (3, 9): Layout(176, (24,), 24, 32, 32, 104, 16),
-    (3, 10): Layout(176, (24,), 24, 32, 32, 104, 16),
-    (3, 11): Layout(152, (56, 8), 48, 32, 68, 112, 80, code_locals=76),
-    (3, 12): Layout(136, (56, 0), 8, 0, 64, 112, 72, code_locals=72, ascii_data=40),
-    (3, 13): Layout(152, (72,), 8, 0, 64, 112, 72, code_locals=72, ascii_data=40),
+    (3, 7): Layout(176, (24,), 24, 32, 360, 28, 96, 16),
+    (3, 8): Layout(176, (24,), 24, 32, 360, 32, 104, 16),
+    (3, 9): Layout(176, (24,), 24, 32, 360, 32, 104, 16),
+    (3, 10): Layout(176, (24,), 24, 32, 352, 32, 104, 16),
+    (3, 11): Layout(152, (56, 8), 48, 32, 72, 68, 112, 80, code_locals=76),
+    (3, 12): Layout(136, (56, 0), 8, 0, 72, 64, 112, 72, code_locals=72, ascii_data=40),
+    (3, 13): Layout(152, (72,), 8, 0, 72, 64, 112, 72, code_locals=72, ascii_data=40),
+    (3, 14): Layout(152, (72,), 8, 0, 80, 64, 112, 72, code_locals=72, ascii_data=40),
 }
 
 
@@ -49,7 +53,7 @@ class LiveFrame:
     code: int
     file: str
     function: str
-    values: tuple[int, ...]  # the value stack, where a running `for` keeps its iterator
+    objects: tuple[int, ...]  # the value stack, where `for` keeps its iterator, then the locals
 
 
 class Heap:
@@ -75,6 +79,25 @@ class Heap:
     def generator_frame(self, generator: int) -> LiveFrame | None:
         frame = generator + self._layout.generator_frame
         return self._frame(frame if self._layout.code_locals else self.memory.word(frame))
+
+    def attribute_words(self, instance: int) -> tuple[int, ...]:
+        """The table that holds an instance's attributes, among other words and its neighbours'."""
+        word = self.memory.word
+        if self.version < (3, 11):
+            table, attributes = 0, word(instance + word(word(instance + 8) + _TP_DICTOFFSET))
+        elif self.version == (3, 11):
+            table, attributes = word(instance - 32), word(instance - 24)
+        elif (attributes := word(instance - 24)) & 1:  # 3.12: the values, in place of a dict
+            table, attributes = attributes + 1, 0
+        else:
+            table = instance + 24  # from 3.13 they lie inline until there is a dict
+        if attributes:
+            keys, values = self.memory.unpack("qq", attributes + 32)
+            table = values or keys
+        try:
+            return self._slots(table, _MOST_ATTRIBUTE_WORDS, _MOST_ATTRIBUTE_WORDS)
+        except OSError:  # the next page is not mapped
+            return self._slots(table, -table % 4096 // 8, _MOST_ATTRIBUTE_WORDS)
 
     def type_name(self, address: int) -> str:
         """Empty unless a live object seems to be there."""
@@ -117,19 +140,24 @@ class Heap:
     def _frame(self, frame: int) -> LiveFrame | None:
         memory, layout = self.memory, self._layout
         try:
-            code = memory.word(frame + layout.frame_code)
+            code = memory.word(frame + layout.frame_code) & ~1
             if self.type_name(code) != "code":
                 return None
+            variables = frame + layout.frame_locals
             if layout.code_locals is None:
                 stack = memory.word(frame + 64)
             else:
-                stack = frame + 72 + 8 * memory.unpack("i", code + layout.code_locals)[0]
+                stack = variables + 8 * memory.unpack("i", code + layout.code_locals)[0]
             (slots,) = memory.unpack("I", code + layout.code_stack_size)
             file, function = map(self._string, memory.unpack("qq", code + layout.code_file))
-            values = memory.unpack(f"{min(slots, _MOST_STACK_SLOTS)}q", stack)
+            objects = self._slots(stack, slots) + self._slots(variables, (stack - variables) // 8)
         except OSError:
             return None
-        return LiveFrame(code, file, function, values)
+        return LiveFrame(code, file, function, objects)
+
+    def _slots(self, address: int, count: int, most: int = _MOST_SLOTS) -> tuple[int, ...]:
+        words = self.memory.unpack(f"{max(0, min(count, most))}q", address)
+        return tuple(word & ~1 for word in words)  # 3.14 marks borrowed references in this bit
 
     def _string(self, address: int) -> str:
         length, _, state = self.memory.unpack("qqI", address + 16)

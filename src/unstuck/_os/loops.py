@@ -12,7 +12,7 @@ from unstuck._core.position import Loop
 from unstuck._os.cpython import LAYOUTS, Heap, LiveFrame
 from unstuck._os.peek import Memory
 from unstuck._os.pyspy import Interpreter
-from unstuck._os.stacks import origin
+from unstuck._os.stacks import origin, starts_a_child
 
 _DEEPEST_WRAPPING = 5
 _TP_BASE = 256
@@ -38,11 +38,12 @@ def read_loops(pid: int, interpreter: Interpreter) -> list[Loop] | None:
 
 def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
     seen: set[int] = set()
-    for depth, frame in enumerate(frames):
+    forks = [i for i, frame in enumerate(frames) if starts_a_child(frame.file, frame.function)]
+    for depth, frame in enumerate(frames[max(forks, default=0) :]):
         # Our own loops, over lanes and messages, say nothing about the user's task.
         if origin(frame.file) == "unstuck":
             continue
-        for slot, value in enumerate(frame.values):
+        for slot, value in enumerate(frame.objects):
             for part, (address, (taken, left)) in enumerate(_counters(heap, value, seen)):
                 # The item that was handed out last is still being worked on.
                 yield Loop(
@@ -109,13 +110,22 @@ def _sources(heap: Heap, name: str, address: int) -> tuple[int, ...]:
     match name:
         case "enumerate" | "filter":
             return (memory.word(address + 24),)
+        case "itertools.islice":
+            return (memory.word(address + 16),)
         case "map" | "zip":
             iterators = memory.word(address + (16 if name == "map" else 24))
             return (memory.word(iterators + 24),) if memory.word(iterators + 16) else ()
         case "generator":  # tqdm's, for one
             frame = heap.generator_frame(address)
-            return frame.values if frame else ()
+            return frame.objects if frame else ()
+        case _ if name.endswith("DataLoaderIter"):  # torch's, which draws from its sampler
+            return tuple(word for word in heap.attribute_words(address) if _samples(heap, word))
     return ()
+
+
+def _samples(heap: Heap, address: int) -> bool:
+    frame = heap.generator_frame(address) if heap.type_name(address) == "generator" else None
+    return frame is not None and frame.function == "__iter__"
 
 
 def _array_length(heap: Heap, sequence: int) -> int | None:

@@ -21,6 +21,7 @@ import psutil
 from unstuck._core.frames import Frame, Stack
 from unstuck._core.verdict import Obstacle
 from unstuck._os.peek import Memory
+from unstuck._os.stacks import own_frames
 
 _PROGRAM = "py-spy.exe" if sys.platform == "win32" else "py-spy"
 _NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
@@ -63,7 +64,7 @@ def dump(pid: int, threads: Sequence[int], timeout: float) -> Dump | Obstacle:
     folder = _working_folder(pid)
     stacks = [
         Stack(
-            tuple(_frame(frame, folder) for frame in trace["frames"]),
+            own_frames(_frame(frame, folder) for frame in trace["frames"]),
             name=trace["thread_name"] or ("MainThread" if trace is main else "a thread"),
             ident=trace["thread_id"],
             thread=_system_id(pid, trace, threads, trace is main),

@@ -46,9 +46,27 @@ def parse_faulthandler(text: str) -> list[Frame]:
 
 def users_frame(frames: Iterable[Frame]) -> Frame | None:
     """The innermost frame of the user's own code, else of a library other than Python's or ours."""
-    candidates = [frame for frame in frames if origin(frame.file) in ("user", "library")]
+    candidates = [
+        frame for frame in own_frames(frames) if origin(frame.file) in ("user", "library")
+    ]
     own = (frame for frame in candidates if origin(frame.file) == "user")
     return next(own, candidates[0] if candidates else None)
+
+
+def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+    """Without the frames that a forked child took over from its parent, and will never run."""
+    own = []
+    for frame in frames:
+        own.append(frame)
+        if starts_a_child(frame.file, frame.function):
+            break
+    return tuple(own)
+
+
+def starts_a_child(file: str, function: str) -> bool:
+    path = file.replace("\\", "/")
+    is_stock = function == "_bootstrap" and path.endswith("/multiprocessing/process.py")
+    return is_stock or path.endswith("/unstuck/_child/keeper.py")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
@@ -36,8 +37,10 @@ def short_name(file: str) -> str:
     path = file.replace("\\", "/")
     if origin(file) == "library":
         return path.rpartition("-packages/")[2]
-    if origin(file) == "stdlib" and "/multiprocessing/" in path:
-        return "multiprocessing/" + os.path.basename(path)
+    if origin(file) == "stdlib" and (
+        inside := re.search(r"(?i).*/(lib|python[\d.]+t?)/(.+)", path)
+    ):
+        return inside[2]
     return os.path.basename(path)
 
 
@@ -54,7 +57,7 @@ def state(finding: Finding) -> str:
             return f"busy: {_cpu(finding.activity)}, and no progress that can be seen"
         case "waiting" if finding.wait:
             hedge = ", going by its line" if finding.wait.guessed else ""
-            return f"waiting {waits.waiting_for(finding.wait)}{hedge}"
+            return f"waiting {waits.waiting_for(finding.wait, finding.stack)}{hedge}"
         case "waiting":
             return "waiting in a native call"
         case "starved":
@@ -109,7 +112,7 @@ def evidence(finding: Finding) -> list[str]:
     if finding.verdict == "working" and finding.position:
         lines.append(f"{_pace(finding.position)}; {_cpu(activity)}")
         if finding.standing:
-            lines.append(f"the estimate is for one round of {_standing(finding.standing)}")
+            lines.append(f"all this is one step of {_standing(finding.standing)}")
         if activity.starvation:
             lines.append(f"slowed down: {_starvation(activity)}")
     elif finding.verdict == "busy":
@@ -121,6 +124,8 @@ def evidence(finding: Finding) -> list[str]:
             lines.append(f"read {size(activity.read)}, wrote {size(activity.written)} in {watched}")
     elif finding.verdict == "waiting":
         lines += _waiting_evidence(finding)
+        if finding.standing:
+            lines.append(f"no step in {watched} in {_standing(finding.standing)}")
     elif finding.verdict == "deadlocked":
         lines.append("no thread wakes, none has a timeout, and no timer is set")
     if finding.obstacle:
@@ -140,7 +145,8 @@ _OBSTACLES = {
 def _waiting_evidence(finding: Finding) -> list[str]:
     activity, wait = finding.activity, finding.wait
     watched = duration(activity.seconds)
-    wakeups = finding.wakeups_of(finding.stack) if finding.stack else None
+    main = Stack((), thread=activity.threads[0] if activity.threads else None)
+    wakeups = finding.wakeups_of(finding.stack or main)
     if wakeups:
         return [f"woke {plural(wakeups, 'time')} in {watched}; {_cpu(activity)}"]
     if wakeups is None:
@@ -158,7 +164,7 @@ def advice(finding: Finding) -> list[str]:
     if finding.activity.starvation:
         lines.append(_starvation_advice(finding))
     elif finding.verdict == "busy":
-        lines.append("a long step and an endless loop look alike: check that this line can end")
+        lines.append("a long step and an endless loop look alike: check that its line can end")
     elif finding.verdict == "waiting" and finding.wait:
         lines.append(waits.advice(finding.wait))
     elif finding.inherited == "OpenMP":
@@ -171,6 +177,9 @@ def advice(finding: Finding) -> list[str]:
             "fork copies a lock but not the thread that holds it: create the lock in the worker,"
             " start threads after the workers, or start workers with 'spawn'"
         )
+    elif finding.verdict == "deadlocked" and finding.stack and finding.stack.is_at("threading.py"):
+        forked = " (fork copies no threads)" if finding.activity.forked else ""
+        lines.append(f"it will never go on: no thread is left that could answer it{forked}")
     elif finding.verdict == "deadlocked":
         lines.append("it will never go on: take locks in one order, and none of them twice")
     if finding.obstacle == "refused":
@@ -223,16 +232,17 @@ def _pace(position: Position) -> str:
 
 
 def _standing(position: Position) -> str:
-    return f"{_loop(position)}, which is at {positions.reached(position)}"
+    return f"{_loop(position)}, at {positions.reached(position)}"
 
 
 def as_data(finding: Finding) -> dict[str, Any]:
     wait = finding.wait
+    where = finding.where or next(iter(finding.stack.frames if finding.stack else ()), None)
     return {
         "pid": finding.pid,
         "verdict": finding.verdict,
         "summary": state(finding),
-        "where": asdict(finding.where) if finding.where else None,
+        "where": asdict(where) if where else None,
         "position": positions.position_data(finding.position),
         "wait": {"kind": wait.kind, "target": wait.target or None} if wait else None,
         "starved_by": finding.activity.starvation,

@@ -26,7 +26,7 @@ def progress(position: Position) -> str:
 
 def rate(position: Position) -> str:
     if position.unit == "byte":
-        return f"{size(position.rate)} a second"
+        return f"{size(position.rate * 60)} a minute"
     if position.rate < 1:
         return f"{_rounded(position.rate * 60)} a minute"
     return f"{_rounded(position.rate)} a second"

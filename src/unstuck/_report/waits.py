@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+from unstuck._core.frames import Stack
 from unstuck._core.samples import Wait
 
+# Python builds all of these on locks, so only the stack tells them apart.
+_BUILT_ON_LOCKS = {
+    "multiprocessing/pool.py": "for a pool's result",
+    "concurrent/futures/_base.py": "for a future",
+    "queue.py": "on a queue",
+}
 
-def waiting_for(wait: Wait) -> str:
+
+def _on_a_lock(stack: Stack | None) -> str:
+    if stack is None or not stack.is_at("threading.py"):
+        return "on a lock"
+    callers = Stack(stack.frames[:3])
+    if callers.runs("threading.py", "join", "_shutdown"):
+        return "for a thread to end"
+    purposes = (purpose for file, purpose in _BUILT_ON_LOCKS.items() if callers.runs(file))
+    return next(purposes, "on an event, condition or semaphore")
+
+
+def waiting_for(wait: Wait, stack: Stack | None) -> str:
     """The words that follow "waiting"."""
     target = wait.target
     direction = "to write to" if wait.writing else "to read from"
     match wait.kind:
         case "lock":
-            return "on a lock"
+            return _on_a_lock(stack)
         case "shared lock":
             return "on a lock shared between processes"
         case "file lock":
@@ -47,7 +65,7 @@ def waiting_for(wait: Wait) -> str:
 def advice(wait: Wait) -> str:
     match wait.kind:
         case "lock" | "shared lock":
-            return "find who should release the lock, set the event or fill the queue"
+            return "it goes on when another thread or process acts: check the one that should"
         case "file lock":
             return "another process holds that file's lock; `lslocks` names it"
         case "sleep":

@@ -9,7 +9,13 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from unstuck._core.activity import Activity, proves_deadlock, signal_is_harmless, summarise
+from unstuck._core.activity import (
+    PROOF_SECONDS,
+    Activity,
+    proves_deadlock,
+    signal_is_harmless,
+    summarise,
+)
 from unstuck._core.frames import Frame, Stack
 from unstuck._core.position import READINGS_NEEDED, LoopTracker, Position
 from unstuck._core.samples import ProcessSample, Wait
@@ -36,7 +42,8 @@ class Watch:
     """`ask_stack` signals the process and returns faulthandler's text, where py-spy cannot read.
 
     `sample`, `deadlocked` and `finding` are enough for one process. To watch many at once, call
-    `read_stacks`, `look` and `conclude`, which `finding` is made of.
+    `read_stacks`, `look` and `conclude`, which `finding` is made of. A verdict rests on the last
+    `memory` seconds.
     """
 
     def __init__(
@@ -49,7 +56,7 @@ class Watch:
         self.pid = pid
         self.gone = False
         self._ask_stack = ask_stack
-        self._memory = memory
+        self._memory = max(memory, PROOF_SECONDS)
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
         self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
@@ -115,6 +122,9 @@ class Watch:
         if self.gone:
             return Finding(self.pid, "unknown", obstacle="gone")
         activity = summarise(self._samples)
+        # Threads of one pool wait alike, and there may be hundreds.
+        explained = {wait: self._probe.explain(wait) for wait in set(activity.waits.values())}
+        activity = replace(activity, waits={i: explained[w] for i, w in activity.waits.items()})
         stacks = self._dumps[-1] if self._dumps else ()
         leading = _leading_threads(stacks, activity)
         idents = [stack.ident for stack in leading]
@@ -162,10 +172,11 @@ class Watch:
         where, count = places.most_common(1)[0]
         return by_place[where], where, (count, len(looks))
 
-    def _wait(self, focus: Stack | None, activity: Activity) -> Wait | None:
+    @staticmethod
+    def _wait(focus: Stack | None, activity: Activity) -> Wait | None:
         main = activity.threads[0] if activity.threads else 0
         if wait := activity.waits.get((focus and focus.thread) or main):
-            return self._probe.explain(wait)
+            return wait
         if focus and focus.frames and not activity.wakeups:
             return guess_wait(focus, source_line(focus.frames[0]))
         return None

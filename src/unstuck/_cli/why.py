@@ -1,0 +1,90 @@
+"""`unstuck why`: should I wait, or is it hung?"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from unstuck._cli import screen
+from unstuck._core.activity import PROOF_SECONDS
+from unstuck._core.conclusion import conclude
+from unstuck._core.job import Job
+from unstuck._os import family, pyspy
+from unstuck._report import jobs
+from unstuck._runtime.survey import Survey
+
+_DEFAULT_SECONDS = 2.5
+_LISTING_SECONDS = 0.3
+
+
+def register(subcommands: Any) -> None:
+    parser = subcommands.add_parser(
+        "why",
+        help="say whether a running Python job is working or hung",
+        description="Watch a Python process and its descendants, and say whether to wait."
+        " The job is only read, never stopped, and needs no import or restart.",
+    )
+    parser.add_argument("pid", type=int, nargs="?", help="leave it out to list Python programs")
+    parser.add_argument("--watch", action="store_true", help="keep a live view until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="print JSON, one object a line")
+    parser.add_argument("--locals", action="store_true", help="also print local variables")
+    parser.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=_DEFAULT_SECONDS,
+        help="how long to watch before answering (default: %(default)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if PROOF_SECONDS <= float(text) <= 3600:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"give a number from {PROOF_SECONDS:g} to 3600")
+
+
+def run(options: argparse.Namespace) -> int:
+    pid = options.pid
+    if pid is None:
+        return _list_candidates(options.json)
+    if refusal := family.refusal(pid):
+        below = family.relatives(pid)[1:] if refusal == "not python" else []
+        python = next((r.pid for r in below if not r.dead and family.is_python(r.pid)), None)
+        command = family.short_command(pid) if refusal == "not python" else ""
+        screen.write(f"unstuck: {jobs.refused(pid, refusal, command, python)}", sys.stderr)
+        return 1
+    survey, answered = Survey(pid, options.seconds), False
+    while job := survey.look():
+        conclusion, answered = conclude(job), True
+        variables = _variables(job) if options.locals else {}
+        if options.json:
+            screen.write(json.dumps(jobs.as_data(job, conclusion, variables)), sys.stdout)
+        else:
+            screen.show(jobs.screen(job, conclusion, variables), replace=options.watch)
+        if not options.watch:
+            return 0
+    screen.write(f"unstuck: {jobs.ended(pid)}", sys.stderr)
+    return 0 if answered else 1
+
+
+def _list_candidates(as_json: bool) -> int:
+    candidates = family.candidates(_LISTING_SECONDS)
+    if as_json:
+        screen.write(json.dumps({"candidates": list(map(asdict, candidates))}), sys.stdout)
+    else:
+        screen.show(jobs.candidate_table(candidates))
+    return 0
+
+
+def _variables(job: Job) -> jobs.Variables:
+    return {
+        member.pid: pyspy.variables(member.pid, member.finding.where, timeout=10)
+        for member in job.members
+        if member.finding.where
+    }

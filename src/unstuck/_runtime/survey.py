@@ -1,0 +1,107 @@
+"""Watches a process and all its descendants."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+
+from unstuck._core import stock
+from unstuck._core.job import Exit, Job, Member, Published, with_shared_evidence
+from unstuck._core.position import READINGS_NEEDED
+from unstuck._core.status import WorkerStatus
+from unstuck._os import family, limits
+from unstuck._runtime.diagnosis import Watch, pause
+from unstuck._runtime.status import read_status
+
+_STEP = 0.1
+_DUMPS_PER_LOOK = 5
+_DUMPS_AT_ONCE = 4
+_DUMP_TIMEOUT = 10.0
+
+
+@dataclass
+class _Subject:
+    watch: Watch
+    parent: int
+    since: float = field(default_factory=time.monotonic)
+    python: bool = False
+    dumping: Future[None] | None = None
+    dumped_at: float = 0.0
+    first_status: tuple[float, WorkerStatus] | None = None
+
+
+class Survey:
+    """Each `look` takes about `seconds`, and builds on those before it."""
+
+    def __init__(self, pid: int, seconds: float) -> None:
+        self._pid = pid
+        self._seconds = seconds
+        self._subjects: dict[int, _Subject] = {}
+        self._exits: dict[int, Exit] = {}
+
+    def look(self) -> Job | None:
+        """None if the process has ended."""
+        self._exits.clear()
+        with ThreadPoolExecutor(_DUMPS_AT_ONCE) as dumpers:
+            # Loops can be read only once py-spy has found the interpreter.
+            self._step(dumpers)
+            wait([s.dumping for s in self._subjects.values() if s.dumping])
+            start, steps = time.monotonic(), 0
+            # A loaded machine gives fewer readings a second; then take longer.
+            while time.monotonic() - start < self._seconds or steps <= READINGS_NEEDED:
+                pause(_STEP)
+                self._step(dumpers)
+                steps += 1
+                if self._pid not in self._subjects:
+                    return None
+        seconds = time.monotonic() - start
+        # Too little is known of a process that has only just started.
+        members = tuple(
+            self._member(subject)
+            for subject in self._subjects.values()
+            if subject.since <= start + seconds * 0.7 and not subject.watch.gone
+        )
+        if not members or members[0].pid != self._pid:
+            return None
+        exits = tuple(self._exits.values())
+        return with_shared_evidence(Job(members, exits, seconds, limits.oom_kills(self._pid) or 0))
+
+    def _step(self, dumpers: ThreadPoolExecutor) -> None:
+        relatives = family.relatives(self._pid)
+        living = {relative.pid: relative for relative in relatives if not relative.dead}
+        for pid in self._subjects.keys() - living.keys():
+            self._exits[pid] = Exit(pid, self._subjects.pop(pid).parent, unreaped=False)
+        for pid, exit in self._exits.items():
+            self._exits[pid] = replace(exit, unreaped=False)
+        for dead in (relative for relative in relatives if relative.dead):
+            self._exits[dead.pid] = Exit(dead.pid, dead.parent, True, dead.exit_code)
+        for pid, relative in living.items():
+            if pid not in self._subjects:
+                self._subjects[pid] = _Subject(Watch(pid, memory=self._seconds), relative.parent)
+            self._read(self._subjects[pid], dumpers)
+
+    def _read(self, subject: _Subject, dumpers: ThreadPoolExecutor) -> None:
+        watch, now = subject.watch, time.monotonic()
+        watch.look()
+        if now - subject.dumped_at < self._seconds / _DUMPS_PER_LOOK:
+            return
+        if subject.dumping is None or subject.dumping.done():
+            subject.dumped_at = now
+            subject.python = family.is_python(watch.pid)  # asked anew, since it may call exec
+            if subject.python:
+                subject.dumping = dumpers.submit(watch.read_stacks, _DUMP_TIMEOUT)
+            if subject.first_status is None and (status := read_status(watch.pid)):
+                subject.first_status = now, status
+
+    def _member(self, subject: _Subject) -> Member:
+        finding = subject.watch.conclude()
+        if not subject.python:
+            finding = replace(finding, obstacle="not python")
+        published = None
+        if subject.first_status and (status := read_status(finding.pid)):
+            now, (then, first) = time.monotonic(), subject.first_status
+            published = Published(first, status, now - then)
+            subject.first_status = now, status
+        role = "worker" if published else stock.role_of(finding)
+        return Member(finding, subject.parent, family.short_command(finding.pid), role, published)

@@ -1,0 +1,209 @@
+"""Real stock programs, and the verdict that each must get."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+import psutil
+import pytest
+from why_targets import PATIENCE, find_python, linux_only, running, side_by_side, why
+
+ITEMS = 1_000_000
+VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+
+@dataclass(frozen=True)
+class Case:
+    program: str
+    verdict: str
+    says: str = ""
+    dead_end: str | None = None
+    total: int | None = None
+    readies: int = 1
+    marked: bool = True  # whether some process must be placed on a line that says "# here"
+    version: str = "{}.{}".format(*sys.version_info)
+
+    def __str__(self) -> str:
+        return f"{self.program} on {self.version}"
+
+
+def check(case: Case) -> dict:
+    with running(case.program, case.readies, find_python(case.version)) as target:
+        if case.verdict in ("waiting", "deadlocked"):
+            target.settle()
+        answer = why(target.pid)
+        assert target.process.poll() is None
+    processes = answer["processes"]
+    if (case.verdict, answer["verdict"]) == ("busy", "starved") and not case.dead_end:
+        # Just as true, on a machine that is this crowded.
+        assert processes[0]["starved_by"] in ("crowded", "throttled")
+        assert processes[0]["cpu_share"] < 0.5
+    else:
+        assert answer["verdict"] == case.verdict, answer["summary"]
+        assert case.says in answer["summary"]
+    assert answer["dead_end"] == case.dead_end
+    if case.marked:
+        assert any(target.is_marked(process["where"]) for process in processes), processes
+    if case.total:
+        position = answer["position"]
+        assert 0 < position["done"] < position["total"] == case.total
+        assert 0 < position["seconds_left"][0] < position["seconds_left"][1]
+    elif case.verdict != "working":
+        assert answer["position"] is None
+    return answer
+
+
+def working(name: str, total: int | None = ITEMS, **options) -> Case:
+    return Case(f"stock_working.{name}", "working", total=total, **options)
+
+
+def waiting(name: str, says: str, **options) -> Case:
+    return Case(f"stock_waiting.{name}", "waiting", says, **options)
+
+
+def deadlocked(name: str, dead_end: str | None = None, says: str = "", **options) -> Case:
+    return Case(f"stock_stuck.{name}", "deadlocked", says, dead_end, **options)
+
+
+def test_the_reports_own_shape():
+    """Python 3.7, the standard executor, one giant chunk for each core."""
+    case = working("giant_chunks", 2 * ITEMS, readies=2, marked=False, version="3.7")
+    answer = check(case)
+    parent, *workers = answer["processes"]
+    assert (parent["verdict"], parent["summary"]) == ("waiting", "only waiting for its workers")
+    assert [(w["verdict"], w["position"]["total"]) for w in workers] == [("working", ITEMS)] * 2
+    assert answer["position"]["done"] == sum(worker["position"]["done"] for worker in workers)
+
+
+def test_loops_have_a_position(subtests):
+    names = ["for_over_list", "comprehension", "nested_ranges", "wrapped_iterators"]
+    names += ["for_over_array", "under_tqdm", "in_a_thread"]
+    side_by_side(check, [*map(working, names), working("pool_chunks", readies=2)], subtests)
+
+
+@linux_only
+def test_progress_shows_without_a_loop(subtests):
+    cases = [
+        working("reads_a_file", ITEMS * 100),
+        working("pool_small_tasks", None, readies=2, says="results keep coming"),
+        working("executor_small_tasks", None, marked=False, says="results keep coming"),
+        working("recycled_workers", None, marked=False, says="results keep coming"),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+def test_cpu_is_not_progress(subtests):
+    names = ["endless_loop", "regex_holds_the_gil", "threads_hand_locks_over"]
+    side_by_side(check, [Case(f"stock_busy.{name}", "busy") for name in names], subtests)
+
+
+@linux_only
+def test_waits_are_named(subtests):
+    cases = [
+        waiting("sleeps", "in a sleep"),
+        waiting("silent_server", "to read from a socket connected to 127.0.0.1:"),
+        waiting("no_client", "for a connection or message on 127.0.0.1:"),
+        waiting("child_sleeps", "in a sleep"),
+        waiting("reads_stdin", "to read from a pipe"),
+        waiting("prompts", "for input from the terminal"),
+        waiting("opens_a_fifo", "on the file input.fifo"),
+        waiting("file_is_locked", ".lock"),
+        waiting("workers_sleep", "2 Pool workers are waiting in a sleep", readies=2),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+@linux_only
+def test_what_could_go_on_is_not_called_deadlocked(subtests):
+    cases = [
+        waiting("lock_with_timeout", "on a lock"),
+        waiting("lock_with_alarm", "on a lock"),
+        waiting("stuck_beside_a_heartbeat", "on a lock"),
+        waiting("shared_lock", "on a lock shared between processes"),
+        waiting("beside_a_parked_child", "in a sleep"),
+        waiting("idle_pool", "in a sleep"),
+        waiting("pool_waits_for_its_input", "for a pool's result"),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+@linux_only
+def test_dead_ends_are_named(subtests):
+    cases = [
+        deadlocked("lock_taken_twice"),
+        deadlocked("locks_in_opposite_order"),
+        deadlocked("pool_worker_killed", "lost task"),
+        deadlocked("child_dies_importing", "child died starting", "exit code 1"),
+        deadlocked("sends_to_a_dead_child", "child died", "SIGKILL"),
+        deadlocked("output_never_read", "unread pipe"),
+        deadlocked("joins_before_reading", "unread pipe"),
+        Case("stock_stuck.pool_respawns", "busy", dead_end="respawning", readies=3),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+@linux_only
+@needs_torch
+def test_torchs_own_loader(subtests):
+    cases = [
+        working("torch_loader", readies=2),
+        working("torch_loader_alone"),
+        deadlocked("loader_inherits_a_lock", "inherited lock", readies=2),
+        deadlocked("loader_inherits_openmp", "inherited OpenMP", readies=2),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+@linux_only
+def test_other_pythons(subtests):
+    cases = [
+        case
+        for version in VERSIONS
+        for case in (
+            working("pool_chunks", readies=2, version=version),
+            deadlocked("pool_worker_killed", "lost task", version=version),
+        )
+    ]
+    side_by_side(check, cases, subtests, at_once=len(cases))
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="Linux names waits exactly; tested above")
+def test_waits_are_read_from_the_line_elsewhere(subtests):
+    cases = [
+        waiting("sleeps", "in a sleep"),
+        waiting("silent_server", "on a socket"),
+        Case("stock_stuck.lock_taken_twice", "waiting", "on a lock"),
+        Case("stock_stuck.pool_worker_killed", "waiting", dead_end="lost task"),
+        Case("stock_stuck.child_dies_importing", "waiting", dead_end="child died starting"),
+    ]
+    side_by_side(check, cases, subtests)
+
+
+@linux_only
+def test_one_stopped_worker_starves_the_job_and_stays_stopped():
+    with running("stock_stuck.one_worker_stopped", readies=2) as target:
+        deadline = time.monotonic() + PATIENCE
+        while not (stopped := [p for p in target.family() if p.status() == psutil.STATUS_STOPPED]):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        answer = why(target.pid)
+        assert stopped[0].status() == psutil.STATUS_STOPPED
+    assert answer["verdict"] == "starved"
+    assert f"kill -CONT {stopped[0].pid}" in answer["help"][0]
+    assert sorted(p["verdict"] for p in answer["processes"]) == ["starved", "waiting", "working"]
+
+
+@linux_only
+def test_eight_processes_on_one_core_are_starved():
+    with running("stock_busy.crowd", readies=8) as target:
+        cores = {os.sched_getaffinity(process.pid).pop() for process in target.family()}
+        assert len(cores) == 1
+        answer = why(target.pid)
+    assert answer["verdict"] == "starved"
+    assert [process["starved_by"] for process in answer["processes"]] == ["crowded"] * 8
