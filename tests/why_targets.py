@@ -20,9 +20,22 @@ import psutil
 import pytest
 
 PROGRAMS = Path(__file__).parent / "cli" / "programs"
+VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 PATIENCE = 300  # seconds; reached only if something is broken
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows threads' waits")
+
+
+def _ptrace_is_restricted() -> bool:
+    if sys.platform == "win32" or os.getuid() == 0:
+        return False
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    return sys.platform == "darwin" or (scope.exists() and scope.read_text().strip() != "0")
+
+
+needs_ptrace = pytest.mark.skipif(
+    _ptrace_is_restricted(), reason="needs root, or on Linux kernel.yama.ptrace_scope=0"
+)
 
 
 @dataclass
@@ -40,7 +53,7 @@ class Target:
 
     def is_marked(self, where: dict | None) -> bool:
         """Whether a report's place is a line of the program that says "# here"."""
-        if where is None or not self.script.samefile(where["file"]):
+        if where is None or os.path.realpath(where["file"]) != os.path.realpath(self.script):
             return False
         return self.script.read_text().splitlines()[where["line"] - 1].endswith("# here")
 
@@ -106,6 +119,21 @@ def _end(target: Target) -> None:
 def unstuck(*arguments: object, prefix: Iterable[str] = (), **options):
     command = [*prefix, sys.executable, "-m", "unstuck", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def without_ptrace_rights() -> list[str]:
+    """A command prefix. Root can read any process until it gives up CAP_SYS_PTRACE."""
+    drop = "ctypes.CDLL(None).prctl(24, 19)"  # PR_CAPBSET_DROP; fails harmlessly for others
+    run = "os.execv(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-c", f"import ctypes, os, sys; {drop}; {run}"]
+
+
+def wait_until(condition: Callable[[], object]):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
 
 
 def why(pid: int, *arguments: str, **options) -> dict:

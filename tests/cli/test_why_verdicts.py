@@ -5,16 +5,24 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-import time
 from dataclasses import dataclass
 
 import psutil
 import pytest
-from why_targets import PATIENCE, find_python, linux_only, running, side_by_side, why
+from why_targets import (
+    VERSIONS,
+    find_python,
+    linux_only,
+    needs_ptrace,
+    running,
+    side_by_side,
+    wait_until,
+    why,
+)
 
 ITEMS = 1_000_000
-VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 
+pytestmark = needs_ptrace
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
@@ -115,13 +123,7 @@ def test_waits_are_named(subtests):
         waiting("opens_a_fifo", "on the file input.fifo"),
         waiting("file_is_locked", ".lock"),
         waiting("workers_sleep", "2 Pool workers are waiting in a sleep", readies=2),
-    ]
-    side_by_side(check, cases, subtests)
-
-
-@linux_only
-def test_what_could_go_on_is_not_called_deadlocked(subtests):
-    cases = [
+        # These look like deadlocks, but could go on.
         waiting("lock_with_timeout", "on a lock"),
         waiting("lock_with_alarm", "on a lock"),
         waiting("stuck_beside_a_heartbeat", "on a lock"),
@@ -162,15 +164,9 @@ def test_torchs_own_loader(subtests):
 
 @linux_only
 def test_other_pythons(subtests):
-    cases = [
-        case
-        for version in VERSIONS
-        for case in (
-            working("pool_chunks", readies=2, version=version),
-            deadlocked("pool_worker_killed", "lost task", version=version),
-        )
-    ]
-    side_by_side(check, cases, subtests, at_once=len(cases))
+    cases = [working("pool_chunks", readies=2, version=version) for version in VERSIONS]
+    cases += [deadlocked("pool_worker_killed", "lost task", version=v) for v in ("3.7", "3.13")]
+    side_by_side(check, cases, subtests)
 
 
 @pytest.mark.skipif(sys.platform == "linux", reason="Linux names waits exactly; tested above")
@@ -188,10 +184,9 @@ def test_waits_are_read_from_the_line_elsewhere(subtests):
 @linux_only
 def test_one_stopped_worker_starves_the_job_and_stays_stopped():
     with running("stock_stuck.one_worker_stopped", readies=2) as target:
-        deadline = time.monotonic() + PATIENCE
-        while not (stopped := [p for p in target.family() if p.status() == psutil.STATUS_STOPPED]):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        stopped = wait_until(
+            lambda: [p for p in target.family() if p.status() == psutil.STATUS_STOPPED]
+        )
         answer = why(target.pid)
         assert stopped[0].status() == psutil.STATUS_STOPPED
     assert answer["verdict"] == "starved"

@@ -50,9 +50,9 @@ def _seconds(text: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    pid = options.pid
-    if pid is None:
+    if options.pid is None:
         return _list_candidates(options.json)
+    pid = family.past_launcher(options.pid)
     if refusal := family.refusal(pid):
         below = family.relatives(pid)[1:] if refusal == "not python" else []
         python = next((r.pid for r in below if not r.dead and family.is_python(r.pid)), None)

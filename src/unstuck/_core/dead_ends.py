@@ -33,7 +33,8 @@ class DeadEnd:
 
 
 def find_dead_end(job: Job) -> DeadEnd | None:
-    for rule in (_respawning, _lost_task, _child_died_starting, _child_died, _unread_pipe):
+    standstills = (_lost_task, _child_died_starting, _child_died, _unread_pipe)
+    for rule in (_respawning, *(() if job.newcomers else standstills)):
         for owner in job.members:
             if owner.finding.stacks and (dead_end := rule(job, owner)):
                 return dead_end

@@ -70,6 +70,7 @@ class Exit:
 class Job:
     members: tuple[Member, ...]  # the root first, parents before their children
     exits: tuple[Exit, ...] = ()
+    newcomers: int = 0  # descendants that started too late to be judged
     seconds: float = 0.0
     oom_kills: int = 0
 
@@ -96,10 +97,15 @@ def with_shared_evidence(job: Job) -> Job:
         for worker in job.descendants(owner)
     }
 
+    # Where its stack cannot be read, a keeper still shows: by standing between owner and workers.
+    keepers = {m.parent for m in job.members if m.published and m.published.last.owner != m.parent}
+
     def updated(member: Member) -> Member:
         finding = member.finding
         if finding.verdict == "deadlocked" or finding.activity.starvation in ("stopped", "frozen"):
             return member
+        if member.pid in keepers:
+            return replace(member, role="helper")
         if member.published:
             delivers = member.published.items_per_second > 0
         elif member.role == "loader worker":

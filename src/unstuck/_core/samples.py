@@ -61,3 +61,8 @@ class ProcessSample:
     quota: float | None = None  # cores
     read: int = 0  # bytes
     written: int = 0
+
+    def slept_since(self, earlier: ProcessSample | None) -> bool:
+        """Whether no thread has run in between, so that its memory cannot have changed."""
+        asleep = all(t.state == "sleeping" and t.wakeups is not None for t in self.threads)
+        return asleep and earlier is not None and earlier.threads == self.threads

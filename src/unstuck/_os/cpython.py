@@ -7,9 +7,11 @@ therefore fail or be wrong, and `_core.position` believes only what many reading
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from unstuck._core.frames import Stack
 from unstuck._os.peek import Memory
 
 _MOST_THREADS = 256
@@ -49,11 +51,37 @@ LAYOUTS = {
 
 
 @dataclass(frozen=True)
+class Interpreter:
+    version: tuple[int, int]
+    address: int  # of its PyInterpreterState
+
+
+@dataclass(frozen=True)
+class Dump:
+    stacks: tuple[Stack, ...]
+    interpreter: Interpreter | None
+
+
+@dataclass(frozen=True)
 class LiveFrame:
+    address: int
     code: int
     file: str
     function: str
     objects: tuple[int, ...]  # the value stack, where `for` keeps its iterator, then the locals
+
+
+def system_thread_id(pid: int, ident: int, threads: Sequence[int], main: bool) -> int | None:
+    """Which of the system's `threads`, the main one first, has this threading.get_ident()."""
+    if sys.platform == "win32":
+        return ident
+    if main:
+        return threads[0] if threads else None
+    # The ident is a pthread_t, which points to a record with the id in it.
+    with contextlib.suppress(OSError), Memory(pid) as memory:
+        record = memory.unpack("256i", ident)
+        return next((field for field in record if field != pid and field in threads), None)
+    return None
 
 
 class Heap:
@@ -141,7 +169,7 @@ class Heap:
         memory, layout = self.memory, self._layout
         try:
             code = memory.word(frame + layout.frame_code) & ~1
-            if self.type_name(code) != "code":
+            if self.name_of_type(memory.word(code + 8)) != "code":
                 return None
             variables = frame + layout.frame_locals
             if layout.code_locals is None:
@@ -153,7 +181,8 @@ class Heap:
             objects = self._slots(stack, slots) + self._slots(variables, (stack - variables) // 8)
         except OSError:
             return None
-        return LiveFrame(code, file, function, objects)
+        # From 3.12 a frame of this name stands for each call from C.
+        return None if file == "<shim>" else LiveFrame(frame, code, file, function, objects)
 
     def _slots(self, address: int, count: int, most: int = _MOST_SLOTS) -> tuple[int, ...]:
         words = self.memory.unpack(f"{max(0, min(count, most))}q", address)

@@ -13,6 +13,7 @@ from typing import Literal
 
 import psutil
 
+from unstuck._os import cgroups
 from unstuck._os.peek import Memory
 
 _PYTHON = re.compile(r"(?i)(lib)?python[\d.]*[a-z]?(\.exe|\.dll|\.dylib|\.so[\d.]*)?")
@@ -54,6 +55,13 @@ def refusal(pid: int) -> Refusal | None:
     return None if is_python(pid) else "not python"
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 def _readable(pid: int) -> bool:
     try:
         with Memory(pid):
@@ -64,16 +72,19 @@ def _readable(pid: int) -> bool:
 
 def is_python(pid: int) -> bool:
     """By its name, its program, or a libpython that it has loaded."""
-    with contextlib.suppress(psutil.Error, OSError):
-        process = psutil.Process(pid)
-        first_words = process.cmdline()[:1]  # all there is of a script whose program is unreadable
-        if any(_PYTHON.fullmatch(os.path.basename(n)) for n in (process.name(), *first_words)):
-            return True
-        if _PYTHON.fullmatch(os.path.basename(process.exe()).removesuffix(" (deleted)")):
-            return True
-        if sys.platform == "linux":
-            return b"/libpython" in Path(f"/proc/{pid}/maps").read_bytes()
+    # Each of them may be refused, or have been changed by the program.
+    for ask in (_first_word, psutil.Process.name, psutil.Process.exe):
+        with contextlib.suppress(psutil.Error, OSError):
+            name = os.path.basename(ask(psutil.Process(pid)))
+            if _PYTHON.fullmatch(name.removesuffix(" (deleted)")):
+                return True
+    with contextlib.suppress(OSError):
+        return sys.platform == "linux" and b"/libpython" in Path(f"/proc/{pid}/maps").read_bytes()
     return False
+
+
+def _first_word(process: psutil.Process) -> str:
+    return next(iter(process.cmdline()), "")
 
 
 def relatives(pid: int) -> list[Relative]:
@@ -81,7 +92,7 @@ def relatives(pid: int) -> list[Relative]:
     found: dict[int, Relative] = {}
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
+        for process in [root, *_descendants(root)]:
             with contextlib.suppress(psutil.Error):
                 parent = process.ppid()
                 if process is root or (parent in found and process.pid != os.getpid()):
@@ -89,6 +100,31 @@ def relatives(pid: int) -> list[Relative]:
                     code = _exit_code(process.pid) if dead else None
                     found[process.pid] = Relative(process.pid, parent, dead, code)
     return list(found.values())
+
+
+def _descendants(root: psutil.Process) -> list[psutil.Process]:
+    # psutil reads every process of the machine, too much for ten times a second on a big one.
+    if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
+        return root.children(recursive=True)
+    found = [root]
+    for process in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(tasks := f"/proc/{process.pid}/task"):
+                for child in cgroups.read(Path(f"{tasks}/{thread}/children")).split():
+                    with contextlib.suppress(psutil.Error):
+                        found.append(psutil.Process(int(child)))
+    return found[1:]
+
+
+def past_launcher(pid: int) -> int:
+    """In a Windows virtual environment, python.exe only starts the real one and waits."""
+    with contextlib.suppress(psutil.Error, OSError, OverflowError, ValueError):
+        if sys.platform == "win32":
+            launcher = psutil.Process(pid)
+            for child in launcher.children():
+                if is_python(child.pid) and child.cmdline()[1:] == launcher.cmdline()[1:]:
+                    return child.pid
+    return pid
 
 
 def _exit_code(pid: int) -> int | None:
@@ -150,7 +186,8 @@ def _is_program(process: psutil.Process) -> bool:
         if parent is None or not is_python(parent.pid):
             return True
         # A notebook's kernel or a launcher's child is a program too; a copy or a worker is not.
-        return parent.cmdline() != command and not _WORKER_COMMAND.search(" ".join(command))
+        is_copy = parent.cmdline()[1:] == command[1:]
+        return not is_copy and not _WORKER_COMMAND.search(" ".join(command))
     except (psutil.Error, OSError):
         return False
 

@@ -9,9 +9,8 @@ import contextlib
 from collections.abc import Iterator
 
 from unstuck._core.position import Loop
-from unstuck._os.cpython import LAYOUTS, Heap, LiveFrame
+from unstuck._os.cpython import LAYOUTS, Heap, Interpreter, LiveFrame
 from unstuck._os.peek import Memory
-from unstuck._os.pyspy import Interpreter
 from unstuck._os.stacks import origin, starts_a_child
 
 _DEEPEST_WRAPPING = 5
@@ -114,7 +113,8 @@ def _sources(heap: Heap, name: str, address: int) -> tuple[int, ...]:
             return (memory.word(address + 16),)
         case "map" | "zip":
             iterators = memory.word(address + (16 if name == "map" else 24))
-            return (memory.word(iterators + 24),) if memory.word(iterators + 16) else ()
+            first = iterators + (24 if heap.version < (3, 14) else 32)
+            return (memory.word(first),) if memory.word(iterators + 16) else ()
         case "generator":  # tqdm's, for one
             frame = heap.generator_frame(address)
             return frame.objects if frame else ()

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
@@ -20,24 +19,12 @@ import psutil
 
 from unstuck._core.frames import Frame, Stack
 from unstuck._core.verdict import Obstacle
-from unstuck._os.peek import Memory
+from unstuck._os.cpython import Dump, Interpreter, system_thread_id
 from unstuck._os.stacks import own_frames
 
 _PROGRAM = "py-spy.exe" if sys.platform == "win32" else "py-spy"
 _NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 _REFUSED = re.compile(r"(?i)permission denied|not permitted|access is denied|requires root")
-
-
-@dataclass(frozen=True)
-class Interpreter:
-    version: tuple[int, int]
-    address: int  # of its PyInterpreterState
-
-
-@dataclass(frozen=True)
-class Dump:
-    stacks: tuple[Stack, ...]
-    interpreter: Interpreter | None
 
 
 @functools.cache
@@ -67,7 +54,9 @@ def dump(pid: int, threads: Sequence[int], timeout: float) -> Dump | Obstacle:
             own_frames(_frame(frame, folder) for frame in trace["frames"]),
             name=trace["thread_name"] or ("MainThread" if trace is main else "a thread"),
             ident=trace["thread_id"],
-            thread=_system_id(pid, trace, threads, trace is main),
+            thread=trace["os_thread_id"]
+            if trace["os_thread_id"] in threads
+            else system_thread_id(pid, trace["thread_id"], threads, trace is main),
             main=trace is main,
         )
         for trace in reversed(traces)
@@ -132,17 +121,3 @@ def _working_folder(pid: int) -> str:
         return psutil.Process(pid).cwd()
     except (psutil.Error, OSError):
         return ""
-
-
-def _system_id(pid: int, trace: dict[str, Any], threads: Sequence[int], main: bool) -> int | None:
-    if sys.platform == "win32":
-        return int(trace["thread_id"])
-    if trace["os_thread_id"] in threads:
-        return int(trace["os_thread_id"])
-    if main:
-        return threads[0] if threads else None
-    # Before 3.11 Python keeps only the pthread_t, which points to a record with the id in it.
-    with contextlib.suppress(OSError), Memory(pid) as memory:
-        record = memory.unpack("256i", trace["thread_id"])
-        return next((field for field in record if field != pid and field in threads), None)
-    return None

@@ -17,11 +17,12 @@ from unstuck._core.activity import (
     summarise,
 )
 from unstuck._core.frames import Frame, Stack
-from unstuck._core.position import READINGS_NEEDED, LoopTracker, Position
+from unstuck._core.position import READINGS_NEEDED, Loop, LoopTracker, Position
 from unstuck._core.samples import ProcessSample, Wait
 from unstuck._core.source_waits import guess_wait
 from unstuck._core.verdict import Finding, Obstacle, judge
-from unstuck._os import pyspy
+from unstuck._os import own_python, pyspy
+from unstuck._os.cpython import Dump, Interpreter
 from unstuck._os.loops import read_loops
 from unstuck._os.probe import open_probe
 from unstuck._os.stacks import origin, parse_faulthandler, source_line, users_frame
@@ -39,7 +40,7 @@ def pause(mean: float) -> None:
 
 
 class Watch:
-    """`ask_stack` signals the process and returns faulthandler's text, where py-spy cannot read.
+    """`ask_stack` signals the process and returns faulthandler's text, if all else fails.
 
     `sample`, `deadlocked` and `finding` are enough for one process. To watch many at once, call
     `read_stacks`, `look` and `conclude`, which `finding` is made of. A verdict rests on the last
@@ -60,8 +61,10 @@ class Watch:
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
         self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
-        self._interpreter: pyspy.Interpreter | None = None
+        self._interpreter: Interpreter | None = None
         self._obstacle: Obstacle | None = None
+        self._dumped_after: ProcessSample | None = None
+        self._last_loops: list[Loop] | None = None
         self._loops = LoopTracker()
         self._files = LoopTracker()
 
@@ -73,11 +76,15 @@ class Watch:
             if sample is None:
                 self._samples.clear()
                 return
+            if not (self._samples and sample.slept_since(self._samples[-1])):
+                self._last_loops = None
             self._samples.append(sample)
             while len(self._samples) > 2 and sample.time - self._samples[1].time >= self._memory:
                 del self._samples[0]
-            if self._interpreter and (loops := read_loops(self.pid, self._interpreter)) is not None:
-                self._loops.see(sample.time, loops)
+            if self._last_loops is None and self._interpreter:
+                self._last_loops = read_loops(self.pid, self._interpreter)
+            if self._last_loops is not None:
+                self._loops.see(sample.time, self._last_loops)
 
     def deadlocked(self) -> bool:
         return proves_deadlock(self._samples)
@@ -108,15 +115,20 @@ class Watch:
 
     def read_stacks(self, timeout: float) -> None:
         """May run in another thread than `look`."""
-        if self._obstacle in ("refused", "no py-spy"):
-            return
-        threads = [thread.id for sample in self._samples[-1:] for thread in sample.threads]
-        dump = pyspy.dump(self.pid, threads, timeout)
-        if isinstance(dump, str):
-            self._obstacle = dump
-        else:
-            self._obstacle, self._interpreter = None, dump.interpreter
+        for sample in self._samples[-1:]:
+            if not (self._dumps and sample.slept_since(self._dumped_after)):
+                self._dump(sample, timeout)
+
+    def _dump(self, sample: ProcessSample, timeout: float) -> None:
+        threads = [thread.id for thread in sample.threads]
+        dump: Dump | None = None
+        if self._obstacle not in ("refused", "no py-spy"):
+            answer = pyspy.dump(self.pid, threads, timeout)
+            self._obstacle, dump = (answer, None) if isinstance(answer, str) else (None, answer)
+        if dump := dump or own_python.dump(self.pid, threads):
+            self._interpreter = dump.interpreter
             self._dumps.append(dump.stacks)
+            self._dumped_after = sample
 
     def conclude(self) -> Finding:
         if self.gone:

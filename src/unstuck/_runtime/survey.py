@@ -64,14 +64,22 @@ class Survey:
         )
         if not members or members[0].pid != self._pid:
             return None
-        exits = tuple(self._exits.values())
-        return with_shared_evidence(Job(members, exits, seconds, limits.oom_kills(self._pid) or 0))
+        job = Job(
+            members,
+            exits=tuple(self._exits.values()),
+            newcomers=len(self._subjects) - len(members),
+            seconds=seconds,
+            oom_kills=limits.oom_kills(self._pid) or 0,
+        )
+        return with_shared_evidence(job)
 
     def _step(self, dumpers: ThreadPoolExecutor) -> None:
         relatives = family.relatives(self._pid)
         living = {relative.pid: relative for relative in relatives if not relative.dead}
+        # A list of children that is read while it changes can leave one out.
         for pid in self._subjects.keys() - living.keys():
-            self._exits[pid] = Exit(pid, self._subjects.pop(pid).parent, unreaped=False)
+            if self._subjects[pid].watch.gone or not family.is_alive(pid):
+                self._exits[pid] = Exit(pid, self._subjects.pop(pid).parent, unreaped=False)
         for pid, exit in self._exits.items():
             self._exits[pid] = replace(exit, unreaped=False)
         for dead in (relative for relative in relatives if relative.dead):
@@ -79,7 +87,8 @@ class Survey:
         for pid, relative in living.items():
             if pid not in self._subjects:
                 self._subjects[pid] = _Subject(Watch(pid, memory=self._seconds), relative.parent)
-            self._read(self._subjects[pid], dumpers)
+        for subject in self._subjects.values():
+            self._read(subject, dumpers)
 
     def _read(self, subject: _Subject, dumpers: ThreadPoolExecutor) -> None:
         watch, now = subject.watch, time.monotonic()
@@ -97,7 +106,9 @@ class Survey:
     def _member(self, subject: _Subject) -> Member:
         finding = subject.watch.conclude()
         if not subject.python:
-            finding = replace(finding, obstacle="not python")
+            # It uses no CPU, and no more rights would tell more.
+            verdict = "waiting" if finding.verdict == "unknown" else finding.verdict
+            finding = replace(finding, verdict=verdict, obstacle="not python")
         published = None
         if subject.first_status and (status := read_status(finding.pid)):
             now, (then, first) = time.monotonic(), subject.first_status

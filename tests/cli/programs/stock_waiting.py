@@ -26,6 +26,13 @@ def undumpable():
     sleeps()
 
 
+def in_native_poll():
+    """Unlike Python's own calls, this one is not repeated after a signal or a stop."""
+    ready()
+    libc = ctypes.CDLL(None)
+    libc.epoll_wait(libc.epoll_create(1), ctypes.create_string_buffer(16), 1, -1)  # here
+
+
 def silent_server():
     server = socket.socket()
     server.bind(("127.0.0.1", 0))

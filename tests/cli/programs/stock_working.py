@@ -62,7 +62,7 @@ def nested_ranges():
 
 def wrapped_iterators():
     table = dict.fromkeys(range(ITEMS))
-    for _ in enumerate(zip(map(step, (key for key in table)), itertools.count())):  # noqa: B905
+    for _ in enumerate(zip(map(step, (key for key in table)), itertools.count())):
         pass
 
 
@@ -135,35 +135,6 @@ def torch_loader(workers=2):
 
 def torch_loader_alone():
     torch_loader(workers=0)
-
-
-class StandInDataLoaderIter:
-    """Shaped like torch's iterator, for the interpreters that have no torch."""
-
-    def __init__(self, attributes):
-        for number in range(attributes):
-            setattr(self, f"setting{number}", number)
-        self.indices = iter(Sampler())
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        return next(self.indices)
-
-
-class Sampler:
-    def __iter__(self):
-        yield from range(ITEMS)
-
-
-def few_attributes(attributes=2):
-    for index in StandInDataLoaderIter(attributes):
-        step(index)
-
-
-def many_attributes():
-    few_attributes(50)
 
 
 if __name__ == "__main__":
