@@ -23,7 +23,7 @@ PROGRAMS = Path(__file__).parent / "cli" / "programs"
 VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 PATIENCE = 300  # seconds; reached only if something is broken
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows threads' waits")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 
 def _ptrace_is_restricted() -> bool:
@@ -156,7 +156,7 @@ def find_python(version: str) -> str:
     """Skips the test if there is none in UNSTUCK_TEST_PYTHONS, on PATH or in pyenv."""
     named = os.environ.get("UNSTUCK_TEST_PYTHONS", "").split(os.pathsep)
     pyenv = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"))
-    installed = sorted(pyenv.glob(f"versions/{version}.*/bin/python"))
+    installed = [] if os.name == "nt" else sorted(pyenv.glob(f"versions/{version}.*/bin/python"))
     ours = [sys.executable] if version == "{}.{}".format(*sys.version_info) else []
     ask = "import sys; print('%d.%d' % sys.version_info[:2], sys.executable)"
     for candidate in filter(None, [*ours, *named, *installed, shutil.which(f"python{version}")]):

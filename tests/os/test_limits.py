@@ -7,7 +7,7 @@ import pytest
 from unstuck._os import cgroups, limits
 
 MB = 1 << 20
-posix_paths = pytest.mark.skipif(sys.platform == "win32", reason="cgroups have POSIX paths")
+has_cgroups = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has cgroups")
 
 
 def write_tree(root, files: dict[str, object]):
@@ -39,7 +39,7 @@ V2_FILES = {
 }
 
 
-@posix_paths
+@has_cgroups
 def test_v2_limits_of_an_ancestor_count_and_cache_is_free(tmp_path):
     proc = machine(tmp_path, "0::/job/step", V2, V2_FILES)
     room = limits.MemoryRoom(400 * MB, 1000 * MB, "the cgroup's memory limit", hard=True)
@@ -47,7 +47,7 @@ def test_v2_limits_of_an_ancestor_count_and_cache_is_free(tmp_path):
     assert cgroups.cpu_quota(cgroups.folders("cpu", proc=proc)) == 1.5
 
 
-@posix_paths
+@has_cgroups
 @pytest.mark.parametrize(("allowed", "available"), [("max", 900), (0, 400), (100 * MB, 500)])
 def test_swap_counts_as_far_as_the_cgroup_may_use_it(tmp_path, allowed, available):
     files = {**V2_FILES, "job/memory.swap.max": allowed, "job/memory.swap.current": 0}
@@ -55,7 +55,7 @@ def test_swap_counts_as_far_as_the_cgroup_may_use_it(tmp_path, allowed, availabl
     assert limits.linux_memory_room(proc).available == available * MB
 
 
-@posix_paths
+@has_cgroups
 @pytest.mark.parametrize(("limit", "available"), [(1000 * MB, 350), (2**63 - 4096, 8000)])
 def test_v1_in_a_container_that_sees_only_its_own_group(tmp_path, limit, available):
     files = {

@@ -20,10 +20,11 @@ pytestmark = needs_ptrace
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_kind_of_loop_is_found_at_its_exact_item(version):
     with running("held_loops.all", python=find_python(version), script=HELD_LOOPS) as target:
-        idents, pid = map(int, target.output[0].split()), int(target.output[1])
+        idents, pid = list(map(int, target.output[0].split())), int(target.output[1])
         dump = own_python.dump(pid, [pid]) or pyspy.dump(pid, [pid], timeout=60)
         assert "{}.{}".format(*dump.interpreter.version) == version
         loops = read_loops(pid, dump.interpreter)
+    assert {loop.function for loop in loops if loop.thread == idents[-2]} == {"<lambda>"}
     found = [[(x.done, x.left) for x in loops if x.thread == ident] for ident in idents]
     assert found == [[(7, 93)]] * 13
 

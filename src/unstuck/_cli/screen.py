@@ -23,6 +23,7 @@ _COLOURS = {
     "problem": 31,
 }
 _LEADING_WORD = re.compile(rf"^({'|'.join(_COLOURS)})\b")
+_LAST_COLUMN = re.compile(r" +help: |\S.{0,20}  (?=\S)")
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 
@@ -51,6 +52,7 @@ def write(text: str, stream: TextIO | None) -> None:
 def _wrapped(line: str, width: int) -> list[str]:
     if "sudo " in line:  # a command must paste as one line
         return [line]
-    indent = " " * (len(line) - len(line.lstrip()) + (6 if " help: " in line else 4))
+    column = _LAST_COLUMN.match(line)
+    indent = " " * (column.end() if column else len(line) - len(line.lstrip()) + 4)
     rows = textwrap.wrap(line, max(width, 40), subsequent_indent=indent, break_on_hyphens=False)
     return rows or [""]

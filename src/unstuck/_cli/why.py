@@ -66,7 +66,8 @@ def run(options: argparse.Namespace) -> int:
         if options.json:
             screen.write(json.dumps(jobs.as_data(job, conclusion, variables)), sys.stdout)
         else:
-            screen.show(jobs.screen(job, conclusion, variables), replace=options.watch)
+            lines = jobs.screen(job, conclusion, variables)
+            screen.show([*lines, jobs.LIVE_HINT] if options.watch else lines, options.watch)
         if not options.watch:
             return 0
     screen.write(f"unstuck: {jobs.ended(pid)}", sys.stderr)

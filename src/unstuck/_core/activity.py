@@ -11,6 +11,7 @@ from unstuck._core.samples import ProcessSample, ThreadSample, Wait
 
 PROOF_SECONDS = 2.0
 _BUSY_CORES = 0.25
+_QUIET_CORES = 0.06  # under Wine, being read costs a process a few percent
 _CROWDED_SHARE = 0.2  # five runnable threads to a core
 _THROTTLED_SHARE = 0.5
 _SWAP_FAULTS_PER_SECOND = 20
@@ -37,6 +38,10 @@ class Activity:
     @property
     def busy(self) -> bool:
         return self.cores >= _BUSY_CORES or self.demand >= 0.6
+
+    @property
+    def quiet(self) -> bool:
+        return self.cores < _QUIET_CORES
 
     @property
     def share(self) -> float:

@@ -46,11 +46,14 @@ def _respawning(job: Job, owner: Member) -> DeadEnd | None:
     servers = {m.pid for m in job.members if m.parent == owner.pid and m.role == "helper"}
     exits = tuple(exit for exit in job.exits if exit.parent in {owner.pid, *servers})
     collectors = [s for s in finding.stacks if s.runs(stock.POOL, "_handle_results")]
-    # maxtasksperchild replaces workers too, but each hands in a result first.
-    silent = collectors and all(finding.wakeups_of(stack) == 0 for stack in collectors)
+    # maxtasksperchild replaces workers too, but each hands in a result and exits with 0.
+    if finding.activity.wakeups:
+        fruitless = all(finding.wakeups_of(stack) == 0 for stack in collectors)
+    else:
+        fruitless = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
     # Children that the program starts for itself come and go beside workers that stay.
     stayers = [m for m in job.descendants(owner) if m.finding.activity.seconds > job.seconds * 0.8]
-    if silent and len(exits) >= _FEWEST_RESPAWNS and not stayers:
+    if collectors and fruitless and len(exits) >= _FEWEST_RESPAWNS and not stayers:
         return DeadEnd("respawning", "busy", (owner,), exits)
     return None
 
@@ -162,7 +165,10 @@ def _corpses(job: Job, owner: Member) -> tuple[Exit, ...]:
 
 def _slept(finding: Finding, stack: Stack | None) -> bool:
     wakeups = finding.wakeups_of(stack) if stack else None
-    return wakeups == 0 if finding.activity.wakeups else finding.activity.cores == 0
+    if finding.activity.wakeups:
+        return wakeups == 0
+    there, looks = finding.hits
+    return finding.activity.quiet and there == looks
 
 
 def _certainty(finding: Finding, stack: Stack) -> Verdict:

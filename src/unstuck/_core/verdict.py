@@ -70,9 +70,11 @@ def judge(
         return "unknown"
     if activity.busy:
         return "busy"
+    # Where threads show no state, some CPU time is all that a crowded process has to show.
+    if not activity.quiet and (wait is None or (wait.guessed and wait.kind == "lock")):
+        return "busy"
     if wait is None:
-        # Where threads show no state, some CPU time is all that a crowded process has to show.
-        return "busy" if activity.cores >= 0.02 else "waiting" if has_stack else "unknown"
+        return "waiting" if has_stack else "unknown"
     # Without its timeout and its line, a wait on a lock may be a deadlock as well as not.
     if wait.kind == "lock" and wait.timed is None and not has_stack:
         return "unknown"

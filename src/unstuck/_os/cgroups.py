@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path, PurePosixPath
 
 PROC = Path("/proc")
@@ -13,6 +14,8 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
 
     Empty where there are no cgroups, as on Windows and macOS.
     """
+    if sys.platform != "linux":  # Wine shows the host's /proc
+        return []
     paths = {}
     for line in read(proc / str(pid) / "cgroup").splitlines():
         _, names, path = line.split(":", 2)

@@ -18,6 +18,7 @@ from unstuck._os.peek import Memory
 
 _PYTHON = re.compile(r"(?i)(lib)?python[\d.]*[a-z]?(\.exe|\.dll|\.dylib|\.so[\d.]*)?")
 _WORKER_COMMAND = re.compile(r"multiprocessing[.-]|loky|unstuck\._child")
+_QUERY_LIMITED_INFORMATION = 0x1000
 
 Refusal = Literal["gone", "not ours", "not python"]
 
@@ -40,6 +41,29 @@ class Candidate:
     command: str
 
 
+class Obituary:
+    """Windows tells anyone a process's exit code, provided that they held a handle on it."""
+
+    def __init__(self, pid: int) -> None:
+        self._handle = 0
+        if sys.platform == "win32":
+            import _winapi
+
+            with contextlib.suppress(OSError):
+                self._handle = _winapi.OpenProcess(_QUERY_LIMITED_INFORMATION, False, pid)
+
+    def exit_code(self) -> int | None:
+        """Ask once, after the process has ended."""
+        if sys.platform == "win32" and self._handle:
+            import _winapi
+
+            try:
+                return _winapi.GetExitCodeProcess(self._handle)
+            finally:
+                _winapi.CloseHandle(self._handle)
+        return None
+
+
 def refusal(pid: int) -> Refusal | None:
     """Why there is nothing to say about this process."""
     try:
@@ -58,7 +82,7 @@ def refusal(pid: int) -> Refusal | None:
 def is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return False
 
 
@@ -90,10 +114,10 @@ def _first_word(process: psutil.Process) -> str:
 def relatives(pid: int) -> list[Relative]:
     """The process, then its descendants, parents first. Never ourselves or our children."""
     found: dict[int, Relative] = {}
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         root = psutil.Process(pid)
         for process in [root, *_descendants(root)]:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 parent = process.ppid()
                 if process is root or (parent in found and process.pid != os.getpid()):
                     dead = process.status() == psutil.STATUS_ZOMBIE
@@ -111,7 +135,7 @@ def _descendants(root: psutil.Process) -> list[psutil.Process]:
         with contextlib.suppress(OSError):
             for thread in os.listdir(tasks := f"/proc/{process.pid}/task"):
                 for child in cgroups.read(Path(f"{tasks}/{thread}/children")).split():
-                    with contextlib.suppress(psutil.Error):
+                    with contextlib.suppress(psutil.Error, OSError):
                         found.append(psutil.Process(int(child)))
     return found[1:]
 
@@ -128,6 +152,8 @@ def past_launcher(pid: int) -> int:
 
 
 def _exit_code(pid: int) -> int | None:
+    if sys.platform != "linux":
+        return None
     try:
         status = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[49])
         return os.waitstatus_to_exitcode(status)
@@ -168,7 +194,7 @@ def candidates(seconds: float) -> list[Candidate]:
     elapsed = time.monotonic() - start
     found = []
     for program, family in families.items():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             age = max(0.0, time.time() - program.create_time())
             cores = sum(used[pid] for pid in family) / elapsed
             command = short_command(program.pid)

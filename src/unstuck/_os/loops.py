@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from unstuck._core.position import Loop
 from unstuck._os.cpython import LAYOUTS, Heap, Interpreter, LiveFrame
 from unstuck._os.peek import Memory
-from unstuck._os.stacks import origin, starts_a_child
+from unstuck._os.stacks import COMPREHENSIONS, origin, starts_a_child
 
 _DEEPEST_WRAPPING = 5
 _TP_BASE = 256
@@ -38,7 +38,9 @@ def read_loops(pid: int, interpreter: Interpreter) -> list[Loop] | None:
 def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
     seen: set[int] = set()
     forks = [i for i, frame in enumerate(frames) if starts_a_child(frame.file, frame.function)]
+    function = ""
     for depth, frame in enumerate(frames[max(forks, default=0) :]):
+        function = function if frame.function in COMPREHENSIONS else frame.function
         # Our own loops, over lanes and messages, say nothing about the user's task.
         if origin(frame.file) == "unstuck":
             continue
@@ -51,7 +53,7 @@ def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterato
                     done=None if taken is None else max(taken - 1, 0),
                     left=None if left is None else left + (taken != 0),
                     file=frame.file,
-                    function=frame.function,
+                    function=function,
                     thread=ident,
                     depth=depth * 100 + slot,
                 )

@@ -13,6 +13,7 @@ from unstuck._core.frames import Frame
 
 # Ignored by default, so it cannot kill a worker that has not registered its handler yet.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
 _HEADER = re.compile(r"(Current thread|Thread|Stack) (0x[0-9a-f]+)?.*\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
@@ -54,10 +55,16 @@ def users_frame(frames: Iterable[Frame]) -> Frame | None:
 
 
 def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
-    """Without the frames that a forked child took over from its parent, and will never run."""
-    own = []
+    """Without the frames that a forked child took over from its parent, and will never run.
+
+    A comprehension counts as part of its function, as it does from Python 3.12 on.
+    """
+    own: list[Frame] = []
     for frame in frames:
-        own.append(frame)
+        if own and own[-1].function in COMPREHENSIONS:
+            own[-1] = Frame(own[-1].file, own[-1].line, frame.function)
+        else:
+            own.append(frame)
         if starts_a_child(frame.file, frame.function):
             break
     return tuple(own)

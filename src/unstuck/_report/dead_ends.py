@@ -27,7 +27,7 @@ def summary(dead_end: DeadEnd, job: Job, who: str) -> str:
             return f"process {parent} waits for {child} to end, but never reads the pipe it filled"
         case "respawning":
             deaths = f"{plural(len(dead_end.exits), 'worker')} died in {duration(job.seconds)}"
-            return f"a Pool is respawning its workers for ever: at least {deaths}, with no result"
+            return f"a Pool is respawning its workers for ever: at least {deaths}"
         case "inherited lock" | "inherited OpenMP":
             return inherited(dead_end.members[0].finding, who)
 

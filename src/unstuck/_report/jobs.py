@@ -16,6 +16,7 @@ from unstuck._os.family import Candidate, Refusal
 from unstuck._report import dead_ends, findings, positions
 from unstuck._report.text import duration, harmless, plural
 
+LIVE_HINT = "Ctrl-C ends this view, not the job."
 _MOST_GROUPS = 4
 _MOST_PIDS = 3
 

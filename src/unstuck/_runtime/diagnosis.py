@@ -25,7 +25,7 @@ from unstuck._os import own_python, pyspy
 from unstuck._os.cpython import Dump, Interpreter
 from unstuck._os.loops import read_loops
 from unstuck._os.probe import open_probe
-from unstuck._os.stacks import origin, parse_faulthandler, source_line, users_frame
+from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_line, users_frame
 
 _RECENT_SECONDS = 5.0
 _STEP = 0.09
@@ -171,8 +171,8 @@ class Watch:
         if self._ask_stack is None or not signal_is_harmless(self._samples):
             return
         with contextlib.suppress(Exception):
-            if frames := parse_faulthandler(self._ask_stack()):
-                self._dumps.append((Stack(tuple(frames), thread=self._samples[-1].threads[0].id),))
+            if frames := own_frames(parse_faulthandler(self._ask_stack())):
+                self._dumps.append((Stack(frames, thread=self._samples[-1].threads[0].id),))
 
     def _hottest(self, thread: Stack | None) -> tuple[Stack | None, Frame | None, tuple[int, int]]:
         """The look at this thread that shows its most frequent line."""

@@ -24,6 +24,7 @@ _DUMP_TIMEOUT = 10.0
 class _Subject:
     watch: Watch
     parent: int
+    obituary: family.Obituary
     since: float = field(default_factory=time.monotonic)
     python: bool = False
     dumping: Future[None] | None = None
@@ -79,14 +80,16 @@ class Survey:
         # A list of children that is read while it changes can leave one out.
         for pid in self._subjects.keys() - living.keys():
             if self._subjects[pid].watch.gone or not family.is_alive(pid):
-                self._exits[pid] = Exit(pid, self._subjects.pop(pid).parent, unreaped=False)
+                ended = self._subjects.pop(pid)
+                self._exits[pid] = Exit(pid, ended.parent, False, ended.obituary.exit_code())
         for pid, exit in self._exits.items():
             self._exits[pid] = replace(exit, unreaped=False)
         for dead in (relative for relative in relatives if relative.dead):
             self._exits[dead.pid] = Exit(dead.pid, dead.parent, True, dead.exit_code)
         for pid, relative in living.items():
             if pid not in self._subjects:
-                self._subjects[pid] = _Subject(Watch(pid, memory=self._seconds), relative.parent)
+                watch = Watch(pid, memory=self._seconds)
+                self._subjects[pid] = _Subject(watch, relative.parent, family.Obituary(pid))
         for subject in self._subjects.values():
             self._read(subject, dumpers)
 
