@@ -137,12 +137,12 @@ def wait_until(condition: Callable[[], object]):
 
 
 def why(pid: int, *arguments: str, **options) -> dict:
-    result = unstuck("why", pid, "--json", *arguments, **options)
+    result = unstuck("why", pid, "--json", "--seconds", 2, *arguments, **options)
     assert (result.returncode, result.stderr) == (0, "")
     return json.loads(result.stdout)
 
 
-def side_by_side(check: Callable, cases: Iterable, subtests, at_once: int = 12) -> None:
+def side_by_side(check: Callable, cases: Iterable, subtests, at_once: int = 16) -> None:
     """One subtest for each case. They mostly wait, so together they take little longer than one."""
     with ThreadPoolExecutor(at_once) as threads:
         outcomes: list[tuple[object, Future]] = [(c, threads.submit(check, c)) for c in cases]

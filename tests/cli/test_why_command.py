@@ -148,7 +148,7 @@ def test_the_target_never_wakes_even_if_why_is_killed():
         target.settle()
         switches = target.process.num_ctx_switches()
         command = [sys.executable, "-m", "unstuck", "why", str(target.pid), "--watch", "--json"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        with subprocess.Popen([*command, "--seconds", "2"], stdout=subprocess.PIPE) as watcher:
             answer = json.loads(watcher.stdout.readline())
             watcher.kill()
         assert target.is_marked(answer["processes"][0]["where"])
@@ -195,3 +195,13 @@ def test_a_quota_that_throttles(quota_group):
     assert "a quota of 0.05 cores" in answer["summary"] or (
         answer["processes"][0]["cpu_cores"] < 0.04 and "runnable" in answer["summary"]
     )
+
+
+@linux_only
+def test_a_job_of_ours_adds_its_own_counts_and_rates():
+    with running("publishing.main") as target:
+        answer = why(target.pid)
+    owner, keeper, worker = answer["processes"]
+    assert (answer["verdict"], keeper["role"], worker["role"]) == ("working", "helper", "worker")
+    assert answer["summary"].startswith("batch ") and owner["position"]["total"] == 500_000
+    assert 0 < owner["position"]["per_second"] < worker["status"]["items_per_second"]

@@ -101,6 +101,7 @@ def test_progress_shows_without_a_loop(subtests):
         working("reads_a_file", ITEMS * 100),
         working("pool_small_tasks", None, readies=2, says="results keep coming"),
         working("executor_small_tasks", None, marked=False, says="results keep coming"),
+        working("thread_pool", None, marked=False, says="results keep coming"),
         working("recycled_workers", None, marked=False, says="results keep coming"),
     ]
     side_by_side(check, cases, subtests)

@@ -45,6 +45,11 @@ def test_the_inner_loop_of_an_endless_loop_is_not_progress():
     assert tracked(slow_rounds).moving([None]) is None
 
 
+def test_a_few_items_about_to_end_are_not_progress_but_a_few_long_ones_are():
+    assert tracked([loop(1 + i // 20, total=3)] for i in range(25)).moving([None]) is None
+    assert tracked(([loop(1 + i // 20, total=3)] for i in range(25)), step=10).moving([None])
+
+
 def test_a_new_run_of_a_loop_counts_once_it_has_lasted():
     assert tracked([loop(i)] for i in [500, *range(60)]).moving([None]).done == 59
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from unstuck._core import stock
-from unstuck._core.position import Position, time_left
+from unstuck._core.position import Position, Unit, time_left
 from unstuck._core.status import WorkerStatus
 from unstuck._core.verdict import Finding
+
+_UNITS: dict[str, Unit] = {"DataLoader": "batch", "map": "item"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Published:
     @property
     def job_position(self) -> Position:
         done, total = self.last.job_done, self.last.job_total
+        unit = _UNITS.get(self.last.job, "task")
         if (moved := done - self.first.job_done) <= 0 or not self.seconds:
-            return Position(done, total)
+            return Position(done, total, unit=unit)
         left = None if total is None else time_left(max(total - done, 0), moved, self.seconds)
-        return Position(done, total, moved / self.seconds, left)
+        return Position(done, total, moved / self.seconds, left, unit)
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,8 @@ def with_shared_evidence(job: Job) -> Job:
             # Under maxtasksperchild no worker lives long enough to be watched.
             recycles = any(not exit.unreaped for exit in job.exits) and not finding.position
             delivers = delivers or (recycles and stock.results_arrive(finding))
+            alone = not any(job.descendants(member)) and not finding.position
+            delivers = delivers or (alone and stock.takes_results(finding))
         if delivers:  # then a position inside one task says little
             return replace(member, finding=replace(finding, verdict="working", position=None))
         for published in (m.published for m in job.members if m.published):

@@ -12,7 +12,7 @@ _TRUST_AFTER_RESTART = 5.0  # seconds
 _STALE_AFTER = 5.0
 _MOST_SITES = 4096
 
-Unit = Literal["item", "byte"]
+Unit = Literal["item", "batch", "task", "byte"]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class LoopTracker:
     def standing(self, threads: Container[int | None]) -> list[Position]:
         """The loops that are under way but do not advance, outermost first."""
         tracks = sorted(self._established(threads), key=lambda track: track.last.depth)
-        return [track.position() for track in tracks if not self._advances(track)]
+        still = (t for t in tracks if not t.moved or t.until - t.moved_at > _STALE_AFTER)
+        return [track.position() for track in still if not self._advances(track)]
 
     def _established(self, threads: Container[int | None]) -> list[_Track]:
         return [
@@ -128,4 +129,8 @@ class LoopTracker:
         if not track.moved:
             return False
         usual_step = (track.moved_at - track.since) / track.moved
+        # A few items, about to end: as likely one round of an endless retry as the job itself.
+        position = track.position()
+        if position.seconds_left and (position.total or 0) < 10 and position.seconds_left[0] < 5:
+            return False
         return track.until - track.moved_at <= max(_STALE_AFTER, 3 * usual_step)

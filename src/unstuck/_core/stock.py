@@ -11,10 +11,11 @@ Role = Literal["Pool worker", "executor worker", "loader worker", "worker", "hel
 
 POOL = "multiprocessing/pool.py"
 _EXECUTOR = "concurrent/futures/process.py"
+_LOKY = "loky/process_executor.py"
 _WORK_LOOPS: tuple[tuple[Role, str, str], ...] = (
     ("Pool worker", POOL, "worker"),
     ("executor worker", _EXECUTOR, "_process_worker"),
-    ("executor worker", "loky/process_executor.py", "_process_worker"),
+    ("executor worker", _LOKY, "_process_worker"),
     ("loader worker", "torch/utils/data/_utils/worker.py", "_worker_loop"),
 )
 _HELPERS = (
@@ -55,8 +56,17 @@ def results_arrive(owner: Finding) -> bool:
         owner.wakeups_of(stack)
         for stack in owner.stacks
         if stack.runs(POOL, "_handle_results")
-        or (not stack.main and stack.runs(_EXECUTOR, "run", "_queue_management_worker"))
+        or any(stack.runs(file, "run", "_queue_management_worker") for file in (_EXECUTOR, _LOKY))
     )
+
+
+def takes_results(finding: Finding) -> bool:
+    """Whether futures keep ending a wait that has no timeout, as in a thread pool's `map`."""
+    stack, wait = finding.stack, finding.wait
+    if stack is None or wait is None or wait.timed is not False or finding.activity.wakers:
+        return False
+    iterating = stack.runs("concurrent/futures/_base.py", "result_iterator", "as_completed")
+    return iterating and stack.is_at("threading.py") and (finding.wakeups_of(stack) or 0) > 1
 
 
 def sends_batches(worker: Finding) -> bool:

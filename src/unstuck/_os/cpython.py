@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from unstuck._core.frames import Stack
 from unstuck._os.peek import Memory
+from unstuck._os.stacks import starts_a_child
 
 _MOST_THREADS = 256
 _MOST_FRAMES = 400
@@ -163,7 +164,12 @@ class Heap:
         while frame and len(chain) < _MOST_FRAMES:
             chain.append(frame)
             frame = self.memory.word(frame + self._layout.frame_back)
-        return [found for frame in reversed(chain) if (found := self._frame(frame))]
+        frames = []
+        for found in filter(None, map(self._frame, chain)):
+            frames.append(found)
+            if starts_a_child(found.file, found.function):
+                break  # the rest are its parent's
+        return frames[::-1]
 
     def _frame(self, frame: int) -> LiveFrame | None:
         memory, layout = self.memory, self._layout

@@ -42,6 +42,8 @@ class LinuxProbe:
         self._freezers = cgroups.folders("freezer", pid)[:1]
         self._quota = cgroups.cpu_quota(self._cpu_groups)
         self._started: str | None = None
+        self._files: list[str] = []
+        self._next_file_search = 0.0
 
     def sample(self) -> ProcessSample | None:
         """None once the process has ended."""
@@ -78,12 +80,16 @@ class LinuxProbe:
             return replace(wait, library=self._library_at(wait.caller))
         if wait.target.startswith("socket:"):
             return self._with_address(wait)
-        if wait.target.startswith("pipe:"):
+        if wait.target.startswith("pipe:") and not wait.timed:
             return replace(wait, peers=self._others_holding(wait.target))
         return wait
 
     def files_being_read(self) -> Iterator[Loop]:
-        for number in _list(f"{self._root}/fd")[:_MOST_DESCRIPTORS]:
+        # A worker of a large pool holds hundreds of pipes, so look for files only now and then.
+        if time.monotonic() >= self._next_file_search:
+            self._files = [n for n, target in _descriptors(self._pid) if target.startswith("/")]
+            self._next_file_search = time.monotonic() + 2
+        for number in self._files:
             info = _read(f"{self._root}/fdinfo/{number}")
             offset = _number(info, "pos")
             if offset and _number(info, "flags", base=8) & os.O_ACCMODE == os.O_RDONLY:
@@ -162,18 +168,17 @@ class LinuxProbe:
         return replace(wait, target="")
 
     def _others_holding(self, pipe: str) -> tuple[int, ...]:
-        def holds(pid: str) -> bool:
-            for number in _list(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
-                with contextlib.suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{number}") == pipe:
-                        return True
-            return False
-
         # Pipes are inherited, so look in the session and not through the whole machine.
         session = _stat_fields(self._root)[3:4]
         others = (pid for pid in _list("/proc") if pid.isdigit() and int(pid) != self._pid)
         related = (pid for pid in others if _stat_fields(f"/proc/{pid}")[3:4] == session)
-        return tuple(int(pid) for pid in related if holds(pid))
+        return tuple(pid for pid in map(int, related) if pipe in dict(_descriptors(pid)).values())
+
+
+def _descriptors(pid: int) -> Iterator[tuple[str, str]]:
+    for number in _list(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
+        with contextlib.suppress(OSError):
+            yield number, os.readlink(f"/proc/{pid}/fd/{number}")
 
 
 def _address(field: str) -> str:

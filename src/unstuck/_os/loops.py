@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from unstuck._core.position import Loop
 from unstuck._os.cpython import LAYOUTS, Heap, Interpreter, LiveFrame
 from unstuck._os.peek import Memory
-from unstuck._os.stacks import COMPREHENSIONS, origin, starts_a_child
+from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _DEEPEST_WRAPPING = 5
 _TP_BASE = 256
@@ -37,9 +37,8 @@ def read_loops(pid: int, interpreter: Interpreter) -> list[Loop] | None:
 
 def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
     seen: set[int] = set()
-    forks = [i for i, frame in enumerate(frames) if starts_a_child(frame.file, frame.function)]
     function = ""
-    for depth, frame in enumerate(frames[max(forks, default=0) :]):
+    for depth, frame in enumerate(frames):
         function = function if frame.function in COMPREHENSIONS else frame.function
         # Our own loops, over lanes and messages, say nothing about the user's task.
         if origin(frame.file) == "unstuck":
@@ -50,8 +49,8 @@ def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterato
                 yield Loop(
                     site=(ident, depth, frame.code, slot, part),
                     run=address,
-                    done=None if taken is None else max(taken - 1, 0),
-                    left=None if left is None else left + (taken != 0),
+                    done=None if taken is None else taken - 1,
+                    left=None if left is None else left + 1,
                     file=frame.file,
                     function=function,
                     thread=ident,
@@ -70,7 +69,8 @@ def _counters(heap: Heap, address: int, seen: set[int], level: int = 0) -> list[
         for source in _sources(heap, name, address):
             found += _counters(heap, source, seen, level + 1)
         counts = _counts(heap, name, address)
-        if counts and all(count is None or count >= 0 for count in counts):
+        begun = counts is not None and counts[0] != 0
+        if counts and begun and all(count is None or count >= 0 for count in counts):
             found.append((address, counts))
     return found
 

@@ -228,7 +228,7 @@ def _loop(position: Position) -> str:
 
 def _pace(position: Position) -> str:
     pace = positions.rate(position)
-    return pace if position.unit == "byte" else f"{pace} in {_loop(position)}"
+    return f"{pace} in {_loop(position)}" if position.function else pace
 
 
 def _standing(position: Position) -> str:

@@ -14,8 +14,8 @@ def reached(position: Position) -> str:
         name = os.path.basename(position.file)
         return f"{size(position.done)} of {size(position.total or 0)} of {name} read"
     if position.total is None:
-        return f"item {position.done + 1:,}"
-    return f"item {min(position.done + 1, position.total):,} of {position.total:,}"
+        return f"{position.unit} {position.done + 1:,}"
+    return f"{position.unit} {min(position.done + 1, position.total):,} of {position.total:,}"
 
 
 def progress(position: Position) -> str:

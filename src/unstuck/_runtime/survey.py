@@ -16,6 +16,7 @@ from unstuck._runtime.status import read_status
 
 _STEP = 0.1
 _DUMPS_PER_LOOK = 5
+_DUMPS_IN_ALL = 60
 _DUMPS_AT_ONCE = 4
 _DUMP_TIMEOUT = 10.0
 
@@ -96,7 +97,9 @@ class Survey:
     def _read(self, subject: _Subject, dumpers: ThreadPoolExecutor) -> None:
         watch, now = subject.watch, time.monotonic()
         watch.look()
-        if now - subject.dumped_at < self._seconds / _DUMPS_PER_LOOK:
+        # Many workers show their hottest line between them, and each dump starts a process.
+        dumps = max(1, min(_DUMPS_PER_LOOK, _DUMPS_IN_ALL // len(self._subjects)))
+        if now - subject.dumped_at < self._seconds / dumps:
             return
         if subject.dumping is None or subject.dumping.done():
             subject.dumped_at = now

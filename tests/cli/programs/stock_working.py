@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 ITEMS = 1_000_000
 announced = False
@@ -107,6 +107,13 @@ def pool_small_tasks():
 
 def executor_small_tasks():
     with ProcessPoolExecutor(2) as pool:
+        results = pool.map(time.sleep, [0.05] * 5000)
+        step(next(results))
+        list(results)
+
+
+def thread_pool():
+    with ThreadPoolExecutor(2) as pool:
         results = pool.map(time.sleep, [0.05] * 5000)
         step(next(results))
         list(results)
