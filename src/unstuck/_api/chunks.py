@@ -1,0 +1,67 @@
+"""What `map` asks of whatever runs its chunks: processes, threads or a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from unstuck._core.frames import Frame
+from unstuck._report.output import Reporter
+
+
+@dataclass
+class Chunk:
+    start: int  # the place of its first item in the input
+    items: list[Any]
+    deaths: int = 0  # of workers that had these very items
+
+
+@dataclass
+class Fault:
+    """Why a chunk ended early.
+
+    raised: the item after the last result did. died, timeout: the worker is gone, with all the
+    results. transfer: the chunk or its results would not travel. fatal: nothing more can run.
+    """
+
+    kind: Literal["raised", "died", "timeout", "transfer", "fatal"]
+    error: BaseException
+    offset: int | None = None  # the item at fault, where that is known
+    where: Frame | None = None
+
+
+@dataclass
+class Outcome:
+    """With no fault and too few results, the other items were not started."""
+
+    chunk: Chunk
+    results: list[Any] = field(default_factory=list)
+    seconds: float = 0.0
+    size: int = 0  # bytes that went and came
+    fault: Fault | None = None
+
+
+@dataclass
+class MapJob:
+    fn: Callable[[Any], Any]
+    workers: int | None
+    timeout: float | None  # for each item
+    notice_after: float
+    reporter: Reporter
+    deliver: Callable[[Outcome], None] = field(init=False)  # once for each chunk, from any thread
+
+
+class Runner(Protocol):
+    round_trip: float  # seconds that even an empty chunk costs
+
+    @property
+    def workers(self) -> int: ...
+
+    def submit(self, chunk: Chunk) -> None: ...
+
+    def look(self, done: int, total: int | None) -> None:
+        """Called a few times a second while the consumer waits."""
+
+    def close(self, finished: bool) -> None:
+        """Unless `finished`, what is pending is dropped."""

@@ -1,0 +1,234 @@
+"""`unstuck.ProcessPoolExecutor`."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import process
+from typing import Any, ParamSpec, TypeVar
+
+from unstuck._api.options import pool_options, worker_count
+from unstuck._child.tasks import PoolProgram, run_all
+from unstuck._report.output import Event
+from unstuck._runtime.pool import TaskPool
+from unstuck._runtime.settings import setting
+from unstuck._runtime.task import Task
+from unstuck.errors import OptionError, WorkerError
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class _Future(futures.Future[Any]):
+    """Can be cancelled until a worker really starts it, though it may be sent ahead long before."""
+
+    _sent: tuple[TaskPool, Task] | None = None
+
+    def cancel(self) -> bool:
+        if not (sent := self._sent):
+            return super().cancel()
+        if not sent[0].withdraw(sent[1], self._reserve):
+            return False
+        try:
+            return super().cancel()  # outside the pool's lock, since it runs callbacks
+        finally:
+            self.set_running_or_notify_cancel()
+
+    def _reserve(self) -> bool:
+        sent, self._sent = self._sent, None
+        if sent:
+            sent[1].request = None
+        return bool(sent)
+
+    def running(self) -> bool:
+        sent = self._sent
+        return sent is not None and sent[0].has_started(sent[1])
+
+
+class _Call(Task):
+    __slots__ = ("future",)
+    future: _Future
+
+    def is_cancelled(self) -> bool:
+        return self.request is None
+
+    def succeed(self, value: Any, seconds: float) -> None:
+        self._settle(self.future.set_result, value)
+
+    def fail(self, error: BaseException, offset: int | None = None) -> None:
+        self._settle(self.future.set_exception, error)
+
+    def _settle(self, setter: Callable[[Any], None], outcome: Any) -> None:
+        self.request = self.future._sent = None
+        try:
+            setter(outcome)
+        except futures.InvalidStateError:  # cancelled, or set by its owner, at this very moment
+            return
+
+
+class ProcessPoolExecutor(process.ProcessPoolExecutor):
+    """The standard executor, except that a dead worker fails only the task that it was running.
+
+    The keyword arguments from `retries` on are described in docs/pools.md.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: multiprocessing.context.BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        retries: int | None = None,
+        task_timeout: float | None = None,
+        max_memory: int | str | None = None,
+        notice_after: float | None = None,
+        quiet: bool | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if max_tasks_per_child is not None:
+            if not isinstance(max_tasks_per_child, int):
+                raise TypeError("max_tasks_per_child must be an integer")
+            if max_tasks_per_child < 1:
+                raise OptionError("max_tasks_per_child must be 1 or more")
+            mp_context = mp_context or multiprocessing.get_context("spawn")  # as stock does
+        self._max_workers = worker_count(max_workers, "max_workers")
+        self._options = options = pool_options(
+            "ProcessPoolExecutor",
+            self._max_workers,
+            mp_context,
+            retries,
+            task_timeout,
+            notice_after,
+            quiet,
+            on_event,
+        )
+        self._mp_context = options.context
+        options.max_tasks, options.finish_at_exit = max_tasks_per_child, True
+        options.on_demand = options.context.get_start_method() != "fork"
+        self._program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
+        self._pool: TaskPool | None = None
+        self._is_shut = False
+        self._submit_lock = threading.RLock()
+
+    def submit(
+        self,
+        fn: Callable[_Parameters, _Result],
+        /,
+        *args: _Parameters.args,
+        **kwargs: _Parameters.kwargs,
+    ) -> futures.Future[_Result]:
+        with self._submit_lock:
+            pool = self._pool
+            if pool is None or self._is_shut or not pool.accepts_work:
+                pool = self._open()
+            call = _Call((fn, args, kwargs))
+            call.future = future = _Future()
+            future._sent = pool, call
+            pool.submit(call)
+        return future
+
+    def _open(self) -> TaskPool:
+        if self._is_shut:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self._pool and self._pool.broken:
+            raise self._pool.broken.with_traceback(None)
+        if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        self._pool = TaskPool(self._program, self._options)
+        weakref.finalize(self, self._pool.close).atexit = False
+        return self._pool
+
+    def map(
+        self,
+        fn: Callable[..., _Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_Result]:
+        if chunksize < 1:
+            raise OptionError("chunksize must be 1 or more")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise OptionError("buffersize must be None or > 0")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        rows = zip(*iterables, strict=False)
+        chunks = iter(lambda: tuple(itertools.islice(rows, chunksize)), ())
+        owner = weakref.ref(self)
+
+        def submit(count: int | None) -> list[futures.Future[list[_Result]]]:
+            executor = owner()  # self.submit, which tqdm and others replace to count progress
+            wanted = itertools.islice(chunks, count) if executor else ()
+            return [executor.submit(run_all, fn, chunk, True) for chunk in wanted if executor]
+
+        return _in_order(deque(submit(buffersize)), submit if buffersize else None, deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._submit_lock:
+            self._is_shut = True
+        if pool := self._pool:
+            if cancel_futures:
+                self._cancel_all(pool)
+            pool.close()
+            if wait:
+                pool.join()
+
+    def _cancel_all(self, pool: TaskPool) -> None:
+        for call in reversed(pool.unstarted()):  # last first, or one freed would start the next
+            if isinstance(call, _Call):
+                call.future.cancel()
+
+    def terminate_workers(self) -> None:
+        """End the workers with SIGTERM, now, and shut down."""
+        self._force("terminate")
+
+    def kill_workers(self) -> None:
+        """End the workers with SIGKILL, now, and shut down."""
+        self._force("kill")
+
+    def _force(self, how: str) -> None:
+        self.shutdown(wait=False, cancel_futures=True)
+        if self._pool:
+            self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool | None:
+        if isinstance(error, KeyboardInterrupt) and self._pool:
+            self._is_shut = True
+            self._pool.interrupt()
+        self.shutdown(wait=True)
+        return False
+
+    @property
+    def _processes(self) -> dict[int, Any]:  # type: ignore[override]
+        """Private in stock, and widely used to find or end the workers."""
+        return {handle.pid: handle for handle in self._pool.handles()} if self._pool else {}
+
+
+def _in_order(
+    pending: deque[futures.Future[list[_Result]]],
+    submit_more: Callable[[int], list[futures.Future[list[_Result]]]] | None,
+    deadline: float | None,
+) -> Iterator[_Result]:
+    try:
+        while pending:
+            if submit_more:
+                pending += submit_more(1)
+            results = pending[0].result(None if deadline is None else deadline - time.monotonic())
+            pending.popleft()
+            results.reverse()
+            while results:  # keeps no reference to what it has yielded
+                yield results.pop()
+    finally:
+        while pending:
+            pending.pop().cancel()

@@ -1,0 +1,49 @@
+"""Checks the arguments that the pools have in common."""
+
+from __future__ import annotations
+
+import multiprocessing
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from unstuck._os import limits
+from unstuck._report.output import Event
+from unstuck._runtime import settings
+from unstuck._runtime.pool import PoolOptions
+from unstuck.errors import OptionError
+
+
+def worker_count(given: int | None, name: str) -> int:
+    if given is None:
+        return limits.usable_cores()
+    if not 0 < operator.index(given) <= settings.MOST_WORKERS:
+        most = settings.MOST_WORKERS
+        raise OptionError(f"{name} must be greater than 0 and at most {most}, not {given}")
+    return given
+
+
+def context_from(given: Any) -> Any:
+    if given is None or isinstance(given, str):
+        return multiprocessing.get_context(given)
+    return given.get_context()
+
+
+def pool_options(
+    job: str,
+    size: int,
+    context: Any,
+    retries: int | None,
+    task_timeout: float | None,
+    notice_after: float | None,
+    quiet: bool | None,
+    on_event: Callable[[Event], object] | None,
+) -> PoolOptions:
+    return PoolOptions(
+        size,
+        context_from(context),
+        settings.reporter(job, quiet, on_event),
+        settings.notice_after(notice_after),
+        settings.setting("retries", retries, 0),
+        settings.setting("task_timeout", task_timeout),
+    )

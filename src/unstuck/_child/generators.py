@@ -1,0 +1,100 @@
+"""Reads and sets the state of the random generators of Python, numpy and torch."""
+
+from __future__ import annotations
+
+import array
+import io
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from unstuck._os.views import ALL_MEMORY
+
+
+def get_state(generator: Any) -> bytes:
+    if isinstance(generator, random.Random):
+        version, words, spare = generator.getstate()
+        state: Any = version, array.array("I", words).tobytes(), spare
+    elif hasattr(generator, "bit_generator"):
+        state = _plain(generator.bit_generator.state)
+    elif hasattr(generator, "initial_seed"):
+        tensor = generator.get_state()
+        state = bytes(ALL_MEMORY[tensor.data_ptr() : tensor.data_ptr() + tensor.numel()])
+    else:
+        state = _plain(generator.get_state(legacy=False))
+    return pickle.dumps(state, 4)
+
+
+def set_state(generator: Any, saved: bytes) -> None:
+    state = load_plain(saved)
+    if isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = _with_arrays(state)
+    elif hasattr(generator, "initial_seed"):
+        torch = sys.modules["torch"]
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        generator.set_state(_with_arrays(state))
+
+
+def global_generators() -> dict[str, Any]:
+    """The generators behind the module-level functions of whichever libraries are imported."""
+    found = {"random": random.random.__self__}  # type: ignore[attr-defined]
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.default_generator
+    if numpy := sys.modules.get("numpy"):
+        found["numpy"] = numpy.random.mtrand._rand
+    return found
+
+
+def get_global_state() -> dict[str, bytes]:
+    return {name: get_state(generator) for name, generator in global_generators().items()}
+
+
+def set_global_state(states: dict[str, bytes]) -> None:
+    for name, generator in global_generators().items():
+        if name in states:
+            set_state(generator, states[name])
+
+
+def hold_global_state() -> Callable[[], None]:
+    """Returns what puts it back. Quicker than the two above, as nothing is made portable."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
+    states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state(False)
+
+    def restore() -> None:
+        random.setstate(states[0])
+        torch.set_rng_state(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])
+
+    return restore
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return (state.dtype.str, state.tobytes()) if getattr(state, "ndim", 0) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_arrays(value) for key, value in state.items()}
+    if isinstance(state, tuple):
+        return sys.modules["numpy"].frombuffer(state[1], state[0]).copy()
+    return state
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "complex"):
+            return complex
+        raise pickle.UnpicklingError(f"plain data cannot hold {module}.{name}")
+
+
+def load_plain(data: bytes) -> Any:
+    """Runs no code: these bytes may come from a checkpoint loaded with weights_only=True."""
+    return _PlainUnpickler(io.BytesIO(data)).load()

@@ -1,0 +1,155 @@
+"""The keeper: a frozen snapshot that forks workers and their replacements, and reaps them.
+
+It tells the parent nothing directly. It writes a worker's exit code into that worker's slot, and
+then hangs up that worker's pipe.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from typing import NoReturn
+
+from unstuck._child.worker import IDLE_LIFE, Port, Program, flush_streams, run_as_child
+from unstuck._os.native import pipes, processes
+from unstuck._wire import frames, slot
+from unstuck._wire.link import Link
+from unstuck._wire.slot import Slot
+
+assert sys.platform != "win32"
+
+_exit = getattr(os._exit, "__wrapped__", os._exit)
+
+
+class Keeper:
+    """`program` is None in a spawned keeper, whose workers are each sent theirs."""
+
+    def __init__(self, control: Link, parent: int, sentinel: int, program: Program | None) -> None:
+        self._control, self._parent, self._sentinel = control, parent, sentinel
+        self._program = program
+        self._workers: dict[int, tuple[int, Slot]] = {}
+        self._unstarted: list[int] = []
+        self._leave_at: float | None = None
+
+    def run(self, mask: set[int | signal.Signals]) -> NoReturn:
+        """Call with all signals blocked: those meant for the user's program are not for us.
+
+        Workers get `mask` back.
+        """
+        code = 1
+        try:
+            self._mask = mask
+            gc.freeze()  # the parent's garbage is not ours to finalize, nor its pages to dirty
+            self._bell, self._bell_push = os.pipe()
+            os.set_blocking(self._bell_push, False)
+            signal.set_wakeup_fd(self._bell_push, warn_on_full_buffer=False)
+            self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+            self._serve()
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(BaseException):
+                self._end_workers()
+            _exit(code)
+
+    def _serve(self) -> None:
+        poll = select.poll()
+        poll.register(self._control.pipe.handle, select.POLLIN)
+        poll.register(self._bell, select.POLLIN)
+        # A native fork can keep the parent's end open after its death, so look at the parent too.
+        while os.getppid() == self._parent:
+            ready = dict(poll.poll(1000))
+            if self._bell in ready:
+                os.read(self._bell, 4096)
+                self._reap()
+            if self._control.pipe.handle in ready:
+                messages = self._control.read()
+                if messages is None:
+                    return
+                self._unstarted = [h for _, _, _, (_, handles) in messages for h in handles]
+                for kind, *_ in messages:
+                    idle = kind == frames.REST
+                    self._leave_at = time.monotonic() + IDLE_LIFE if idle else None
+                    if kind == frames.FORK:
+                        self._fork(self._unstarted.pop(0), self._unstarted.pop(0))
+            elif self._leave_at and time.monotonic() > self._leave_at:
+                return
+
+    def _fork(self, pipe: int, slot_handle: int) -> None:
+        worker_slot, keeper = Slot(slot_handle), os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
+            self._announce(pipe, worker_slot, 1)
+        else:
+            if pid == 0:
+                self._be_worker(keeper, pipe, slot_handle)
+            worker_slot.fields[slot.PID] = pid
+            self._workers[pid] = pipe, worker_slot
+        os.close(slot_handle)
+
+    def _be_worker(self, keeper: int, pipe: int, slot_handle: int) -> NoReturn:
+        code = 1
+        try:
+            processes.die_with_keeper(keeper)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
+            others = [other for other, _ in self._workers.values()]
+            for handle in (self._bell, self._bell_push, *self._unstarted, *others):
+                os.close(handle)
+            self._workers.clear()
+            port = Port(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
+            forked_program = self._program
+            if forked_program and sys.version_info >= (3, 13):
+                atexit._clear()  # from here on, stock runs the handlers that the child registers
+
+            def work() -> None:
+                signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+                (forked_program or port.load_program()).serve(port)
+
+            code = run_as_child(port, self._sentinel, work)
+            if not forked_program or sys.version_info >= (3, 13):
+                atexit._run_exitfuncs()
+            if not forked_program:
+                _flush_files()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            flush_streams()
+            _exit(code)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if worker := self._workers.pop(ended[0], None):
+                    self._announce(*worker, os.waitstatus_to_exitcode(ended[1]))
+
+    def _announce(self, pipe: int, worker_slot: Slot, code: int) -> None:
+        worker_slot.fields[slot.EXIT_CODE] = code
+        worker_slot.fields[slot.ENDED] = 1
+        pipes.Pipe(pipe, blocking=False).hang_up()
+
+    def _end_workers(self) -> None:
+        for pid in self._workers:
+            processes.kill_tree(pid)
+        for pid in self._workers:
+            os.waitpid(pid, 0)
+
+
+def _flush_files() -> None:
+    """A spawned interpreter would have closed them as it shut down."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(Exception):
+                thing.flush()

@@ -1,0 +1,91 @@
+"""How to bring a lane back to where it was, and when to stop trying.
+
+A lane's history is the list of requests that it has answered. Replaying all of it in a fresh
+process is exact whenever the dataset repeats itself. Starting from a mark is a shortcut, which
+counts only if the recomputed batches, and then the lane's visible state, equal the recorded ones.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+EVIDENCE = 4  # batches that a shortcut must recompute
+
+
+@dataclass
+class Mark:
+    """A lane's state between two requests."""
+
+    whole: int  # a fingerprint of all that has moved since the lane began
+    core: int  # the same without the contents of containers, where leaks and caches lie
+    saved: dict[str, Any] | None  # enough to start from, if the lane can start here
+    boundary: bool = False  # between epochs
+    position: int = 0  # requests answered before it
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: Mark | None  # None for the lane's beginning
+    check: Mark | None = None
+    exact: bool = True  # False: a last resort, which goes on whatever it finds
+
+    @property
+    def position(self) -> int:
+        return self.start.position if self.start else 0
+
+
+@dataclass
+class Marks:
+    recent: deque[Mark] = field(default_factory=lambda: deque(maxlen=2 * EVIDENCE))
+    boundary: Mark | None = None
+
+    def add(self, mark: Mark) -> None:
+        self.recent.append(mark)
+        if mark.boundary:
+            self.boundary = mark
+
+    def shortcut(self, length: int, evidence: int = EVIDENCE) -> Mark | None:
+        """The latest mark that leaves enough to recompute, and a later mark to compare with."""
+        earlier = list(self.recent)[-2::-1]
+        return next((m for m in earlier if m.saved and length - m.position >= evidence), None)
+
+    def plans(
+        self, length: int, oldest: int, iterable: bool, evidence: int = EVIDENCE
+    ) -> list[Plan]:
+        """Cheapest first. The history from `oldest` to `length` is still to be had."""
+        starts = {m.position: m for m in (self.boundary, self.shortcut(length, evidence)) if m}
+        usable = [
+            starts[position] for position in sorted(starts, reverse=True) if position >= oldest
+        ]
+        plans = [Plan(start, self.recent[-1]) for start in usable]
+        if oldest == 0:
+            plans.append(Plan(None))
+        if not iterable:
+            latest = next((m for m in reversed(self.recent) if m.saved), None)
+            plans.append(Plan(latest, exact=False))
+        return plans
+
+
+class Strikes:
+    """Bounds the retries: for each place where a worker dies, and for deaths with no progress."""
+
+    _SPREAD = 8  # deaths in different places are bad luck for longer than those in one
+
+    def __init__(self, retries: int) -> None:
+        self._retries = retries
+        self._counts: Counter[object] = Counter()
+
+    def strike(self, place: object) -> int:
+        """How many times a worker has now died there."""
+        self._counts[place] += 1
+        return self._counts[place]
+
+    def is_out(self, place: object) -> bool:
+        most_in_all = self._retries * self._SPREAD
+        return self._counts[place] > self._retries or self._counts.total() > most_in_all
+
+    def forgive(self) -> None:
+        if self._counts:
+            self._counts.clear()

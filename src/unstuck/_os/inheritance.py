@@ -1,0 +1,66 @@
+"""Lets multiprocessing's locks, queues and shared arrays be pickled for a process of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from multiprocessing import context
+from typing import Any
+
+from unstuck._os.native import memory, pipes
+
+_arrived: list[int] = []
+
+
+class _Arrival:
+    """A descriptor, known by its place among those sent with the pickle."""
+
+    def __init__(self, place: int) -> None:
+        self._place = place
+
+    def detach(self) -> int:
+        return memory.duplicate(_arrived[self._place])
+
+
+class _Starter:
+    """Stands where multiprocessing expects the Popen of the process being spawned."""
+
+    DupFd = _Arrival
+
+    def __init__(self, handles: list[int], pipe: pipes.Pipe | None) -> None:
+        self._handles, self._pipe = handles, pipe
+
+    def duplicate_for_child(self, handle: int) -> int:
+        if sys.platform == "win32":
+            if self._pipe is None:
+                raise TypeError("a Windows handle of this kind cannot be sent to a worker")
+            return self._pipe.export(handle)
+        else:  # noqa: RET505 (mypy follows platforms only through else)
+            self._handles.append(handle)
+            return len(self._handles) - 1
+
+
+@contextlib.contextmanager
+def sending(handles: list[int], pipe: pipes.Pipe | None) -> Iterator[None]:
+    """While pickling. Adds to `handles` what must be sent along through `pipe`."""
+    before: Any = context.get_spawning_popen()
+    starter: Any = _Starter(handles, pipe)
+    context.set_spawning_popen(starter)
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(before)
+
+
+@contextlib.contextmanager
+def receiving(handles: list[int]) -> Iterator[None]:
+    """While unpickling. Closes `handles` afterwards."""
+    global _arrived
+    before, _arrived = _arrived, handles
+    try:
+        yield
+    finally:
+        _arrived = before
+        while handles:
+            memory.close(handles.pop())

@@ -1,0 +1,1 @@
+"""Pipes, shared memory and processes on Linux and macOS."""

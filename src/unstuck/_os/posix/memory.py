@@ -1,0 +1,125 @@
+"""Shared memory that has no name, so that nothing is left however its users end."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+from pathlib import Path
+
+assert sys.platform != "win32"
+
+# Python's mmap keeps a descriptor for each mapping, and a user may keep thousands of batches.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_SLOT_NAME = "unstuck-slot"
+
+close = os.close
+duplicate = os.dup
+
+
+def create(size: int) -> int:
+    """A handle on `size` zero bytes. On Linux they do not count against /dev/shm."""
+    if sys.platform == "linux":
+        return _sized(_memfd("unstuck"), size)
+    else:  # noqa: RET505 (mypy follows platforms only through else)
+        import _posixshmem
+
+        name = f"/unstuck{os.urandom(8).hex()}"  # macOS allows 31 characters
+        handle = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        _posixshmem.shm_unlink(name)
+        return _sized(handle, size)
+
+
+def create_slot_file(size: int, position: int) -> int:
+    """Like create(), but write() works on it too, from `position` on."""
+    if sys.platform == "linux":
+        handle = _memfd(_SLOT_NAME)
+    else:
+        import tempfile
+
+        handle, path = tempfile.mkstemp(prefix=_SLOT_NAME)
+        os.unlink(path)
+    os.lseek(_sized(handle, size), position, os.SEEK_SET)
+    return handle
+
+
+def map_slot_file(handle: int, size: int, publish: bool = False) -> Mapping:
+    """A worker's open descriptor is all the publishing that read_slots_of() needs."""
+    return Mapping(handle, size)
+
+
+def as_descriptor(handle: int) -> int:
+    return handle
+
+
+def read_slots_of(pid: int, size: int) -> list[bytes]:
+    """The first bytes of each slot file that a process has open. Needs no ptrace rights."""
+    found = []
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(link).startswith(f"/memfd:{_SLOT_NAME}"):
+                    with link.open("rb", buffering=0) as file:
+                        found.append(file.read(size))
+    return found
+
+
+def named_room() -> int | None:
+    """The space left for shared memory that has a name, such as torch's, if it is limited."""
+    with contextlib.suppress(OSError):
+        usage = os.statvfs("/dev/shm")
+        return usage.f_bavail * usage.f_frsize
+    return None
+
+
+def _memfd(name: str) -> int:
+    # Interpreters built against an old glibc, as conda's are, lack os.memfd_create.
+    handle = int(_libc.memfd_create(name.encode(), 1))  # MFD_CLOEXEC
+    if handle < 0:
+        raise _last_error()
+    os.fchmod(handle, 0o600)
+    return handle
+
+
+def _sized(handle: int, size: int) -> int:
+    try:
+        os.ftruncate(handle, size)
+    except OSError:
+        os.close(handle)
+        raise
+    return handle
+
+
+def _last_error() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
+
+
+class Mapping:
+    """Mapped until it is dropped. With `private`, this process's writes stay its own."""
+
+    address = 0
+    _unmap = _libc.munmap  # still here while the interpreter shuts down
+
+    def __init__(self, handle: int, size: int, private: bool = False) -> None:
+        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle, 0)
+        if address == -1:
+            raise _last_error()
+        self.address, self.size = address, size
+
+    def prefault(self, size: int, writing: bool) -> None:
+        """One call instead of a fault for each page. Kernels before 5.14 decline, harmlessly."""
+        if sys.platform == "linux":
+            _libc.madvise(self.address, size, _POPULATE_WRITE if writing else _POPULATE_READ)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self.size)

@@ -1,0 +1,185 @@
+"""A private two-way pipe for each worker, which also carries descriptors."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import errno
+import os
+import select
+import socket
+import sys
+import weakref
+from collections import deque
+
+assert sys.platform != "win32"
+
+_READ_SIZE = 120_000  # below malloc's threshold for a mapping of its own
+_MOST_HANDLES = 200  # Linux takes 253 in one call
+_HANDLE_SPACE = socket.CMSG_SPACE(_MOST_HANDLES * 4)
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the user may have restored SIGPIPE
+_TRUNCATED = int(socket.MSG_CTRUNC)
+
+_open_pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked child that kept these ends would hide the death of its parent."""
+    for pipe in list(_open_pipes):
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class Pipe:
+    """One end. A blocking end sends everything at once; the other kind sends what fits."""
+
+    def __init__(self, handle: int, blocking: bool) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=handle)
+        self._socket.setblocking(blocking)
+        self._socket.set_inheritable(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        if sys.platform == "darwin":
+            self._socket.setsockopt(socket.SOL_SOCKET, 0x1022, 1)  # SO_NOSIGPIPE
+        self.handle = handle
+        self.unsent: deque[memoryview | bytes] = deque()
+        self._outgoing: list[int] = []
+        self._incoming: deque[int] = deque()
+        _open_pipes.add(self)
+
+    def export(self, handle: int) -> int:
+        """Send a copy of `handle` with the next bytes. Returns what the peer gives to claim()."""
+        self._outgoing.append(os.dup(handle))
+        return 0
+
+    def claim(self, ticket: int) -> int:
+        if not self._incoming:
+            raise ValueError("a message names a descriptor that did not arrive")
+        return self._incoming.popleft()
+
+    def send(self, data: bytes) -> None:
+        self.unsent.append(data)
+        self.flush()
+
+    def flush(self) -> None:
+        unsent = self.unsent
+        try:
+            while unsent:
+                data = unsent[0]
+                if self._outgoing:
+                    sent = self._send_with_handles(data)
+                else:
+                    sent = self._socket.send(data, _NO_SIGPIPE)
+                if sent == len(data):
+                    unsent.popleft()
+                else:
+                    unsent[0] = memoryview(data)[sent:]
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # the peer is gone, which receive() reports
+            unsent.clear()
+
+    def _send_with_handles(self, data: memoryview | bytes) -> int:
+        handles = self._outgoing[:_MOST_HANDLES]
+        if len(self._outgoing) > _MOST_HANDLES:
+            data = data[:1]  # all of them must arrive before their message is complete
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", handles))
+        sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+        del self._outgoing[:_MOST_HANDLES]
+        for handle in handles:
+            os.close(handle)
+        return sent
+
+    def receive(self) -> bytes | None:
+        """Some bytes; none at the end; None if nothing has come."""
+        try:
+            data, rights, flags, _ = self._socket.recvmsg(_READ_SIZE, _HANDLE_SPACE, _CLOSE_ON_EXEC)
+        except BlockingIOError:
+            return None
+        except ConnectionError:
+            return b""
+        for _, _, packed in rights:
+            for handle in array.array("i", packed):
+                if not _CLOSE_ON_EXEC:
+                    os.set_inheritable(handle, False)
+                self._incoming.append(handle)
+        if flags & _TRUNCATED:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return data
+
+    def wait(self, timeout: float) -> bool:
+        """Whether receive() has something to say within `timeout`."""
+        poll = select.poll()
+        poll.register(self.handle, select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
+
+    def hang_up(self) -> None:
+        """Close so that the peer sees it, even if a stray process holds a copy of this end."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
+
+    def close(self) -> None:
+        _open_pipes.discard(self)
+        self._socket.close()
+        self.unsent.clear()
+        while self._incoming:
+            os.close(self._incoming.pop())
+        while self._outgoing:
+            os.close(self._outgoing.pop())
+
+
+def pair() -> tuple[Pipe, int]:
+    """Our end, and the handle of the child's."""
+    ours, theirs = socket.socketpair()
+    return Pipe(ours.detach(), blocking=False), theirs.detach()
+
+
+class Poller:
+    """Waits on many pipes. poll() has no limit on descriptors and no state to share at a fork."""
+
+    def __init__(self, wakeable: bool) -> None:
+        self._poll = select.poll()
+        self._pipes: dict[int, Pipe] = {}
+        self._alarm: tuple[Pipe, Pipe] | None = None
+        if wakeable:
+            listener, ringer = pair()
+            self._alarm = listener, Pipe(ringer, blocking=False)
+            self._poll.register(listener.handle, select.POLLIN)
+
+    def add(self, pipe: Pipe) -> None:
+        self._pipes[pipe.handle] = pipe
+        self._poll.register(pipe.handle, select.POLLIN)
+
+    def remove(self, pipe: Pipe) -> None:
+        if self._pipes.pop(pipe.handle, None):
+            self._poll.unregister(pipe.handle)
+
+    def wait(self, timeout: float | None, backed_up: list[Pipe]) -> list[Pipe]:
+        """The pipes that may have something to receive, or room for what is `backed_up`."""
+        for pipe in backed_up:
+            self._poll.modify(pipe.handle, select.POLLIN | select.POLLOUT)
+        try:
+            events = self._poll.poll(None if timeout is None else timeout * 1000)
+        finally:
+            for pipe in backed_up:
+                self._poll.modify(pipe.handle, select.POLLIN)
+        ready = []
+        for handle, _ in events:
+            if handle in self._pipes:
+                ready.append(self._pipes[handle])
+            elif self._alarm:
+                self._alarm[0].receive()
+        return ready
+
+    def wake(self) -> None:
+        """Safe from any thread, from a finalizer, and after close()."""
+        if self._alarm:
+            with contextlib.suppress(OSError):
+                self._alarm[1]._socket.send(b".", _NO_SIGPIPE)
+
+    def close(self) -> None:
+        for pipe in self._alarm or ():
+            pipe.close()

@@ -1,0 +1,186 @@
+"""Starts and ends processes, and ties their lives to ours."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from unstuck._os.posix import pipes
+
+assert sys.platform != "win32"
+
+CAN_SHARE_IMPORTS = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_lifelines: set[int] = set()
+
+
+def _drop_inherited_lifelines() -> None:
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_lifelines)
+
+
+class Lifeline:
+    """A pipe that nobody writes to: its far end reads as closed once this process is gone."""
+
+    def __init__(self) -> None:
+        self.far_end, self._near_end = os.pipe()
+        _lifelines.add(self._near_end)
+
+    def close(self) -> None:
+        if self._near_end in _lifelines:
+            _lifelines.remove(self._near_end)
+            os.close(self._near_end)
+
+
+class Interpreter:
+    """A fresh Python that runs `code`, and finds its end of `pipe` with attach()."""
+
+    def __init__(self, command: list[str], code: str, environment: dict[str, str]) -> None:
+        from multiprocessing import resource_tracker
+
+        tracker = resource_tracker.getfd() or 0
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self.pipe, far_end = pipes.pair()
+            ours.callback(self.pipe.close)
+            theirs.callback(os.close, far_end)
+            self._lifeline = Lifeline()
+            ours.callback(self._lifeline.close)
+            theirs.callback(os.close, self._lifeline.far_end)
+            handles = [far_end, self._lifeline.far_end, tracker]
+            self._process = subprocess.Popen(
+                [*command, "-c", code, *map(str, handles)], pass_fds=handles, env=environment
+            )
+            ours.pop_all()
+        self.pid = self._process.pid
+
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def wait(self, timeout: float | None) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        return self._process.returncode
+
+    def release(self) -> None:
+        """Call once the process has ended."""
+        self._lifeline.close()
+
+
+def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
+    """In an Interpreter: the pipe to the parent, and a sentinel for the parent's death."""
+    from multiprocessing import resource_tracker
+
+    handle, lifeline, tracker = map(int, arguments)
+    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+    os.set_inheritable(lifeline, False)
+    return pipes.Pipe(handle, blocking=True), lifeline
+
+
+def die_with(lifeline: int) -> None:
+    """End this process when the lifeline closes, whatever it is doing."""
+    if sys.platform == "linux":
+        # PR_SET_PDEATHSIG would fire when the thread that started us ends. Here the kernel sends
+        # SIGKILL, in the place of SIGIO, when the pipe loses its writer.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            try:
+                os.read(lifeline, 1)
+            except BlockingIOError:
+                return
+            os._exit(1)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="unstuck-lifeline", daemon=True).start()
+
+
+def outlive(lifeline: int) -> None:
+    """Undo die_with() on Linux, for a keeper, which has workers to end first."""
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
+
+
+def die_with_keeper(keeper: int) -> None:
+    if _prctl:
+        _prctl(1, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)  # PR_SET_PDEATHSIG
+    if os.getppid() != keeper:
+        os._exit(1)
+
+
+def allow_stack_reading(owner: int) -> None:
+    """Yama lets only ancestors read a process. Allow py-spy, when `owner` starts it, too."""
+    if _prctl:
+        _prctl(0x59616D61, ctypes.c_ulong(owner), 0, 0, 0)  # PR_SET_PTRACER
+
+
+def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
+    """A handler rather than SIG_IGN, which the programs that a worker runs would inherit."""
+    signal.signal(signal.SIGINT, lambda *_: handler())
+    signal.siginterrupt(signal.SIGINT, not restart_calls)
+
+
+def report_signals_to(descriptor: int, stack_signal: int | None) -> None:
+    """Write the stack there on SIGTERM, and on request."""
+    import faulthandler
+
+    faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+    if stack_signal and signal.getsignal(stack_signal) == signal.SIG_DFL:
+        faulthandler.register(stack_signal, descriptor)
+
+
+def exit_name(code: int) -> str | None:
+    """The signal behind an exit code, if there is one."""
+    if code >= 0:
+        return None
+    try:
+        return signal.Signals(-code).name
+    except ValueError:
+        return f"signal {-code}"
+
+
+def kill(pid: int, gently: bool = False) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM if gently else signal.SIGKILL)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process and what it started, except daemons, which left its session on purpose."""
+    import psutil
+
+    doomed = [pid]
+    with contextlib.suppress(OSError, psutil.Error):
+        session = os.getsid(pid)
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(OSError):
+                if os.getsid(child.pid) == session:
+                    doomed.append(child.pid)
+    for member in doomed:
+        with contextlib.suppress(PermissionError):
+            kill(member)
+
+
+def descriptor_limit() -> int | None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def is_stopped(pid: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False

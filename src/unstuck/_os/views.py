@@ -1,0 +1,31 @@
+"""Buffers over raw addresses that keep their owner alive."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+
+@functools.cache
+def _array_type(size: int) -> Any:
+    # A subclass, because it takes attributes and weak references.
+    return type("SharedBytes", (ctypes.c_char * size,), {})
+
+
+def view_of(address: int, size: int, owner: object) -> memoryview:
+    """`size` bytes at `address`. `owner` lives until the last slice, array or tensor dies.
+
+    Each distinct size makes a class, so callers round their sizes.
+    """
+    array = _array_type(size).from_address(address)
+    array.owner = owner
+    return memoryview(array).cast("B")
+
+
+def address_of(buffer: bytearray | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+# All of memory as one buffer. Slicing it costs a tenth of a call into ctypes.
+ALL_MEMORY = memoryview((ctypes.c_char * ((1 << 63) - 1)).from_address(0)).cast("B")

@@ -1,0 +1,137 @@
+"""Starts and ends processes, and ties their lives to ours with a Job."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+
+assert sys.platform == "win32"
+
+import _winapi
+
+from unstuck._os.windows import api, pipes
+
+CAN_SHARE_IMPORTS = False
+_TERMINATED = 0x10000  # the code that multiprocessing's terminate() gives too
+_STATUS_NAMES = {
+    0x80000003: "a breakpoint",
+    0xC0000005: "an access violation",
+    0xC0000006: "an error reading a mapped file",
+    0xC0000017: "lack of memory",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "an integer division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC000012D: "the commit limit: out of memory",
+    0xC0000135: "a DLL that was not found",
+    0xC000013A: "Ctrl-C",
+    0xC0000142: "a DLL initialization that failed",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort() or a failed stack check",
+}
+
+
+@functools.cache
+def _job() -> int:
+    """Never closed: the system does that when we end, and then kills every member."""
+    job = api.CreateJobObject(None, None)
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64 bits
+    limits[4] = 0x2000 | 0x800  # LimitFlags: KILL_ON_JOB_CLOSE | BREAKAWAY_OK
+    api.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+    return int(job)
+
+
+class Interpreter:
+    """A fresh Python that runs `code`, and finds its end of `pipe` with attach()."""
+
+    def __init__(self, command: list[str], code: str, environment: dict[str, str]) -> None:
+        base = getattr(sys, "_base_executable", sys.executable)
+        if os.path.normcase(command[0]) == os.path.normcase(sys.executable) != base.lower():
+            # A virtual environment's python.exe is a launcher: its pid is not the interpreter's.
+            command = [base, *command[1:]]
+            environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
+        self.pipe, self.pipe.spare = pipes.pair()
+        arguments = [*command, "-c", code, str(os.getpid()), str(self.pipe.spare)]
+        try:
+            self._process = subprocess.Popen(arguments, env=environment)
+        except BaseException:
+            self.pipe.close()
+            raise
+        self.pid = self._process.pid
+        self.pipe.peer = self._process._handle  # type: ignore[attr-defined]
+        with contextlib.suppress(PermissionError):  # it has ended already
+            api.AssignProcessToJobObject(_job(), self.pipe.peer)
+
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def wait(self, timeout: float | None) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        return self._process.returncode
+
+    def release(self) -> None:
+        """The process's handle goes with this object."""
+
+
+def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
+    """In an Interpreter: the pipe to the parent, and a sentinel for the parent's death."""
+    pid, handle = map(int, arguments)
+    parent = _winapi.OpenProcess(_winapi.SYNCHRONIZE | _winapi.PROCESS_DUP_HANDLE, False, pid)
+    ours = _winapi.DuplicateHandle(
+        parent, handle, _winapi.GetCurrentProcess(), 0, False, _winapi.DUPLICATE_SAME_ACCESS
+    )
+    pipe = pipes.Pipe(ours, blocking=True)
+    pipe.peer = parent
+    return pipe, parent
+
+
+def die_with(lifeline: int) -> None:
+    """The Job sees to it."""
+
+
+def allow_stack_reading(owner: int) -> None:
+    """A user may read their own processes."""
+
+
+def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
+    signal.signal(signal.SIGINT, lambda *_: handler())
+
+
+def report_signals_to(descriptor: int, stack_signal: int | None) -> None:
+    """Windows has no such signals."""
+
+
+def exit_name(code: int) -> str | None:
+    """The NTSTATUS behind an exit code, if there is one."""
+    code &= 0xFFFFFFFF
+    if code == _TERMINATED:
+        return "TerminateProcess"
+    if code < 0x80000000:
+        return None
+    return f"{_STATUS_NAMES.get(code, 'an exception')} (0x{code:08X})"
+
+
+def kill(pid: int, gently: bool = False) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, _TERMINATED)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process and what it started."""
+    import psutil
+
+    children = []
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(pid).children(recursive=True)
+    for member in [pid, *(child.pid for child in children)]:
+        kill(member)
+
+
+def descriptor_limit() -> int | None:
+    return None

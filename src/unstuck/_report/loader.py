@@ -1,0 +1,136 @@
+"""Sentences about a loader's lanes, datasets and items."""
+
+from __future__ import annotations
+
+from unstuck._core.death import Death
+from unstuck._core.frames import Frame
+from unstuck._report import workers
+from unstuck._report.findings import location, place
+from unstuck._report.text import size
+
+_SEEDING = "draw randomness from torch, random or numpy.random, or seed from get_worker_info().seed"
+
+
+def host_name(lanes: list[int]) -> str:
+    return f"worker {lanes[0]}" if len(lanes) == 1 else f"workers {'+'.join(map(str, lanes))}"
+
+
+def replaced(name: str, death: Death, doing: str) -> list[str]:
+    where = f" ({location(death.where)})" if death.where else ""
+    return [f"{workers.died(name, death, doing)}{where}; a replacement takes over where it was"]
+
+
+def kept_dying(name: str, death: Death, doing: str, times: int, index: str | None) -> list[str]:
+    lines = [workers.died(name, death, doing, times), workers.place_of(death)]
+    if index and not death.out_of_memory:
+        lines.append(
+            f'help: run dataset[{index}] on its own to reproduce it, or pass on_error="skip"'
+        )
+    elif not (advice := workers.cause_advice(death)):
+        lines.append("help: num_workers=0 runs the same code in this process, under a debugger")
+    else:
+        lines.append(advice)
+    return lines
+
+
+def crash_cause(death: Death, timeout: float | None) -> str:
+    return f"timed out after {timeout:g} s" if timeout else f"its worker {workers.fate(death)}"
+
+
+def stream_differs(lane: int, position: int) -> list[str]:
+    return [
+        f"worker {lane} cannot be restored: read again, its stream gave other data at its batch"
+        f" {position}, so going on would lose some samples and repeat others",
+        f"help: make the stream repeatable: {_SEEDING}",
+    ]
+
+
+def history_gone(lane: int) -> list[str]:
+    return [
+        f"worker {lane} cannot be restored: the record of its stream no longer reaches its start",
+        "help: use StatefulDataLoader, and give the dataset state_dict() and load_state_dict()",
+    ]
+
+
+def dataset_differs(lane: int, position: int, only_state: bool) -> list[str]:
+    found = (
+        "its dataset holds state that could not be restored"
+        if only_state
+        else f"read again, its batch {position} differs, so this dataset does not repeat itself"
+    )
+    return [
+        f"worker {lane} could not be restored exactly: {found}",
+        "the epoch goes on, with each index once, but its values may differ from an undisturbed run",
+        f"help: for exact recovery, {_SEEDING}",
+    ]
+
+
+def recycled(name: str, memory: int, limit: int) -> list[str]:
+    return [f"{name} holds {size(memory)}, over max_memory ({size(limit)}), and is recycled"]
+
+
+def cannot_recycle(name: str, memory: int, limit: int) -> list[str]:
+    return [
+        f"{name} holds {size(memory)} as soon as it is restored, over max_memory ({size(limit)});"
+        " it is no longer recycled, since that cannot help without changing results",
+        "help: raise max_memory, or pass seed_per_item=True, which leaves nothing to restore",
+    ]
+
+
+def cannot_share(reason: str) -> list[str]:
+    return [
+        f"these workers cannot share a process without changing results: {reason}",
+        "help: allow a process for each (see UNSTUCK_MAX_WORKERS and memory), or lower num_workers",
+    ]
+
+
+def not_sharded(dataset: str, lanes: int) -> list[str]:
+    return [
+        f"the IterableDataset {dataset} is not sharded: all {lanes} workers yield the same samples,"
+        f" so each comes {lanes} times (as with torch's loader)",
+        "help: in __iter__, keep every nth sample or file, going by get_worker_info()",
+    ]
+
+
+def repeated_generator(dataset: str, path: str, kind: str) -> list[str]:
+    return [
+        f"{path}, a {kind} used by {dataset}, draws the same random numbers in every worker, and"
+        " repeats them each epoch (as with torch's loader)",
+        "help: seed it in worker_init_fn from get_worker_info().seed, or use the global generators",
+    ]
+
+
+def shared_offset(dataset: str, path: str, file: str) -> list[str]:
+    return [
+        f"{path} ({file}), used by {dataset}, was opened before the fork, so all workers share one"
+        " file offset and can read each other's data (as with torch's loader)",
+        "help: open it in worker_init_fn or at first use in the worker, or read with os.pread",
+    ]
+
+
+def stop_iteration(doing: str, where: Frame | None) -> list[str]:
+    return [
+        f"StopIteration was raised {doing}; a for loop takes it for the end of the epoch, and drops"
+        " the remaining batches (as with torch's loader)",
+        place(where) if where else "",
+        "help: give next() a default in __getitem__, or raise another exception",
+    ]
+
+
+def skipped(index: str, cause: str, where: Frame | None) -> list[str]:
+    return [f"skipped item {index}: {cause}" + (f" ({location(where)})" if where else "")]
+
+
+def retried(index: str, cause: str) -> list[str]:
+    return [f"read item {index} again after {cause}"]
+
+
+def stood_in(batch: int, index: str) -> list[str]:
+    return [f"batch {batch} has no good item, so it holds item {index} of another batch instead"]
+
+
+def too_many_skips(count: int, limit: int, last: str) -> list[str]:
+    return [
+        f"{count} items have failed, more than max_errors={limit}; the last: {last}",
+        "help: `skipped` lists them; mend the data, or raise max_errors",
+    ]

@@ -1,0 +1,73 @@
+"""Where notices go: stderr, the user's callback and the log file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._report.text import harmless
+
+Event = dict[str, Any]
+_said_once: set[tuple[str, str]] = set()
+
+
+def paragraph(lines: list[str]) -> str:
+    return harmless("\n  ".join(filter(None, lines)))
+
+
+@dataclass
+class Reporter:
+    job: str
+    quiet: bool = False
+    log: str | None = None
+    on_event: Callable[[Event], object] | None = None
+
+    def say(self, kind: str, lines: list[str], *, shown: bool = True, **facts: object) -> None:
+        message = paragraph(lines)
+        event = {"kind": kind, "job": self.job, "time": time.time(), "message": message, **facts}
+        if shown and not self.quiet:
+            write(f"unstuck: {message}\n")
+        if self.log:
+            self._append(self.log, event)
+        if self.on_event:
+            try:
+                self.on_event(event)
+            except Exception:  # a broken callback must not cost the job
+                write(f"unstuck: on_event raised\n{harmless(traceback.format_exc())}")
+
+    def warn_once(self, kind: str, lines: list[str], **facts: object) -> None:
+        """Once in this process, however many epochs and loaders meet the same thing."""
+        if (kind, lines[0]) not in _said_once:
+            _said_once.add((kind, lines[0]))
+            self.say(kind, lines, **facts)
+
+    def _append(self, path: str, event: Event) -> None:
+        line = json.dumps(event, default=repr) + "\n"
+        try:  # one write to a file opened for appending, so that ranks can share it
+            with open(
+                path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)
+            ) as file:
+                file.write(line.encode())
+        except OSError as error:
+            self.log = None
+            write(f"unstuck: cannot write to UNSTUCK_LOG: {error}\n")
+
+
+def write(text: str) -> None:
+    """To stderr, above any progress bars. There may be no stderr, or a closed one."""
+    bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        with bars.external_write_mode(sys.stderr) if bars and bars._instances else _AS_IT_IS:
+            encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+            sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stderr.flush()
+
+
+_AS_IT_IS = contextlib.nullcontext()

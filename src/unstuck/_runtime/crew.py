@@ -1,0 +1,351 @@
+"""A set of workers, and the one pump() that every front end turns."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import util
+from typing import Any
+
+from unstuck._child.worker import Identity, Program
+from unstuck._core.death import Death
+from unstuck._core.stall import Stall
+from unstuck._os import limits
+from unstuck._os.native import pipes, processes
+from unstuck._report import workers as words
+from unstuck._report.output import Reporter, paragraph
+from unstuck._runtime import idle
+from unstuck._runtime.launchers import SpawnLauncher, launcher_for
+from unstuck._runtime.watcher import MemoryWatch, Watcher
+from unstuck._runtime.worker import Worker
+from unstuck._wire import frames, slot
+from unstuck._wire.failure import RemoteTraceback
+from unstuck._wire.link import Message
+from unstuck.errors import StartError, WorkerError
+
+News = list[tuple[Worker, list[Message] | Death]]
+
+_PROMPT = 0.4  # seconds that closing may hold up the caller, who may be on the way out by Ctrl-C
+GRACE = 5.0  # seconds that a worker gets to finish its item, as in torch
+
+
+class Crew:
+    """One thread at a time. `doing` says what a worker is on, or None if nothing is expected."""
+
+    def __init__(
+        self,
+        program: Program,
+        context: Any,
+        reporter: Reporter,
+        notice_after: float,
+        doing: Callable[[Worker], str | None],
+        *,
+        wakeable: bool = False,
+        reusable: bool = False,
+    ) -> None:
+        self.workers: list[Worker] = []
+        self.reporter, self._notice_after, self._doing = reporter, notice_after, doing
+        self.tick = min(0.25, notice_after / 8)
+        self.ticks = 0  # front ends look at `Worker.stall` when this has moved
+        self._next_tick = 0.0
+        self._owner = os.getpid()
+        self._by_pipe: dict[pipes.Pipe, Worker] = {}
+        self._keeper_stall = Stall(notice_after)
+        self._closed = False
+        self._closing = threading.Lock()
+        self._deadline = 0.0
+        with explaining_limits():
+            self.launcher = launcher_for(context, program, reusable)
+            try:
+                self._poller = pipes.Poller(wakeable)
+            except OSError:
+                self.launcher.close()
+                raise
+        self.wake = self._poller.wake
+        self._watcher = Watcher(reporter, self.launcher.other_threads)
+        self._memory = MemoryWatch(reporter)
+        _register(self)
+
+    def share_imports(self, deadline: float | None) -> None:
+        """Where it is safe, have one spawned process do the imports, and fork the workers."""
+        launcher = self.launcher
+        if not isinstance(launcher, SpawnLauncher) or not launcher.needs_importer():
+            return
+        with explaining_limits():
+            importer = self._add(
+                launcher.interpreter("Process", as_keeper=True), "the first worker"
+            )
+        while importer in self.workers and (deadline is None or time.monotonic() < deadline):
+            for _, news in self.pump(self.tick):
+                if isinstance(news, Death):
+                    if not importer.ready and (importer.failure or news.signal != "SIGKILL"):
+                        raise start_error(importer, news)
+                elif news and launcher.adopt_importer(importer, news[0][3]):
+                    self._remove(importer)
+                elif news:
+                    importer.kill()
+        if importer in self.workers:
+            importer.kill()
+
+    def hire(self, name: str, identity: Identity) -> Worker:
+        with explaining_limits():
+            return self._add(self.launcher.launch(identity), name)
+
+    def _add(self, worker: Worker, name: str) -> Worker:
+        worker.name, worker.stall = name, Stall(self._notice_after)
+        worker.oom_kills_before = limits.oom_kills()
+        worker.fields[slot.JOB] = slot.JOBS.index(self.reporter.job)
+        worker.fields[slot.OWNER] = self._owner
+        worker.link.flush()
+        self.workers.append(worker)
+        self._by_pipe[worker.link.pipe] = worker
+        self._poller.add(worker.link.pipe)
+        return worker
+
+    def _remove(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        self._poller.remove(worker.link.pipe)
+        del self._by_pipe[worker.link.pipe]
+
+    def define(self, worker: Worker) -> None:
+        """Post the definitions that what was just pickled depends on."""
+        definitions = self.launcher.definitions
+        if worker.definitions != definitions.count:
+            worker.definitions = definitions.post(worker.link, worker.definitions)
+
+    def publish(self, done: int, total: int | None) -> None:
+        for worker in self.workers:
+            worker.fields[slot.JOB_DONE], worker.fields[slot.JOB_TOTAL] = done, total or 0
+
+    def wait(self, timeout: float | None) -> list[pipes.Pipe]:
+        """The first half of pump(). It changes nothing, so it is safe to interrupt."""
+        return self._poller.wait(timeout, [pipe for pipe in self._by_pipe if pipe.unsent])
+
+    def pump(self, timeout: float | None) -> News:
+        return self.collect(self.wait(timeout))
+
+    def collect(self, ready: list[pipes.Pipe]) -> News:
+        news: News = []
+        try:
+            for pipe in ready:
+                pipe.flush()
+                self._read(self._by_pipe[pipe], news)
+        except OSError as error:
+            raise _explained(error) from error
+        now = time.monotonic()
+        if now >= self._next_tick:
+            self._next_tick = now + self.tick * 0.9
+            self._look(now, news)
+        return news
+
+    def _read(self, worker: Worker, news: News) -> bool:
+        """Whether there may be more."""
+        messages = worker.link.read()
+        if messages is None:
+            news.append((worker, self._bury(worker)))
+        elif messages:
+            if not worker.ready:
+                kind, stage, _, body = messages[0]
+                worker.ready = kind == frames.READY
+                if kind == frames.FAILED:
+                    worker.failure = stage, pickle.loads(body)
+                    return True
+            news.append((worker, messages))
+        return bool(messages)
+
+    def _bury(self, worker: Worker) -> Death:
+        self._remove(worker)
+        worker.link.close()
+        keeper = self.launcher.keeper
+        code = worker.process.wait(GRACE)  # its pipe closes a moment before it ends
+        if code is None:
+            worker.kill()
+            code = worker.process.wait(GRACE)
+        worker.process.release()
+        if code is None and keeper and not self._closed:
+            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+        return worker.death(code or 0, limits.oom_kills() if code else None)
+
+    def _look(self, now: float, news: News) -> None:
+        self.ticks += 1
+        keeper = self.launcher.keeper
+        if keeper and keeper.is_lost() and not self._closed:
+            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+        stalled, held_up = [], False
+        heard = {worker for worker, _ in news}
+        for worker in list(self.workers):
+            if not keeper and worker.process.exit_code() is not None:
+                # Some other process holds its end of the pipe open.
+                while self._read(worker, news):
+                    pass
+                if worker in self.workers:
+                    news.append((worker, self._bury(worker)))
+                continue
+            if worker.doomed and worker.stall.seconds > 1.0:
+                worker.kill()
+            expected = worker.doomed or not worker.ready or worker in heard or self._doing(worker)
+            if not worker.stall.see(now, worker.progress() if expected else None):
+                held_up = True
+                if worker.pid and not worker.doomed and worker not in heard:
+                    stalled.append(worker)
+        if self._closed:
+            return
+        self._watcher.look(now, stalled, self.describe)
+        self._memory.look(now, self.workers)
+        if keeper:
+            self._keeper_stall.see(now, held_up or None)
+            if self._keeper_stall.seconds >= self._keeper_stall.due:
+                self._keeper_stall.noticed()
+                if processes.is_stopped(keeper.process.pid):
+                    lines = words.stopped_keeper(keeper.process.pid)
+                    self.reporter.say("stall", lines, pid=keeper.process.pid, verdict="starved")
+
+    def describe(self, worker: Worker) -> str:
+        return (worker.ready and self._doing(worker)) or "in its start-up"
+
+    def dismiss(self, worker: Worker) -> None:
+        """Let it finish what it has been sent, and exit."""
+        worker.link.post(frames.FINISH)
+        worker.link.flush()
+
+    def close(self, grace: float = GRACE, patient: bool = False) -> None:
+        """End every worker. Unless `patient`, those in mid-item get their `grace` in a thread."""
+        if self._closed or os.getpid() != self._owner:
+            return
+        self._closed, self._doing = True, lambda _: None
+        self._deadline = time.monotonic() + grace
+        launcher = self.launcher
+        may_stay = isinstance(launcher, SpawnLauncher) and launcher.reusable and not launcher.keeper
+        for worker in self.workers:
+            worker.fields[slot.STOP] = 1
+            worker.link.post(frames.FINISH, may_stay)
+            worker.link.flush()
+        prompt = time.monotonic() + _PROMPT
+        if self._finish(None if patient or grace <= _PROMPT else prompt):
+            return
+        try:
+            threading.Thread(target=self._finish, name="unstuck-close", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting
+            self._finish()
+
+    def _finish(self, give_up: float | None = None) -> bool:
+        with self._closing:
+            if self not in _open:
+                return True
+            try:
+                while self.workers and time.monotonic() < self._deadline:
+                    if give_up and time.monotonic() > give_up:
+                        return False
+                    self._drain()
+            except BaseException:
+                self._release()
+                raise
+            self._release()
+            return True
+
+    def _drain(self) -> None:
+        with contextlib.suppress(WorkerError):
+            for worker, news in self.pump(0.02):
+                if (
+                    isinstance(news, list)
+                    and news[-1][0] == frames.PARKED
+                    and worker in self.workers
+                ):
+                    assert isinstance(self.launcher, SpawnLauncher)
+                    self._remove(worker)
+                    idle.park(worker, self.launcher.circumstances, pickle.loads(news[-1][3]))
+
+    def _release(self) -> None:
+        try:
+            for worker in self.workers:
+                worker.kill()
+            last_call = time.monotonic() + 1.0
+            while self.workers and time.monotonic() < last_call:
+                self._drain()
+        finally:
+            for worker in self.workers:
+                worker.link.close()
+                worker.process.release()
+            self.workers.clear()
+            self._poller.close()
+            self.launcher.close()
+            _open.discard(self)
+
+    def abandon(self) -> None:
+        """At exit, where stock gives its workers no grace at all."""
+        self.close(0.0 if ending_by_interrupt() else _PROMPT)
+        self._deadline = 0.0
+        self._finish()
+
+
+def start_error(worker: Worker, death: Death) -> BaseException:
+    if worker.verdict:
+        return worker.verdict
+    failure = worker.failure[1] if worker.failure else None
+    error_text = failure.summary() if failure else ""
+    lines = words.failed_start(worker.name, death, error_text, failure.trace if failure else "")
+    if failure is None:
+        return StartError(paragraph(lines))
+    if failure.name == "KeyboardInterrupt":
+        return KeyboardInterrupt()
+    error = StartError(paragraph(lines))
+    error.__cause__ = RemoteTraceback(failure.trace)
+    return error
+
+
+def memory_cause(worker: Worker, death: Death) -> str | None:
+    """Why a worker that never became ready died, if it was for memory."""
+    error = worker.failure[1].summary() if worker.failure else ""
+    if not death.lacked_memory(error):
+        return None
+    printed = death.log.strip().splitlines()[-1:]
+    cause = f"raised {error}" if error else " after printing: ".join([words.fate(death), *printed])
+    return f"one more process ran out of memory as it started, and {cause}"
+
+
+def _explained(error: OSError) -> BaseException:
+    if error.errno in (errno.EMFILE, errno.ENFILE, getattr(errno, "ETOOMANYREFS", 0)):
+        return WorkerError(paragraph(words.out_of_descriptors(processes.descriptor_limit())))
+    return WorkerError(f"workers cannot be started or reached: {error}")
+
+
+@contextlib.contextmanager
+def explaining_limits() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise _explained(error) from error
+
+
+_open: set[Crew] = set()
+_exit_hook_in = 0
+
+
+def ending_by_interrupt() -> bool:
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
+        sys, "ps1"
+    )
+
+
+def _register(crew: Crew) -> None:
+    global _exit_hook_in
+    if _exit_hook_in != os.getpid():
+        _exit_hook_in = os.getpid()
+        _open.clear()  # a parent's, if this is a forked child
+        # multiprocessing runs this at exit, also in its children, where atexit does not run.
+        util.Finalize(None, _close_all, exitpriority=-10)
+    _open.add(crew)
+
+
+def _close_all() -> None:
+    for crew in list(_open):
+        crew.abandon()
+    idle.end_all()

@@ -1,0 +1,87 @@
+"""One call for a pool to make, and the errors that it can end in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unstuck._child import tasks
+from unstuck._report import pool as words
+from unstuck._report.output import paragraph
+from unstuck._wire import frames
+from unstuck._wire.failure import Failure, RemoteTraceback
+from unstuck.errors import RemoteError, TransferError
+
+
+class Task:
+    """Front ends say what becomes of it. The pool's thread calls them, with no lock held."""
+
+    __slots__ = ("attempts", "number", "request", "seat", "serial", "size")
+    kind = frames.CALL
+
+    def __init__(self, request: Any) -> None:
+        self.request = request  # for a CALL: function, arguments, keywords
+        self.seat: Any = None
+        self.number = self.serial = self.attempts = self.size = 0
+
+    def is_cancelled(self) -> bool:
+        return False
+
+    def succeed(self, value: Any, seconds: float) -> None:
+        raise NotImplementedError
+
+    def fail(self, error: BaseException, offset: int | None = None) -> None:
+        """`offset` is the item of a chunk that its worker was on when it was ended."""
+        raise NotImplementedError
+
+    def raised(self, failure: Failure) -> BaseException:
+        return failure.rebuild()
+
+    def rows(self) -> int | None:
+        """How many items it holds, if it is a chunk."""
+        return len(self.request[1][1]) if self.request[0] is tasks.run_all else None
+
+    def function(self) -> Any:
+        return self.request[1][0] if self.request[0] is tasks.run_all else self.request[0]
+
+    def describe(self, offset: int = -1) -> str:
+        task = f"task {self.number} ({words.name_of(self.function())})"
+        rows = self.rows() or 0
+        return (
+            f"on item {offset + 1} of {rows} of {task}"
+            if rows > 1 and offset >= 0
+            else f"on {task}"
+        )
+
+    def blamed(self) -> tuple[object, str]:
+        """What to search for the part that will not pickle, and its name."""
+        function, arguments, keywords = self.request
+        if function is tasks.run_all:
+            return _Parts(function=arguments[0], chunk=arguments[1]), ""
+        return _Parts(function=function, args=arguments, kwargs=keywords), ""
+
+    def error_for(self, stage: int, failure: Failure) -> BaseException:
+        if stage != tasks.NOT_RECEIVED:
+            return self.raised(failure)
+        lines = words.not_unpickled("function or an argument", self.describe(), failure.summary())
+        error = failure.blend(TransferError, paragraph(lines))
+        error.__cause__ = RemoteTraceback(failure.trace)
+        return error
+
+
+class _Parts:
+    def __init__(self, **parts: object) -> None:
+        vars(self).update(parts)
+
+
+def made_safe(failure: Failure, doing: str, in_iterator: bool) -> BaseException:
+    """Raised as they are, these would end the user's program or loop as if all were well."""
+    error = failure.rebuild()
+    if isinstance(error, SystemExit):
+        text = paragraph(words.exited(doing, error.code, failure.where))
+    elif in_iterator and isinstance(error, StopIteration):
+        text = words.stop_iteration(doing)
+    else:
+        return error
+    safe = RemoteError(text)
+    safe.__cause__ = error
+    return safe

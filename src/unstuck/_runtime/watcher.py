@@ -1,0 +1,143 @@
+"""Keeps an eye on workers: notices for stalls, an end to deadlocks, a word before memory runs out."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from unstuck._core import budget
+from unstuck._core.verdict import Finding
+from unstuck._os import limits
+from unstuck._report import findings, workers
+from unstuck._report.output import Reporter, paragraph
+from unstuck._runtime.diagnosis import Watch
+from unstuck._runtime.worker import Worker
+from unstuck.errors import Deadlock
+
+_SAMPLE_AFTER = 1.0  # seconds of stall
+_SAMPLE_EVERY = 0.5
+_EXAM_TAKES = 1.0
+_MOST_EXAMINED = 3
+
+
+class _Case:
+    """One stall of one worker."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.watch = Watch(worker.pid, worker.ask_stack)
+        self.sampled = 0.0
+        self.exam: threading.Thread | None = None
+        self.finding: Finding | None = None
+
+    def examine(self) -> None:
+        """In a thread: reading stacks takes a second, and the other workers must be served."""
+
+        def run() -> None:
+            self.finding = self.watch.finding()
+
+        self.exam = threading.Thread(target=run, name="unstuck-watch", daemon=True)
+        try:
+            self.exam.start()
+        except RuntimeError:  # no more threads, or the interpreter is exiting
+            run()
+
+
+class Watcher:
+    def __init__(self, reporter: Reporter, forked_beside: list[str]) -> None:
+        self._reporter, self._forked_beside = reporter, forked_beside
+        self._cases: dict[Worker, _Case] = {}
+
+    def look(self, now: float, stalled: Sequence[Worker], doing: Callable[[Worker], str]) -> None:
+        """`stalled` are those that have not moved since the last look."""
+        cases = self._cases = {w: self._cases[w] for w in stalled if w in self._cases}
+        due, unexamined = [], []
+        for worker in stalled:
+            seconds = worker.stall.seconds
+            soon = seconds >= max(worker.stall.due - _EXAM_TAKES, worker.stall.due / 3)
+            if not (soon or seconds >= _SAMPLE_AFTER):
+                continue
+            case = cases.get(worker) or cases.setdefault(worker, _Case(worker))
+            if case.finding and case.finding.verdict == "deadlocked":
+                self._end_deadlock(worker, doing(worker), case.finding)
+            elif case.finding and seconds >= worker.stall.due:
+                due.append((worker, case.finding))
+            elif case.finding and not soon:
+                case.exam = case.finding = None
+            elif case.exam is None:
+                if now - case.sampled >= _SAMPLE_EVERY:
+                    case.sampled = now
+                    case.watch.sample()
+                busy = sum(other.exam is not None for other in cases.values())
+                if (soon or case.watch.deadlocked()) and busy < _MOST_EXAMINED:
+                    case.examine()
+                elif seconds >= worker.stall.due:
+                    unexamined.append(worker)
+        for worker, finding in due:
+            self._notice(worker, doing(worker), finding, unexamined if worker is due[-1][0] else [])
+
+    def _notice(self, worker: Worker, doing: str, finding: Finding, others: list[Worker]) -> None:
+        case = self._cases[worker]
+        case.exam = case.finding = None
+        if finding.obstacle == "gone":
+            return
+        lines = workers.stalled(worker.name, doing, worker.stall.seconds, finding)
+        if others:
+            lines.append(workers.also_stalled([other.name for other in others]))
+        self._reporter.say(
+            "stall",
+            lines,
+            worker=worker.name,
+            doing=doing,
+            seconds=worker.stall.seconds,
+            **findings.as_data(finding),
+        )
+        for noticed in (worker, *others):
+            noticed.stall.noticed()
+
+    def _end_deadlock(self, worker: Worker, doing: str, finding: Finding) -> None:
+        lines = workers.deadlocked(worker.name, doing, finding, self._forked_beside)
+        self._reporter.say("deadlock", lines, shown=False, **findings.as_data(finding))
+        worker.verdict = Deadlock(paragraph(lines))
+        worker.kill()
+
+
+def examine_now(worker: Worker) -> Finding | None:
+    """Where a worker is, in a fraction of a second, before a time limit ends it."""
+    if not worker.pid:
+        return None
+    watch = Watch(worker.pid, worker.ask_stack)
+    watch.look()
+    watch.read_stacks(timeout=2.0)
+    time.sleep(0.05)
+    watch.look()
+    finding = watch.conclude()
+    return finding if finding.stacks else watch.finding()
+
+
+class MemoryWatch:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._readings: dict[int, list[budget.Reading]] = {}
+        self._next = time.monotonic() + 0.5
+        self._told = False
+
+    def look(self, now: float, crew: Sequence[Worker]) -> None:
+        if now < self._next or self._told:
+            return
+        room, readings = limits.memory_room(), {}
+        if budget.is_low(room.available, room.limit):
+            for worker in crew:
+                private = worker.ready and limits.private_memory(worker.pid)
+                if private:
+                    reading = budget.Reading(now, private, limits.resident_memory(worker.pid) or 0)
+                    readings[worker.pid] = [*self._readings.get(worker.pid, [])[-20:], reading]
+        self._readings = readings
+        if found := budget.find_climb(readings, room.available):
+            pid, climb = found
+            name = next(worker.name for worker in crew if worker.pid == pid)
+            lines = workers.climbing(name, pid, climb, room)
+            self._reporter.say("memory", lines, pid=pid, available=room.available, **vars(climb))
+            self._told = True
+        # Reading a large process's pages is slow; keep it to a few hundredths of the time.
+        self._next = now + max(0.25 if readings else 0.5, 30 * (time.monotonic() - now))

@@ -1,0 +1,227 @@
+"""A lane: what torch calls a worker. Reads items and collates them, in any process or thread."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from unstuck._child import generators
+from unstuck._torch import private
+from unstuck._torch.recipe import IN_BATCH, IN_COLLATE, IN_SETUP, Order, Recipe
+from unstuck._wire import slot
+from unstuck._wire.slot import COLLATE_NS, COLLATING, PHASE, READ_NS, TASK_TICKS, TICKS, WORKING
+from unstuck.errors import TooManyErrors
+
+SLOWEST_KEPT = 5
+_SLOW_NS = 1_000_000
+_clock = time.perf_counter_ns
+
+
+class Exhausted(Exception):
+    """A lane's stream has ended."""
+
+
+class Lane:
+    def __init__(self, number: int, recipe: Recipe, fields: memoryview) -> None:
+        self.number, self.recipe, self._fields = number, recipe, fields
+        self.dataset = recipe.dataset
+        self.stream: Any = None
+        self.ended = False
+        self.notes: dict[str, Any] = {}  # what the parent should hear with the next answer
+        self.after_item: Callable[[], None] | None = None
+        self.owns_random_state = True
+        self._setup_error: Exception | None = None
+        self._by_batch = False
+        self._slowest = [_SLOW_NS] * SLOWEST_KEPT
+
+    def seed(self) -> None:
+        base, number = self.recipe.base_seed, self.number
+        random.seed(base + number)
+        torch.manual_seed(base + number)
+        if numpy := sys.modules.get("numpy"):
+            entropy = [number, base & 0xFFFFFFFF, base >> 32, 0]
+            numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
+
+    def become_worker(self, publish: Callable[[Any], None]) -> None:
+        recipe = self.recipe
+        self.dataset = private.seed_datapipe(self.dataset, recipe.shared_seed)
+        seed = recipe.base_seed + self.number
+        self.info = private.worker_info(self.number, recipe.lanes, seed, self.dataset)
+        publish(self.info)
+        try:
+            if recipe.worker_init_fn is not None:
+                recipe.worker_init_fn(self.number)
+        except Exception as error:
+            self._setup_error = error
+
+    def begin_epoch(self, shared_seed: int | None = None) -> None:
+        self.ended = False
+        try:
+            self.dataset = private.seed_datapipe(self.dataset, shared_seed)
+            if self.recipe.iterable and not self._setup_error:
+                self.stream = iter(self.dataset)
+            self._by_batch = self.recipe.batched and bool(
+                getattr(self.dataset, "__getitems__", None)
+            )
+        except Exception as error:
+            self._setup_error = error
+
+    def fetch(self, order: Order) -> Any:
+        recipe, fields = self.recipe, self._fields
+        fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
+        if self._setup_error:
+            raise self._setup_error
+        started = _clock()
+        try:
+            if recipe.iterable:
+                items = self._read_stream(order.indices)
+            elif recipe.detailed or recipe.retry_on or self.after_item:
+                items = self._read_carefully(order)
+            elif self._by_batch:
+                items = self.dataset.__getitems__(order.indices)
+            elif recipe.batched:
+                items = self._read(order.indices, started)
+            else:
+                items = self._read([order.indices], started)[0]
+            read = _clock()
+            fields[PHASE] = COLLATING
+            batch = recipe.collate_fn(items)
+        except StopIteration:
+            if not recipe.iterable:
+                raise
+            self.ended = True
+            raise Exhausted from None
+        fields[READ_NS] += read - started
+        fields[COLLATE_NS] += _clock() - read
+        return batch
+
+    def take_notes(self, describe: Callable[[BaseException], object]) -> dict[str, Any]:
+        notes, self.notes = self.notes, {}
+        for name in notes.keys() & {"skips", "retried"}:
+            notes[name] = [(offset, describe(error)) for offset, error in notes[name]]
+        return notes
+
+    def place_of_error(self) -> int:
+        if self._setup_error:
+            return IN_SETUP
+        if self._fields[PHASE] == COLLATING:
+            return IN_COLLATE
+        return max(IN_BATCH, slot.offset_in_task(self._fields))
+
+    def _read(self, indices: Any, started: int) -> list[Any]:
+        dataset, fields, clock = self.dataset, self._fields, _clock
+        items, times = [], [started]
+        for fields[TICKS], index in enumerate(indices, fields[TICKS] + 1):  # noqa: B020
+            items.append(dataset[index])
+            times.append(clock())
+        if times[-1] - started > self._slowest[0]:
+            for index, (before, after) in zip(indices, itertools.pairwise(times), strict=False):
+                if after - before > self._slowest[0]:
+                    self._note_slow(index, after - before)
+        return items
+
+    def _note_slow(self, index: Any, nanoseconds: int) -> None:
+        heapq.heapreplace(self._slowest, nanoseconds)
+        self.notes.setdefault("slow", []).append((nanoseconds / 1e9, index))
+
+    def _read_stream(self, places: Any) -> Any:
+        if self.ended:
+            raise StopIteration
+        fields, items = self._fields, []
+        for _ in places if self.recipe.batched else [None]:
+            fields[TICKS] += 1
+            try:
+                items.append(next(self.stream))
+            except StopIteration:
+                self.ended = True
+                break
+            if self.after_item:
+                self.after_item()
+        if not items or (self.ended and self.recipe.drop_last):
+            raise StopIteration
+        return items if self.recipe.batched else items[0]
+
+    def _read_carefully(self, order: Order) -> Any:
+        """With the options that act on single items."""
+        recipe = self.recipe
+        indices = list(order.indices) if recipe.batched else [order.indices]
+        if self._by_batch and not order.singly:
+            try:
+                return self._attempt(self.dataset.__getitems__, order.indices, order, 0)
+            except Exception:
+                if not recipe.skip:
+                    raise
+        good: dict[int, Any] = {}
+        candidates = [*indices, *order.spare]
+        for offset, index in enumerate(candidates):
+            if offset >= len(indices) and good:
+                break
+            self._fields[TICKS] += 1
+            if offset in order.dropped:
+                continue
+            read = self._read_alone if self._by_batch else self.dataset.__getitem__
+            started = _clock()
+            try:
+                good[offset] = self._attempt(read, index, order, offset)
+            except Exception as error:
+                if not recipe.skip:
+                    raise
+                if offset < len(indices):
+                    self.notes.setdefault("skips", []).append((offset, error))
+            if _clock() - started > self._slowest[0]:
+                self._note_slow(index, _clock() - started)
+        if indices and not good:
+            raise TooManyErrors("every item of this batch failed, and so did each of its stand-ins")
+        if good and min(good) >= len(indices):
+            self.notes["stand_in"] = min(good)
+        if self._by_batch:  # what it returns need not be a list that could be joined
+            self._fields[TASK_TICKS] = self._fields[TICKS]
+            return self._attempt(
+                self.dataset.__getitems__, [candidates[at] for at in good], order, 0
+            )
+        return list(good.values()) if recipe.batched else good.popitem()[1]
+
+    def _read_alone(self, index: Any) -> None:
+        self.dataset.__getitems__([index])
+
+    def _attempt(self, read: Callable[[Any], Any], index: Any, order: Order, offset: int) -> Any:
+        """A retry draws the random numbers that the first attempt drew."""
+        recipe = self.recipe
+        if recipe.seed_per_item:
+            _seed_item(recipe.base_seed, order.epoch, order.first + offset)
+        rewinds = recipe.retry_on and self.owns_random_state
+        random_state = generators.get_global_state() if rewinds else {}
+        for attempt in itertools.count():
+            try:
+                item = read(index)
+                break
+            except recipe.retry_on as error:
+                if attempt >= recipe.retries:
+                    raise
+                self.notes.setdefault("retried", []).append((offset, error))
+                time.sleep(min(0.05 * 2**attempt, 5.0))
+                generators.set_global_state(random_state)
+        if self.after_item:
+            self.after_item()
+        return item
+
+
+def _seed_item(base_seed: int, epoch: int, position: int) -> None:
+    # The finalizer of SplitMix64: neighbouring places get unrelated seeds.
+    mask = (1 << 64) - 1
+    seed = base_seed + ((epoch << 44) + position + 1) * 0x9E3779B97F4A7C15 & mask
+    seed = (seed ^ seed >> 30) * 0xBF58476D1CE4E5B9 & mask
+    seed = (seed ^ seed >> 27) * 0x94D049BB133111EB & mask
+    seed ^= seed >> 31
+    # The three are all Mersenne Twisters, so each gets other bits, or they would draw alike.
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed >> 32)

@@ -1,0 +1,174 @@
+"""Runs lanes inside the user's process: on threads, or on the consumer's own thread."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from unstuck._child import generators
+from unstuck._report import workers as worker_words
+from unstuck._runtime.threads import ThreadWatch
+from unstuck._torch import private, raising
+from unstuck._torch.lane import Exhausted, Lane
+from unstuck._torch.options import Options
+from unstuck._torch.recipe import Recipe
+from unstuck._torch.stats import Meter
+from unstuck._torch.ticket import Ticket
+from unstuck._wire import frames, slot
+from unstuck._wire.failure import Failure
+from unstuck._wire.packer import Packer, Peer
+
+
+def _answer(lane: Lane, fields: memoryview, ticket: Ticket) -> int:
+    """Returns the outcome, which is to be set last: another thread may be looking."""
+    fields[slot.TASK] += 1
+    try:
+        if ticket.kind == frames.NEW_EPOCH:
+            lane.begin_epoch(ticket.order.indices)
+        else:
+            ticket.answer = lane.fetch(ticket.order)
+    except Exhausted:
+        return frames.END
+    except Exception as error:
+        ticket.answer, ticket.place = error, lane.place_of_error()
+        return frames.ERROR
+    finally:
+        if lane.notes:
+            ticket.notes = lane.take_notes(lambda error: Failure.of(error, Packer(Peer(), True)))
+    return frames.RESULT
+
+
+class _LocalLanes:
+    def __init__(self, recipe: Recipe, options: Options, meter: Meter, count: int) -> None:
+        self._recipe, self._options, self._meter = recipe, options, meter
+        self._fields = [slot.blank_fields() for _ in range(count)]
+        self.lanes = [Lane(number, recipe, fields) for number, fields in enumerate(self._fields)]
+        self.is_waiting = False
+
+    def flush(self) -> None:
+        pass
+
+    def batch_of(self, ticket: Ticket) -> Any:
+        answer, ticket.answer = ticket.answer, None
+        if ticket.outcome == frames.RESULT:
+            return answer
+        doing = raising.describe(self._recipe, ticket, ticket.place)
+        raising.warn_if_ending(answer, doing, None, self._options.reporter)
+        answer.__notes__ = [*getattr(answer, "__notes__", []), f"It was raised {doing}."]
+        raise answer
+
+    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
+        return worker_words.timed_out("DataLoader", limit, "timeout", None)
+
+    def pids(self) -> list[int]:
+        return []
+
+    def report(self, done: int, total: int | None) -> None:
+        self._meter.running |= {f"thread {n}": (0, fields) for n, fields in enumerate(self._fields)}
+
+    def close(self, at_once: bool, patient: bool) -> None:
+        while self._fields:
+            self._meter.retire(self._fields.pop())
+
+
+class InlineLanes(_LocalLanes):
+    """Reads each batch when it is wanted."""
+
+    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
+        super().__init__(recipe, options, meter, 1)
+        self.waiting: deque[Ticket] = deque()
+
+    def submit(self, ticket: Ticket) -> None:
+        self.waiting.append(ticket)
+
+    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+        if wanted:
+            ticket = self.waiting.popleft()
+            with _random_state_kept() if self._recipe.seed_per_item else contextlib.nullcontext():
+                ticket.outcome = _answer(self.lanes[0], self._fields[0], ticket)
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Training must draw the same numbers as it would beside workers."""
+    restore = generators.hold_global_state()
+    try:
+        yield
+    finally:
+        restore()
+
+
+class ThreadLanes(_LocalLanes):
+    """A thread for each lane. They share the dataset and the random state."""
+
+    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
+        super().__init__(recipe, options, meter, recipe.lanes)
+        self._orders = [queue.SimpleQueue[Ticket | None]() for _ in self.lanes]
+        self._answered = threading.Event()
+        self._current: list[Ticket | None] = [None] * recipe.lanes
+        self._closed = False
+        self._threads = [
+            threading.Thread(
+                target=self._run, args=(lane,), name=f"worker {lane.number}", daemon=True
+            )
+            for lane in self.lanes
+        ]
+        self._watch = ThreadWatch(options.reporter, options.notice_after)
+        for thread in self._threads:
+            thread.start()
+
+    def _run(self, lane: Lane) -> None:
+        fields = self._fields[lane.number]
+        private.allocate_batches_with(torch.UntypedStorage)
+        lane.owns_random_state = False
+        lane.become_worker(private.set_thread_worker_info)
+        lane.begin_epoch()
+        while (ticket := self._orders[lane.number].get()) and not self._closed:
+            self._current[lane.number] = ticket
+            try:
+                ticket.outcome = _answer(lane, fields, ticket)
+            except BaseException as error:  # such as SystemExit, which would only end this thread
+                ticket.answer, ticket.place = error, lane.place_of_error()
+                ticket.outcome = frames.ERROR
+            self._current[lane.number] = ticket = None
+            self._answered.set()
+
+    def submit(self, ticket: Ticket) -> None:
+        self._orders[ticket.lane].put(ticket)
+
+    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+        self.is_waiting = True
+        self._answered.wait(min(timeout, self._watch.tick))
+        self.is_waiting = False
+        self._answered.clear()
+        if self._watch.is_due():
+            for lane, thread in zip(self.lanes, self._threads, strict=True):
+                self._watch.look(thread, self._fields[lane.number], self._doing(lane))
+
+    def _doing(self, lane: Lane) -> str | None:
+        ticket = self._current[lane.number]
+        if ticket and ticket.kind == frames.FETCH:
+            return raising.describe(self._recipe, ticket, lane.place_of_error())
+        return None if self._orders[lane.number].empty() else "in its set-up"
+
+    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
+        thread, doing = self._threads[ticket.lane], self._doing(self.lanes[ticket.lane])
+        where = self._watch.whereabouts(thread)
+        return [*super().explain_wait(ticket, limit), f"{thread.name} is {doing}", *where]
+
+    def close(self, at_once: bool, patient: bool) -> None:
+        self._closed = True
+        for orders in self._orders:
+            orders.put(None)
+        deadline = time.monotonic() + (0.0 if at_once else 0.4)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+        super().close(at_once, patient)

@@ -1,0 +1,96 @@
+"""A loader's settings for one iterator: its arguments, then the environment, then defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._report.output import Reporter
+from unstuck._runtime import settings
+from unstuck._runtime.settings import setting
+from unstuck._torch import private
+from unstuck.errors import OptionError
+
+_OURS = [
+    "notice_after",
+    "quiet",
+    "on_event",
+    "retries",
+    "retry_on",
+    "on_error",
+    "max_errors",
+    "item_timeout",
+    "max_memory",
+    "seed_per_item",
+    "worker_method",
+]
+
+
+@dataclass
+class Options:
+    reporter: Reporter
+    notice_after: float
+    timeout: float
+    prefetch: int
+    retries: int
+    retry_on: tuple[type[BaseException], ...]
+    skip: bool
+    max_errors: int
+    item_timeout: float | None
+    max_memory: int | None
+    seed_per_item: bool
+    threads: bool
+    auto: bool
+
+    @property
+    def act_in_process(self) -> bool:
+        """Whether they change anything for a loader with no workers."""
+        return self.skip or self.seed_per_item or bool(self.retry_on)
+
+
+def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
+    """Only a loader that is our `own` has attributes for our options."""
+    given = {name: getattr(loader, name, None) if own else None for name in _OURS}
+    iterable = private.is_iterable_kind(loader)
+    retry_on = given["retry_on"] or ()
+    retry_on = tuple(retry_on) if isinstance(retry_on, (tuple, list)) else (retry_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in retry_on):
+        raise OptionError(f"retry_on must be exception types, not {given['retry_on']!r}")
+    if loader.num_workers > settings.MOST_WORKERS:
+        raise OptionError(f"num_workers must be at most {settings.MOST_WORKERS}")
+    options = Options(
+        settings.reporter("DataLoader", given["quiet"], given["on_event"]),
+        settings.notice_after(given["notice_after"]),
+        loader.timeout,
+        getattr(loader, "prefetch_factor", None) or 2,
+        setting("retries", given["retries"], 2),
+        retry_on,
+        # A variable is meant for whichever loaders it can apply to; an argument is checked below.
+        setting("on_error", given["on_error"]) == "skip" and not iterable,
+        setting("max_errors", given["max_errors"], 100),
+        setting("item_timeout", given["item_timeout"]),
+        setting("max_memory", given["max_memory"]),
+        (auto or setting("seed_per_item", given["seed_per_item"], False)) and not iterable,
+        setting("worker_method", given["worker_method"]) == "thread" and loader.num_workers > 0,
+        auto,
+    )
+    _refuse_conflicts(given, options, iterable, loader.num_workers)
+    return options
+
+
+def _refuse_conflicts(
+    given: dict[str, Any], options: Options, iterable: bool, workers: int
+) -> None:
+    by_index = {
+        'on_error="skip"': given["on_error"] == "skip",
+        "retry_on": options.retry_on,
+        "seed_per_item": given["seed_per_item"],
+        'num_workers="auto"': options.auto,
+    }
+    for name in [name for name, asked in by_index.items() if asked and iterable]:
+        raise OptionError(f"{name} needs a map-style dataset: a stream's items have no index")
+    for name in ("item_timeout", "max_memory"):
+        if given[name] is not None and (options.threads or not workers):
+            raise OptionError(f"{name} needs worker processes, since only a process can be ended")
+    if options.threads and options.seed_per_item:
+        raise OptionError("seed_per_item needs worker processes: threads share their random state")

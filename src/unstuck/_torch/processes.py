@@ -1,0 +1,456 @@
+"""Runs lanes on worker processes, and brings back those that die."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from unstuck._core import budget, recovery
+from unstuck._core.death import Death
+from unstuck._os import limits
+from unstuck._report import loader as words
+from unstuck._report import workers as worker_words
+from unstuck._report.output import paragraph
+from unstuck._runtime import settings
+from unstuck._runtime.crew import GRACE, Crew, memory_cause, start_error
+from unstuck._runtime.launchers import new_identity
+from unstuck._runtime.watcher import examine_now
+from unstuck._runtime.worker import Worker
+from unstuck._torch import raising
+from unstuck._torch.hazards import Judge
+from unstuck._torch.host import LoaderProgram
+from unstuck._torch.options import Options
+from unstuck._torch.recipe import (
+    DETAILED,
+    FLAT,
+    IN_BATCH,
+    IN_COLLATE,
+    IN_PICKLING,
+    IN_SHARING,
+    REPLAY,
+    TRACE,
+    Recipe,
+)
+from unstuck._torch.start import Start
+from unstuck._torch.stats import Meter
+from unstuck._torch.ticket import Ticket
+from unstuck._torch.track import Step, Track
+from unstuck._wire import blame, frames, parcel, slot
+from unstuck._wire.link import Message
+from unstuck._wire.packer import Packer
+from unstuck.errors import NotRepeatable, Timeout, WorkerDied
+
+_REPLAYED_AT_ONCE = 64
+
+
+class Host:
+    """A place for one process, which outlasts each process that fills it."""
+
+    def __init__(self, number: int, tracks: list[Track], retries: int) -> None:
+        self.number, self.tracks = number, tracks
+        self.worker: Worker | None = None
+        self.expected: deque[Ticket | Step | None] = deque()  # None stands for the opening
+        self.answered = 0
+        self.notes: dict[str, Any] | None = None
+        self.replay: Iterator[Step] | None = None
+        self.strikes = recovery.Strikes(retries)
+        self.delivered = 0  # by this process
+        self.overdue: list[str] | None = None  # where it was when its item timed out
+
+
+class ProcessLanes:
+    def __init__(
+        self,
+        recipe: Recipe,
+        options: Options,
+        context: Any,
+        meter: Meter,
+        tracks: list[Track] | None = None,
+    ) -> None:
+        """`tracks` hold where each lane was, for an epoch that is resumed."""
+        self._recipe, self._options, self._context, self._meter = recipe, options, context, meter
+        self._reporter = options.reporter
+        self.tracks = tracks or [Track(number) for number in range(recipe.lanes)]
+        self.is_waiting = False
+        self._judge = Judge(self._reporter, recipe.dataset, recipe.lanes)
+        self._identities: dict[int, Any] = {}
+        self._hosts: list[Host] = []
+        self._host_of: dict[Worker, Host] = {}
+        self._home: dict[int, Host] = {}
+        self._backlog: deque[Ticket] = deque()  # for whichever process is free first
+        self._memory_kills = self._ticks = 0
+        self._may_recycle = True
+        program = LoaderProgram(**vars(recipe), forked=context.get_start_method() == "fork")
+        self._crew = Crew(
+            program, context, self._reporter, options.notice_after, self._doing, reusable=True
+        )
+        self._packer = Packer(self._crew.launcher.definitions, copy_tensors=True)
+
+    def start(self, count: int) -> None:
+        start = Start(self._crew, self._hire, self._options.retries, self._options.timeout)
+        workers = start.run(settings.worker_count(count))
+        if start.cause:
+            self._say_fewer(len(workers), start.cause)
+        shares = budget.share_out(len(self.tracks), len(workers))
+        for worker, lanes in zip(workers, shares, strict=True):
+            self._open(self._new_host(lanes[:1] if self._recipe.seed_per_item else lanes), worker)
+        self.flush()
+
+    def add_process(self) -> None:
+        """Only where any process can take any batch."""
+        if len(self._hosts) < settings.worker_count(len(self.tracks)):
+            self._new_host([min(set(range(len(self.tracks))) - set(self._home))])
+
+    def _new_host(self, lanes: list[int]) -> Host:
+        host = Host(lanes[0], [self.tracks[lane] for lane in lanes], self._options.retries)
+        self._hosts.append(host)
+        self._home |= dict.fromkeys(lanes, host)
+        return host
+
+    def _hire(self, number: int) -> Worker:
+        if number not in self._identities:  # a replacement goes by its predecessor's name
+            self._identities[number] = new_identity(self._context, daemon=True)
+        return self._crew.hire(f"worker {number}", self._identities[number])
+
+    def _open(self, host: Host, worker: Worker | None = None) -> None:
+        host.worker = worker = worker or self._hire(host.number)
+        worker.name = words.host_name([track.number for track in host.tracks])
+        self._host_of[worker] = host
+        host.expected, host.answered, host.delivered, host.notes = deque([None]), 0, 0, None
+        for track in host.tracks:
+            if not track.plans:
+                track.plan(self._recipe.iterable, 2 if track.lenient else recovery.EVIDENCE)
+            if not track.plans:
+                raise NotRepeatable(paragraph(words.history_gone(track.number)))
+        starts = {t.number: t.plans[0].start and t.plans[0].start.saved for t in host.tracks}
+        packed = self._packer.pack((starts, self._may_recycle))
+        self._crew.launcher.definitions.settle()
+        self._crew.define(worker)
+        worker.link.post(frames.OPEN, body=parcel.lay_out(packed, None)[0])
+        host.replay = itertools.chain.from_iterable([track.steps() for track in host.tracks])
+        self._replay(host)
+
+    def _replay(self, host: Host) -> None:
+        assert host.worker and host.replay
+        room = _REPLAYED_AT_ONCE - len(host.expected)
+        for step in itertools.islice(host.replay, room):
+            host.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
+            host.expected.append(step)
+        if len(host.expected) < _REPLAYED_AT_ONCE:
+            host.replay = None
+            waiting = [ticket for track in host.tracks for ticket in track.waiting]
+            for ticket in sorted(waiting, key=lambda ticket: ticket.number):
+                self._send(host, ticket)
+
+    def submit(self, ticket: Ticket) -> None:
+        if ticket.kind == frames.NEW_EPOCH:
+            if self._recipe.seed_per_item:
+                ticket.outcome = frames.RESULT
+                return
+            self.tracks[ticket.lane].ended = False
+        self._pack(ticket)
+        if self._recipe.seed_per_item:
+            self._backlog.append(ticket)
+        elif self.tracks[ticket.lane].ended:
+            ticket.outcome = frames.END
+        else:
+            self._assign(ticket)
+
+    def _pack(self, ticket: Ticket) -> None:
+        detailed = self._recipe.detailed and ticket.kind == frames.FETCH
+        request = tuple(ticket.order) if detailed else ticket.order.indices
+        try:
+            packed = self._packer.pack(request)
+        except blame.REFUSALS as error:
+            raise blame.refusal(error, ticket.order.indices, "the sampler's index") from error
+        self._crew.launcher.definitions.settle()
+        ticket.flags = DETAILED * detailed | FLAT * bool(packed.spans)
+        ticket.body = parcel.lay_out(packed, None)[0] if packed.spans else packed.stream
+
+    def _assign(self, ticket: Ticket) -> None:
+        self.tracks[ticket.lane].waiting.append(ticket)
+        host = self._home[ticket.lane]
+        if host.worker is None:
+            self._open(host)
+        elif host.replay is None:
+            self._send(host, ticket)
+
+    def _send(self, host: Host, ticket: Ticket) -> None:
+        assert host.worker
+        self._crew.define(host.worker)
+        host.worker.link.post(ticket.kind, ticket.lane, ticket.flags, ticket.body)
+        host.expected.append(ticket)
+
+    def flush(self) -> None:
+        while self._backlog:
+            host = min(self._hosts, key=lambda host: len(host.tracks[0].waiting))
+            if len(host.tracks[0].waiting) >= self._depth():
+                break
+            self._backlog[0].lane = host.number
+            self._assign(self._backlog.popleft())
+        for worker in self._host_of:
+            worker.link.flush()
+
+    def _depth(self) -> int:
+        """Enough to keep a process busy between two turns of ours, and no more."""
+        quick = 0 < self._meter.seconds_per_batch() < 0.002
+        return max(self._options.prefetch, 8 * quick)
+
+    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+        crew = self._crew
+        self.is_waiting = True
+        ready = crew.wait(min(timeout, crew.tick))
+        self.is_waiting = False
+        for worker, news in crew.collect(ready):
+            host = self._host_of.get(worker)
+            if host and isinstance(news, Death):
+                self._mourn(host, worker, news)
+            elif host and not isinstance(news, Death):
+                self._hear(host, worker, news)
+        if self._options.item_timeout and crew.ticks != self._ticks:
+            self._ticks = crew.ticks
+            self._end_overdue(self._options.item_timeout)
+        self.flush()
+
+    def _hear(self, host: Host, worker: Worker, messages: list[Message]) -> None:
+        for kind, place, digest, body in messages:
+            if kind == frames.NOTE:
+                host.notes = parcel.Parcel(body).load()
+            elif kind == frames.ERROR and place == IN_SHARING:
+                raise NotRepeatable(pickle.loads(body).message)
+            elif kind != frames.READY and host.worker is worker:
+                host.answered += 1
+                request = host.expected.popleft()
+                if isinstance(request, Ticket):
+                    request.outcome, request.place, request.digest = kind, place, digest
+                    request.answer = body
+                    request.size = len(body) if isinstance(body, bytes) else body.size
+                    self._accept(host, request)
+                elif request:
+                    self._compare(host, request, place, digest)
+        if host.replay and host.worker is worker:
+            self._replay(host)
+
+    def _accept(self, host: Host, ticket: Ticket) -> None:
+        track = self.tracks[ticket.lane]
+        track.waiting.popleft()
+        track.plans, track.lenient = [], False
+        track.ended = ticket.outcome == frames.END
+        host.delivered += 1
+        host.strikes.forgive()
+        notes, host.notes = host.notes, None
+        ticket.flags &= ~TRACE
+        if not self._recipe.seed_per_item:
+            track.record(ticket, notes.get("mark") if notes else None)
+        if notes:
+            ticket.notes = (ticket.notes or {}) | notes
+            self._judge.hear(ticket.lane, notes)
+            if "outgrown" in notes:
+                self._recycle(host, notes["outgrown"])
+
+    def _compare(self, host: Host, step: Step, core: int, digest: int) -> None:
+        track = self.tracks[step.lane]
+        found = core if step.kind == frames.CHECK and track.lenient else digest
+        if found == step.digest or not track.plans[0].exact:
+            return
+        del track.plans[0]
+        if not track.plans:
+            raise NotRepeatable(paragraph(words.stream_differs(step.lane, step.position)))
+        if not track.plans[0].exact:
+            track.repeats = False
+            lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK)
+            self._reporter.say("not_repeatable", lines, worker=step.lane)
+        self._let_go(host, kill=True)  # the attempt has moved its state
+        self._open(host)
+
+    def _let_go(self, host: Host, kill: bool) -> None:
+        worker, host.worker = host.worker, None
+        if worker:
+            del self._host_of[worker]
+            self._meter.retire(worker.fields)
+            if kill:
+                worker.kill()
+            elif worker in self._crew.workers:
+                self._crew.dismiss(worker)
+        for track in host.tracks:
+            while track.ended and track.waiting and track.waiting[0].kind == frames.FETCH:
+                track.waiting.popleft().outcome = frames.END
+
+    def _reopen(self, host: Host) -> None:
+        """One with nothing left to do is not replayed, unless it is asked for more."""
+        if any(track.waiting for track in host.tracks):
+            self._open(host)
+
+    def _recycle(self, host: Host, memory: int) -> None:
+        assert host.worker and self._recipe.max_memory
+        name, limit = host.worker.name, self._recipe.max_memory
+        if host.delivered == 1 and host.answered > 2:  # the replay alone took it over the limit
+            self._may_recycle = False
+            self._reporter.say("recycle", words.cannot_recycle(name, memory, limit), memory=memory)
+        else:
+            lines = words.recycled(name, memory, limit)
+            self._reporter.say("recycle", lines, shown=False, memory=memory)
+        self._let_go(host, kill=False)
+        for track in host.tracks:
+            track.lenient = True
+        self._reopen(host)
+
+    def _mourn(self, host: Host, worker: Worker, death: Death) -> None:
+        cause = None if worker.ready else memory_cause(worker, death)
+        if worker.verdict or (worker.failure and not (cause and len(self._hosts) > 1)):
+            raise start_error(worker, death)
+        request = host.expected[0] if host.expected else None
+        in_request = worker.fields[slot.TASK] > host.answered
+        place = _place(worker) if in_request else None
+        doing = self._describe(host, worker) if in_request or not worker.ready else "while idle"
+        overdue, host.overdue = host.overdue, None
+        self._let_go(host, kill=False)
+        self._memory_kills += death.out_of_memory
+        if self._memory_kills > 1 and death.out_of_memory:
+            cause = "workers keep being killed for lack of memory"
+        if cause and len(self._hosts) > 1 and self._options.retries:
+            self._merge(host, cause)
+            return
+        spot = (request.position if isinstance(request, Step) else request, place)
+        times = host.strikes.strike(spot if in_request else object())
+        ticket = request if isinstance(request, Ticket) and place is not None else None
+        if overdue or host.strikes.is_out(spot):
+            if not (ticket and place is not None and self._drop(ticket, place, death, overdue)):
+                raise self._final_error(worker, death, doing, times, overdue, ticket, place)
+            host.strikes.forgive()
+        else:
+            lines = words.replaced(worker.name, death, doing)
+            self._reporter.say(
+                "death", lines, worker=worker.name, **worker_words.death_facts(death)
+            )
+            if ticket and times == self._options.retries and not death.where:
+                ticket.flags |= TRACE
+        self._reopen(host)
+
+    def _final_error(
+        self,
+        worker: Worker,
+        death: Death,
+        doing: str,
+        times: int,
+        overdue: list[str] | None,
+        ticket: Ticket | None,
+        place: int | None,
+    ) -> BaseException:
+        if overdue:
+            return Timeout(paragraph(overdue))
+        if not worker.ready:
+            return start_error(worker, death)
+        index = raising.index_text(self._recipe, ticket, place) if ticket else None
+        error = WorkerDied(paragraph(words.kept_dying(worker.name, death, doing, times, index)))
+        error.exitcode, error.where = death.code, death.where
+        return error
+
+    def _drop(self, ticket: Ticket, place: int, death: Death, overdue: list[str] | None) -> bool:
+        """Leave out the item that its worker ended on, if that is allowed and it is one item."""
+        order = ticket.order
+        if not self._recipe.skip or place < IN_BATCH or (place == IN_BATCH and order.singly):
+            return False
+        if place == IN_BATCH:
+            ticket.order = order._replace(singly=True)
+        else:
+            ticket.order = order._replace(dropped=order.dropped | {place})
+            cause = words.crash_cause(death, self._options.item_timeout if overdue else None)
+            notes = ticket.notes = ticket.notes or {}
+            notes.setdefault("crashes", []).append((place, cause, death.where))
+        self._pack(ticket)
+        return True
+
+    def _merge(self, host: Host, cause: str) -> None:
+        """Move its lanes to the process that has fewest."""
+        self._hosts.remove(host)
+        heir = min(self._hosts, key=lambda other: len(other.tracks))
+        self._say_fewer(len(self._hosts), cause)
+        if self._recipe.seed_per_item:
+            self._backlog.extendleft(reversed(host.tracks[0].waiting))
+            host.tracks[0].waiting.clear()
+            return
+        self._let_go(heir, kill=True)
+        heir.tracks += host.tracks
+        self._home |= {track.number: heir for track in host.tracks}
+        self._reopen(heir)
+
+    def _say_fewer(self, count: int, cause: str) -> None:
+        lines = worker_words.fewer_processes(len(self.tracks), count, cause, limits.memory_room())
+        self._reporter.warn_once(
+            "fewer_processes", lines, processes=count, workers=len(self.tracks)
+        )
+
+    def _end_overdue(self, limit: float) -> None:
+        for worker, host in self._host_of.items():
+            ticket = host.expected[0] if host.expected else None
+            in_item = worker.fields[slot.PHASE] == slot.WORKING and not worker.doomed
+            if in_item and isinstance(ticket, Ticket) and ticket.kind == frames.FETCH:
+                whole = _place(worker) == IN_BATCH and self._recipe.batched
+                if worker.stall.seconds > limit * (len(ticket.order.indices) if whole else 1):
+                    progress, doing = worker.progress(), self._describe(host, worker)
+                    finding = examine_now(worker)
+                    if worker.progress() == progress:
+                        what = f"{worker.name}, {doing},"
+                        host.overdue = worker_words.timed_out(what, limit, "item_timeout", finding)
+                        worker.kill()
+
+    def _doing(self, worker: Worker) -> str | None:
+        host = self._host_of.get(worker)
+        return self._describe(host, worker) if host and host.expected else None
+
+    def _describe(self, host: Host, worker: Worker) -> str:
+        request = host.expected[0] if host.expected else None
+        if isinstance(request, Step):
+            return f"repeating its batch {request.position}"
+        if request is None or request.kind == frames.NEW_EPOCH:
+            return (
+                "in its set-up (worker_init_fn or __iter__)" if worker.ready else "in its start-up"
+            )
+        begun = worker.fields[slot.TASK] > host.answered
+        return raising.describe(self._recipe, request, _place(worker) if begun else IN_BATCH)
+
+    def batch_of(self, ticket: Ticket) -> Any:
+        answer, ticket.answer = ticket.answer, None
+        if ticket.outcome == frames.RESULT:
+            return parcel.load(answer)
+        raise raising.rebuilt(pickle.loads(answer), self._recipe, ticket, self._reporter)
+
+    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
+        host = self._home.get(ticket.lane)
+        worker = host and host.worker
+        lines = worker_words.timed_out(
+            "DataLoader", limit, "timeout", worker and examine_now(worker)
+        )
+        return [*lines, f"{worker.name} is {self._crew.describe(worker)}"] if worker else lines
+
+    def pids(self) -> list[int]:
+        while any(not worker.pid for worker in self._host_of):  # the keeper is about to fork it
+            self.wait(None, 0.001)
+        return [host.worker.pid for host in self._hosts if host.worker]
+
+    def report(self, done: int, total: int | None) -> None:
+        self._crew.publish(done, total)
+        self._meter.running = {worker.name: (worker.pid, worker.fields) for worker in self._host_of}
+
+    def close(self, at_once: bool, patient: bool) -> None:
+        for worker in self._host_of:
+            self._meter.retire(worker.fields)
+        self._meter.running = {}
+        self._crew.close(0.0 if at_once else GRACE, patient)
+        self._host_of.clear()
+        self._hosts, self._home = [], {}
+        self._backlog.clear()
+        for track in self.tracks:
+            track.history.close()
+            track.waiting.clear()
+
+
+def _place(worker: Worker) -> int:
+    phase = worker.fields[slot.PHASE]
+    if phase == slot.WORKING:
+        return max(IN_BATCH, slot.offset_in_task(worker.fields))
+    return IN_COLLATE if phase == slot.COLLATING else IN_PICKLING

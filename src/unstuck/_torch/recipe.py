@@ -1,0 +1,52 @@
+"""What the parent tells a lane: once, and with each batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# Flags of a request
+FLAT = 1  # the body is a parcel, not a bare pickle
+DETAILED = 2  # it holds an Order, not only indices
+REPLAY = 4  # answer with the digest alone
+TRACE = 8  # note each line, in case the process dies without a word
+
+# Where an error arose, if not in the item at an offset of 0 or more
+IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, IN_SHARING = range(-1, -6, -1)
+
+
+@dataclass
+class Recipe:
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    iterable: bool
+    batched: bool
+    drop_last: bool
+    lanes: int
+    base_seed: int
+    shared_seed: int | None
+    skip: bool = False
+    retries: int = 0
+    retry_on: tuple[type[BaseException], ...] = ()
+    seed_per_item: bool = False
+    max_memory: int | None = None
+    stateful: bool = False
+
+    @property
+    def detailed(self) -> bool:
+        return self.skip or self.seed_per_item
+
+
+class Order(NamedTuple):
+    indices: Any
+    epoch: int = 0  # of these workers; each new set of workers has a new base seed instead
+    first: int = 0  # the place of its first item in the epoch
+    spare: tuple[Any, ...] = ()  # stand-ins, for a batch with no good item
+    dropped: frozenset[int] = frozenset()  # offsets that kill or stall their worker
+    singly: bool = False  # find out which item does
+
+
+def index_at(order: Order, batched: bool, offset: int) -> Any:
+    return [*(order.indices if batched else [order.indices]), *order.spare][offset]

@@ -1,0 +1,100 @@
+"""Starts as many of a loader's processes as fit in memory."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+from unstuck._core import budget
+from unstuck._core.death import Death
+from unstuck._os import limits
+from unstuck._report import workers as words
+from unstuck._report.text import size
+from unstuck._runtime import idle
+from unstuck._runtime.crew import Crew, memory_cause, start_error
+from unstuck._runtime.launchers import SpawnLauncher
+from unstuck._runtime.worker import Worker
+from unstuck.errors import Timeout
+
+_last_fit = 0  # how many fitted, the last time that not all did
+
+
+class Start:
+    """`hire(n)` starts the nth process. Afterwards `cause` says why there are fewer, if so."""
+
+    def __init__(
+        self, crew: Crew, hire: Callable[[int], Worker], retries: int, timeout: float
+    ) -> None:
+        self._crew, self._hire, self._retries = crew, hire, retries
+        # A loader's timeout is meant for batches; imports get longer.
+        self._deadline = time.monotonic() + timeout + 60 if timeout else None
+        self.workers: dict[int, Worker] = {}
+        self.cause: str | None = None
+        self._error: BaseException | None = None
+
+    def run(self, wanted: int) -> list[Worker]:
+        global _last_fit
+        launcher = self._crew.launcher
+        if not isinstance(launcher, SpawnLauncher):
+            return [self._hire(number) for number in range(wanted)]
+        self._crew.share_imports(self._deadline)
+        parked = 0 if launcher.keeper else idle.worker_count()
+        if 0 < _last_fit <= parked < wanted:
+            wanted = parked  # it was said then
+        room = limits.memory_room()
+        # A worker imports no more than we did, and gets the dataset.
+        most = launcher.payload_size + (0 if launcher.keeper else _own_size())
+        if room.hard and room.available < most * (wanted - parked):
+            self._start(max(1, min(parked, wanted)))
+            wanted = self._measure(wanted)
+        self._start(wanted)
+        while not self.workers and wanted > 1:  # they may have starved each other
+            wanted //= 2
+            self._start(wanted)
+        if not self.workers:
+            assert self._error
+            raise self._error
+        if self.cause:
+            _last_fit = len(self.workers)
+        return [self.workers[number] for number in sorted(self.workers)]
+
+    def _measure(self, wanted: int) -> int:
+        costs = [limits.private_memory(worker.pid) or 0 for worker in self.workers.values()]
+        if not costs:
+            return 1
+        available = limits.memory_room().available
+        fit = budget.processes_that_fit(wanted, len(costs), available, max(costs))
+        if fit < wanted:
+            self.cause = f"each process takes {size(max(costs))}, and no more fit in memory"
+        return fit
+
+    def _start(self, count: int) -> None:
+        """All at once. Returns when each is ready, or has died for lack of memory."""
+        attempts = dict.fromkeys(range(count), 0)
+        self.workers |= {n: self._hire(n) for n in attempts if n not in self.workers}
+        while not all(worker.ready for worker in self.workers.values()):
+            if self._deadline and time.monotonic() > self._deadline:
+                raise Timeout("DataLoader timed out: its workers did not finish starting")
+            for worker, news in self._crew.pump(self._crew.tick):
+                number = next((n for n, known in self.workers.items() if known is worker), None)
+                if number is None or not isinstance(news, Death):
+                    continue
+                del self.workers[number]
+                self._error = start_error(worker, news)
+                attempts[number] = attempts.get(number, 0) + 1
+                if cause := memory_cause(worker, news):
+                    self.cause = cause
+                elif worker.failure or worker.verdict or attempts[number] > self._retries:
+                    raise self._error
+                else:
+                    self._crew.reporter.say(
+                        "death",
+                        [words.died(worker.name, news, "in its start-up; replaced")],
+                        **words.death_facts(news),
+                    )
+                    self.workers[number] = self._hire(number)
+
+
+def _own_size() -> int:
+    return limits.resident_memory(os.getpid()) or 0

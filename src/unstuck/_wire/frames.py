@@ -1,0 +1,92 @@
+"""Cuts a stream of bytes into messages. No I/O."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+_HEADER = struct.Struct("<BBHqqQ")  # kind, form, handles, tag, extra, length of the body
+_SIZE = _HEADER.size
+_LONGEST = 1 << 40
+
+# What a message is about.
+(
+    # Between the two ends of any link
+    RELEASE,
+    FORGET,
+    TRIM,
+    # The life of a worker. Those up to PROGRAM may carry handles.
+    PREPARE,
+    FORK,
+    START,
+    REST,
+    DEFINE,
+    PROGRAM,
+    READY,
+    FAILED,
+    FINISH,
+    PARKED,
+    # A pool's work
+    CALL,
+    CHUNK,
+    DECLINED,
+    # A loader's work
+    OPEN,
+    FETCH,
+    NEW_EPOCH,
+    CHECK,
+    NOTE,
+    END,
+    # Answers to both
+    RESULT,
+    ERROR,
+    _KINDS,
+) = range(1, 26)
+
+# How its body is to be read.
+BYTES, PARCEL = 0xA0, 0xA1
+
+Frame = tuple[int, int, int, int, bytes, Sequence[int]]  # kind, form, tag, extra, body, tickets
+header = _HEADER.pack
+
+
+class Damaged(ValueError):
+    """Bytes that no peer of ours would send."""
+
+
+def encode(
+    kind: int, form: int, tag: int, extra: int, body: bytes, tickets: Sequence[int]
+) -> bytes:
+    start = header(kind, form, len(tickets), tag, extra, len(body))
+    return start + struct.pack(f"<{len(tickets)}q", *tickets) + body
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._missing = 0  # bytes that must still come before another look is worth it
+
+    def feed(self, data: bytes) -> list[Frame]:
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return []
+            data = b"".join(self._parts)
+            self._parts = []
+        frames: list[Frame] = []
+        position, available = 0, len(data)
+        while position < available:
+            start = end = position + _SIZE
+            if start <= available:
+                kind, form, count, tag, extra, length = _HEADER.unpack_from(data, position)
+                if not (0 < kind < _KINDS and BYTES <= form <= PARCEL and length < _LONGEST):
+                    raise Damaged(f"not a message: {data[position:start].hex()}")
+                end = start + 8 * count + length
+            if end > available:
+                self._parts, self._missing = [data[position:]], end - available
+                break
+            tickets = struct.unpack_from(f"<{count}q", data, start) if count else ()
+            frames.append((kind, form, tag, extra, data[end - length : end], tickets))
+            position = end
+        return frames

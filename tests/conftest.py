@@ -1,0 +1,69 @@
+import gc
+import os
+import threading
+
+import psutil
+import pytest
+import support
+
+
+@pytest.fixture(autouse=True)
+def _default_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("UNSTUCK_") and not name.startswith("UNSTUCK_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def leaves_nothing():
+    """Fails a test that leaves a process, a thread of ours or a descriptor behind."""
+    from multiprocessing import resource_tracker
+
+    from unstuck._runtime import idle
+
+    if not support.WINDOWS:
+        resource_tracker.ensure_running()
+    me = psutil.Process()
+    children, descriptors = set(me.children(recursive=True)), _descriptors()
+    yield
+
+    def is_clean():
+        idle.end_all()  # kept for a minute on purpose
+        left = [child for child in me.children(recursive=True) if child not in children]
+        threads = [thread for thread in threading.enumerate() if thread.name.startswith("unstuck")]
+        is_clean.left = [p for p in left if not _is_stocks(p)] + threads
+        is_clean.left += _descriptors() - descriptors
+        if is_clean.left:
+            gc.collect()
+        return not is_clean.left
+
+    try:
+        support.wait_until(is_clean)
+    except AssertionError:
+        pytest.fail(f"left behind: {is_clean.left}")
+
+
+def _descriptors():
+    """Those of our kinds: Unix sockets with no name, and memory files."""
+    if not os.path.isdir("/proc/self/fd"):
+        return set()
+    with open("/proc/net/unix") as table:
+        nameless = {f"socket:[{row.split()[6]}]" for row in table if len(row.split()) == 7}
+    found = set()
+    for entry in os.scandir("/proc/self/fd"):
+        try:
+            target = os.readlink(entry.path)
+        except FileNotFoundError:
+            continue
+        if target in nameless or "unstuck" in os.path.basename(target):
+            found.add((entry.name, target))
+    return found
+
+
+def _is_stocks(process):
+    """The helpers that stock starts once and keeps, when a test runs it for comparison."""
+    try:
+        command = " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+    return any(name in command for name in ("forkserver", "resource_tracker", "conhost"))
