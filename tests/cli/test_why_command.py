@@ -16,6 +16,7 @@ from why_targets import (
     linux_only,
     needs_ptrace,
     running,
+    side_by_side,
     unstuck,
     wait_until,
     why,
@@ -197,11 +198,16 @@ def test_a_quota_that_throttles(quota_group):
     )
 
 
-@linux_only
-def test_a_job_of_ours_adds_its_own_counts_and_rates():
-    with running("publishing.main") as target:
-        answer = why(target.pid)
-    owner, keeper, worker = answer["processes"]
-    assert (answer["verdict"], keeper["role"], worker["role"]) == ("working", "helper", "worker")
-    assert answer["summary"].startswith("batch ") and owner["position"]["total"] == 500_000
-    assert 0 < owner["position"]["per_second"] < worker["status"]["items_per_second"]
+@needs_ptrace
+def test_jobs_on_our_engine_add_their_own_counts_and_rates(subtests):
+    def check(program):
+        with running(f"on_our_engine.{program}") as target:
+            answer = why(target.pid)
+        owner, *others = (p for p in answer["processes"] if p["role"] != "helper")
+        assert (answer["verdict"], answer["position"]["total"]) == ("working", 1_000_000)
+        assert target.is_marked(owner["where"])
+        assert {process["role"] for process in others} == {"worker"}
+        rate = sum(process["status"]["items_per_second"] for process in others)
+        assert (rate > 0) == (program == "many_items")
+
+    side_by_side(check, ["many_items", "one_giant_task"], subtests)

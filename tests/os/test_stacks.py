@@ -65,6 +65,7 @@ def test_frames_left_over_from_the_parent_are_not_the_childs():
         ("C:\\env\\Lib\\site-packages\\torch\\nn.py", "library"),
         ("/usr/lib/python3/dist-packages/yaml/x.py", "library"),
         ("/home/me/unstuck/examples/train.py", "user"),
+        ("/home/me/unstuck/src/unstuck/_os/posix/pipes.py", "unstuck"),
         ("<stdin>", "user"),
     ],
 )

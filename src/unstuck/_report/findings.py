@@ -84,7 +84,11 @@ def whereabouts(finding: Finding) -> list[str]:
     lines = [place(where) + ("" if stack.main else f"  (thread {harmless(stack.name)})")]
     if where != innermost and origin(innermost.file) != "unstuck":
         lines.append(f"inside {location(innermost)}")
-    if finding.verdict == "deadlocked" or (finding.wait and finding.wait.kind == "lock"):
+    if (
+        finding.verdict in ("deadlocked", "waiting")
+        and finding.wait
+        and finding.wait.kind == "lock"
+    ):
         lines += _other_threads(finding, stack)
     return lines
 

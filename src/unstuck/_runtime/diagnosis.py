@@ -30,6 +30,7 @@ from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_li
 _RECENT_SECONDS = 5.0
 _STEP = 0.09
 _PATIENCE = 1.5
+_REST = 0.6
 # Not the module's generator, whose stream belongs to the user.
 _jitter = random.SystemRandom()
 
@@ -65,6 +66,7 @@ class Watch:
         self._obstacle: Obstacle | None = None
         self._dumped_after: ProcessSample | None = None
         self._last_loops: list[Loop] | None = None
+        self._unread_until = 0.0
         self._loops = LoopTracker()
         self._files = LoopTracker()
 
@@ -76,15 +78,23 @@ class Watch:
             if sample is None:
                 self._samples.clear()
                 return
-            if not (self._samples and sample.slept_since(self._samples[-1])):
-                self._last_loops = None
+            slept = bool(self._samples) and sample.slept_since(self._samples[-1])
             self._samples.append(sample)
             while len(self._samples) > 2 and sample.time - self._samples[1].time >= self._memory:
                 del self._samples[0]
-            if self._last_loops is None and self._interpreter:
-                self._last_loops = read_loops(self.pid, self._interpreter)
-            if self._last_loops is not None:
-                self._loops.see(sample.time, self._last_loops)
+            self._follow_loops(sample, slept)
+
+    def _follow_loops(self, sample: ProcessSample, slept: bool) -> None:
+        known = self._last_loops is not None and (slept or sample.time < self._unread_until)
+        if self._interpreter and not known:
+            loops = read_loops(self.pid, self._interpreter)
+            # Where threads do not show that they slept, read less often while nothing changes:
+            # under Wine, being read costs a process enough CPU time to look busy.
+            if loops == self._last_loops and sample.threads[0].state == "unknown":
+                self._unread_until = sample.time + _REST
+            self._last_loops = loops
+        if self._last_loops is not None:
+            self._loops.see(sample.time, self._last_loops)
 
     def deadlocked(self) -> bool:
         return proves_deadlock(self._samples)
