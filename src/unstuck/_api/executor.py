@@ -14,6 +14,7 @@ from concurrent.futures import process
 from typing import Any, ParamSpec, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
+from unstuck._api.quick_future import QuickFuture
 from unstuck._child.tasks import PoolProgram, run_all
 from unstuck._report.output import Event
 from unstuck._runtime.pool import TaskPool
@@ -25,7 +26,7 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
-class _Future(futures.Future[Any]):
+class _Future(QuickFuture):
     """Can be cancelled until a worker really starts it, though it may be sent ahead long before."""
 
     _sent: tuple[TaskPool, Task] | None = None
