@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import importlib
 
-from unstuck.errors import (
-    Deadlock,
-    Error,
-    NotRepeatable,
-    OptionError,
-    RemoteError,
-    ResumeError,
-    StartError,
-    Timeout,
-    TooManyErrors,
-    TransferError,
-    WorkerDied,
-    WorkerError,
-)
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from unstuck._api.executor import ProcessPoolExecutor
     from unstuck._api.map import map as map
     from unstuck._api.mapping import MapIterator
     from unstuck._api.pool import Pool
+    from unstuck._api.shared_list import SharedList
+    from unstuck._report.checks import Report as Report
     from unstuck._report.stats import Stats as Stats
     from unstuck._runtime.skips import Skip as Skip
+    from unstuck._takeover.backend import register_joblib_backend
+    from unstuck._takeover.install import install, uninstall
+    from unstuck._torch.check import check as check
     from unstuck._torch.loader import DataLoader as DataLoader
+    from unstuck._torch.stateful import StatefulDataLoader as StatefulDataLoader
+    from unstuck.errors import (
+        Deadlock,
+        Error,
+        NotRepeatable,
+        OptionError,
+        RemoteError,
+        ResumeError,
+        StartError,
+        Timeout,
+        TooManyErrors,
+        TransferError,
+        WorkerDied,
+        WorkerError,
+    )
 
 __version__ = "0.1.0"
 # The names that need torch are left out, so that `import *` works without it; so is map.
@@ -41,21 +46,34 @@ __all__ = [
     "ProcessPoolExecutor",
     "RemoteError",
     "ResumeError",
+    "SharedList",
     "StartError",
     "Timeout",
     "TooManyErrors",
     "TransferError",
     "WorkerDied",
     "WorkerError",
+    "install",
+    "register_joblib_backend",
+    "uninstall",
 ]
 
-# Each is imported at its first use, so that torch is loaded only by those who use it.
+# Each is imported at its first use, so that torch is loaded only by those who use it, and so that
+# `unstuck run` loads nothing into a program before the program does.
 _HOMES = {
+    **dict.fromkeys(__all__, "errors"),
+    "install": "_takeover.install",
+    "uninstall": "_takeover.install",
+    "register_joblib_backend": "_takeover.backend",
     "DataLoader": "_torch.loader",
     "MapIterator": "_api.mapping",
     "Pool": "_api.pool",
     "ProcessPoolExecutor": "_api.executor",
     "map": "_api.map",
+    "Report": "_report.checks",
+    "SharedList": "_api.shared_list",
+    "StatefulDataLoader": "_torch.stateful",
+    "check": "_torch.check",
     "Skip": "_runtime.skips",
     "Stats": "_report.stats",
 }
@@ -63,6 +81,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "errors":
+            return importlib.import_module("unstuck.errors")
         if name not in _HOMES:
             raise AttributeError(f"module 'unstuck' has no attribute {name!r}")
         try:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import process
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
 from unstuck._api.quick_future import QuickFuture
@@ -20,6 +20,7 @@ from unstuck._report.output import Event
 from unstuck._runtime.pool import TaskPool
 from unstuck._runtime.settings import setting
 from unstuck._runtime.task import Task
+from unstuck._wire.failure import Failure
 from unstuck.errors import OptionError, WorkerError
 
 _Parameters = ParamSpec("_Parameters")
@@ -64,6 +65,12 @@ class _Call(Task):
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         self._settle(self.future.set_exception, error)
+
+    def raised(self, failure: Failure) -> BaseException:
+        error = failure.rebuild()
+        # Stock's own type, whose `tb` some programs read.
+        error.__cause__ = process._RemoteTraceback(str(error.__cause__))  # type: ignore[arg-type]
+        return error
 
     def _settle(self, setter: Callable[[Any], None], outcome: Any) -> None:
         self.request = self.future._sent = None
@@ -114,6 +121,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             on_event,
         )
         self._mp_context = options.context
+        self._initializer, self._initargs = initializer, initargs  # type: ignore[assignment]
         options.max_tasks, options.finish_at_exit = max_tasks_per_child, True
         options.on_demand = options.context.get_start_method() != "fork"
         self._program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
@@ -203,17 +211,34 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         if self._pool:
             self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool | None:
-        if isinstance(error, KeyboardInterrupt) and self._pool:
-            self._is_shut = True
-            self._pool.interrupt()
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Literal[False]:
+        self._heed_interrupt(error)
         self.shutdown(wait=True)
         return False
 
+    def _heed_interrupt(self, error: BaseException | None) -> None:
+        if isinstance(error, KeyboardInterrupt) and self._pool:
+            self._is_shut = True
+            self._pool.interrupt()
+
+    # These are private in stock, and widely used to find the workers or to watch the backlog.
+
     @property
     def _processes(self) -> dict[int, Any]:  # type: ignore[override]
-        """Private in stock, and widely used to find or end the workers."""
         return {handle.pid: handle for handle in self._pool.handles()} if self._pool else {}
+
+    @property
+    def _pending_work_items(self) -> dict[int, Any]:  # type: ignore[override]
+        calls = self._pool.unstarted() if self._pool else []
+        return {call.number: call for call in calls if not call.is_cancelled()}
+
+    @property
+    def _broken(self) -> str | bool:  # type: ignore[override]
+        return str(self._pool.broken) if self._pool and self._pool.broken else False
+
+    @property
+    def _shutdown_thread(self) -> bool:  # type: ignore[override]
+        return self._is_shut
 
 
 def _in_order(

@@ -31,7 +31,7 @@ class _Terminated(WorkerError):
     pass
 
 
-class _NotEncoded(TransferError, stock.MaybeEncodingError):
+class _NotEncoded(TransferError, _Stock.MaybeEncodingError):  # type: ignore[misc]
     __init__ = Exception.__init__
     __str__ = Exception.__str__
     __repr__ = Exception.__repr__
@@ -63,12 +63,16 @@ class _Part(Task):
             self.after()
 
     def raised(self, failure: Failure) -> BaseException:
-        return made_safe(failure, self.describe(), isinstance(self.result, stock.IMapIterator))
+        error = made_safe(failure, self.describe(), isinstance(self.result, stock.IMapIterator))
+        if isinstance(error.__cause__, RemoteTraceback):  # some programs read stock's `tb`
+            error.__cause__ = _Stock.RemoteTraceback(str(error.__cause__))
+        return error
 
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         if stage != NOT_SENT:
             return super().error_for(stage, failure)
         error = _NotEncoded(failure.message)
+        vars(error).update(exc=failure.summary(), value=f"the result {self.describe()}")
         error.__cause__ = RemoteTraceback(failure.trace)
         return error
 
@@ -107,7 +111,8 @@ class Pool(stock.Pool):
             "Pool", self._processes, context, retries, task_timeout, notice_after, quiet, on_event
         )
         options.max_tasks, options.daemon = maxtasksperchild, True
-        self._ctx = options.context
+        self._ctx, self._maxtasksperchild = options.context, maxtasksperchild
+        self._initializer, self._initargs = initializer, initargs
         self._cache: dict[int, Any] = {}  # unfinished results; each keeps its pool alive
         self._feeders = 0
         self._feeders_lock = threading.RLock()

@@ -1,23 +1,83 @@
-"""Every use of a name that torch keeps private."""
+"""Every use of a name that torch keeps private.
+
+It can be imported whatever torch lacks. `MISSING` then names that, and nothing else here is used.
+"""
 
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
-from torch.utils.data._utils import collate, pin_memory, worker
+from torch.utils.data import DataLoader, dataloader
 
-_Base: Any = dataloader._BaseDataLoaderIter
-_WithWorkers: Any = dataloader._MultiProcessingDataLoaderIter
+from unstuck._report import takeover as words
 
-collate_functions: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
-stock_stack: Callable[..., Any] = collate.collate_tensor_fn
-is_profiling = torch.autograd._profiler_enabled
+_missing: list[str] = []
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    """`path` is below torch: a module, a colon, and the attributes to follow from there."""
+    module, _, attributes = path.partition(":")
+    try:
+        found = importlib.import_module(f"torch.{module}".rstrip("."))
+        return functools.reduce(getattr, filter(None, attributes.split(".")), found)
+    except (ImportError, AttributeError):
+        _missing.append(attributes or module)
+        return otherwise
+
+
+def _expect(path: str, names: str) -> None:
+    """Attributes of instances cannot be looked up, but the code that sets them names them."""
+    code = getattr(inspect.unwrap(_find(path)), "__code__", None)
+    _missing.extend(name for name in names.split() if not code or name not in code.co_names)
+
+
+_Base: Any = _find("utils.data.dataloader:_BaseDataLoaderIter")
+_WithWorkers: Any = _find("utils.data.dataloader:_MultiProcessingDataLoaderIter", object)
+_stock_get_iterator: Any = _find("utils.data:DataLoader._get_iterator")
+IterDataPipe, MapDataPipe = _find("utils.data:IterDataPipe"), _find("utils.data:MapDataPipe")
+graph_settings = _find("utils.data.graph_settings")
+pin_memory, worker = _find("utils.data._utils.pin_memory"), _find("utils.data._utils.worker")
+collate_functions: dict[Any, Callable[..., Any]] = _find(
+    "utils.data._utils.collate:default_collate_fn_map", {}
+)
+stock_stack: Callable[..., Any] = _find("utils.data._utils.collate:collate_tensor_fn")
+is_profiling: Callable[[], bool] = _find("autograd:_profiler_enabled")
+for _path in (
+    ":UntypedStorage._new_shared",
+    "_utils:KeyErrorMessage",
+    "utils.data:DataLoader._index_sampler",
+    "utils.data.dataloader:_DatasetKind.Iterable",
+    "utils.data.dataloader:_sharding_worker_init_fn",
+    "utils.data.graph_settings:apply_random_seed",
+    "utils.data.graph_settings:apply_sharding",
+    "utils.data._utils.pin_memory:pin_memory",
+    "utils.data._utils.worker:WorkerInfo",
+    "utils.data._utils.worker:_worker_info",
+):
+    _find(_path)
+_expect(
+    "utils.data.dataloader:_BaseDataLoaderIter.__init__",
+    "_IterableDataset_len_called _auto_collation _base_seed _collate_fn _dataset _dataset_kind"
+    " _drop_last _index_sampler _num_yielded _pin_memory _pin_memory_device _rank _sampler_iter"
+    " _shared_seed _world_size",
+)
+_expect("utils.data.dataloader:_BaseDataLoaderIter._reset", "_sampler_iter _num_yielded")
+_expect("utils.data.dataloader:_BaseDataLoaderIter.__next__", "_next_data")
+MISSING = _missing[0] if _missing else None
 _thread = threading.local()
+
+
+def warn_of_unknown_torch() -> None:
+    from unstuck._runtime import settings
+
+    lines = words.unknown_torch(torch.__version__, str(MISSING))
+    settings.reporter("DataLoader", None, None).warn_once("unknown_torch", lines)
 
 
 class StockIterator(_WithWorkers):  # type: ignore[misc]
@@ -89,7 +149,7 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
         return self.worker_handles()
 
     def pin(self, batch: Any) -> Any:
-        return pin_memory.pin_memory(batch, self._pin_memory_device)  # type: ignore[no-untyped-call]
+        return pin_memory.pin_memory(batch, self._pin_memory_device)
 
     def next_batch(self) -> Any:
         raise NotImplementedError
@@ -110,21 +170,47 @@ class HookedLoader:
     def make_iterator(self) -> Any:
         raise NotImplementedError
 
-    def _get_iterator(self) -> Any:
-        return self.make_iterator()
+    if not MISSING:
+
+        def _get_iterator(self) -> Any:
+            return self.make_iterator()
+
+    elif not TYPE_CHECKING:
+
+        def __iter__(self):
+            warn_of_unknown_torch()
+            return super().__iter__()
 
     def forget_iterator(self) -> None:
         """A persistent loader then starts new workers."""
         self._iterator: Any = None
 
 
-_stock_get_iterator: Any = getattr(
-    DataLoader._get_iterator, "__wrapped__", DataLoader._get_iterator
-)
-
-
 def stock_iterator(loader: Any) -> Any:
     return _stock_get_iterator(loader)
+
+
+def route_iterators(
+    patch: Callable[[Any, str, Any], None], make: Callable[[Callable[[Any], Any], Any], Any]
+) -> None:
+    """Have `make(stock's way, loader)` make the iterator of every loader that has no own way."""
+    before = DataLoader._get_iterator
+    patch(DataLoader, "_get_iterator", functools.wraps(before)(lambda self: make(before, self)))
+
+
+def watch_foreign_iterators(
+    patch: Callable[[Any, str, Any], None], tell: Callable[[Any], None]
+) -> None:
+    """Call `tell(loader)` when a library builds an iterator of its own on torch's."""
+    before = _Base.__init__
+
+    @functools.wraps(before)
+    def init(self: Any, loader: Any) -> None:
+        if not isinstance(self, StockIterator) and type(self).__module__ != _Base.__module__:
+            tell(loader)
+        before(self, loader)
+
+    patch(_Base, "__init__", init)
 
 
 def index_sampler(loader: Any) -> Any:
@@ -132,6 +218,8 @@ def index_sampler(loader: Any) -> Any:
 
 
 def is_iterable_kind(loader: Any) -> bool:
+    if MISSING:
+        return isinstance(loader.dataset, torch.utils.data.IterableDataset)
     return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
 
 

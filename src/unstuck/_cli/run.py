@@ -1,0 +1,118 @@
+"""`unstuck run`: starts a program so that stock's loaders and pools run on our engine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from typing import Any
+
+from unstuck import _takeover
+from unstuck._os import handover
+from unstuck._runtime import settings
+from unstuck.errors import OptionError
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(_takeover.__file__)), "boot")
+_USAGE = "unstuck run [options] (SCRIPT | -m MODULE | -c CODE | - | COMMAND) [ARGUMENT ...]"
+# For each setting: the name of its value, or None for a switch, and what it does.
+_FLAGS = {
+    "max_workers": ("N", "start at most N processes for each loader or pool"),
+    "notice_after": ("SECONDS", "report a worker that shows no progress for so long (default 30)"),
+    "retries": ("N", "redo the work of a dead worker N times (default: loaders 2, pools 0)"),
+    "on_error": ("raise|skip", "what a loader does with an item that fails (default raise)"),
+    "max_errors": ("N", "items that may be skipped in an epoch (default 100)"),
+    "item_timeout": ("SECONDS", "end a loader's item that takes longer"),
+    "task_timeout": ("SECONDS", "end a pool's task that takes longer"),
+    "max_memory": ("SIZE", "replace a worker that grows beyond this, such as 2GB"),
+    "seed_per_item": (None, "seed each item, so that batches do not depend on the worker count"),
+    "worker_method": ("process|thread", "what a loader's workers are (default process)"),
+    "stats": (None, "say after each epoch where a loader's time went"),
+    "log": ("FILE", "append every event to this file, as JSON lines"),
+    "quiet": (None, "print no notices"),
+    "verbose": (None, "list what is taken over, what is left to stock, and why"),
+}
+
+
+def register(subcommands: Any) -> None:
+    summary = "run a program with its loaders and pools on unstuck's engine"
+    parser = subcommands.add_parser(
+        "run",
+        help=summary,
+        usage=_USAGE,
+        description=summary.capitalize() + ". Each option sets its UNSTUCK_* variable.",
+        allow_abbrev=False,
+    )
+    for option in settings.OPTIONS:
+        value, text = _FLAGS.get(option, ("VALUE", None))
+        form = {"metavar": value} if value else {"action": "store_const", "const": "1"}
+        parser.add_argument(_flag(option), help=text, **form)
+    for flag, text in (("-m", "run a module, as python -m"), ("-c", "run code, as python -c")):
+        parser.add_argument(flag, nargs=argparse.REMAINDER, help=text)
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(run=run, refuse=parser.error)
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        _set_variables(options)
+        command = _command(options)
+    except OptionError as error:
+        options.refuse(str(error))
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    others = [] if others == [""] else [entry for entry in others if entry != _BOOT]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_BOOT, *others])
+    # Read by the file in _BOOT, which leaves the interpreters of other environments alone.
+    os.environ["_UNSTUCK_RUN"] = f"{os.getpid()} {sys.hexversion} {os.path.realpath(sys.prefix)}"
+    try:
+        return handover.become(command)
+    except OSError as error:
+        return int(options.refuse(f"cannot run {command[0]}: {error.strerror}"))
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _set_variables(options: argparse.Namespace) -> None:
+    for option in settings.OPTIONS:
+        if (value := getattr(options, option)) is not None:
+            settings.checked(option, value, _flag(option))
+            # The program, or a child of it, may change its directory.
+            value = os.path.abspath(value) if option == "log" else value
+            os.environ[f"UNSTUCK_{option.upper()}"] = value
+    settings.check_environment()
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    # argparse ends an option's words at a "--", and gives the rest to `program`.
+    words: list[str] = options.program
+    if options.m is not None or options.c is not None:
+        flag, first = ("-m", options.m) if options.m is not None else ("-c", options.c)
+        if not first:
+            raise OptionError(f"{flag} needs a value")
+        return [*_python(), flag, *first, *words]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise OptionError("give a script, a module or a command to run")
+    if _is_for_python(words[0]) or not (found := shutil.which(words[0])):
+        return [*_python(), *words]  # which has its own words for a file that is not there
+    return [found, *words[1:]]
+
+
+def _is_for_python(name: str) -> bool:
+    if name == "-" or name.lower().endswith((".py", ".pyw", ".pyc", ".pyz", ".zip")):
+        return True
+    if os.path.isdir(name):
+        return os.path.isfile(os.path.join(name, "__main__.py"))
+    return False
+
+
+def _python() -> list[str]:
+    """This interpreter, with the flags that it was given."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise OptionError("Python's -E, -I and -S keep unstuck out: call unstuck.install() instead")
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    unbuffered = getattr(sys.stdout, "write_through", False)
+    return [sys.executable, *flags, *["-u"] * unbuffered]

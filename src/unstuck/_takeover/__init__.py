@@ -1,0 +1,1 @@
+"""Puts stock's own classes on our engine."""
