@@ -92,6 +92,8 @@ if not TYPE_CHECKING:
                 raise
             message = f"unstuck.{name} needs PyTorch: pip install torch"
             raise ModuleNotFoundError(message, name="torch") from None
+        if name == "map":
+            home.back_ends["cluster"] = importlib.import_module("unstuck._cluster").starter
         globals()[name] = getattr(home, name)
         return globals()[name]
 

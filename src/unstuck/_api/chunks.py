@@ -49,6 +49,7 @@ class MapJob:
     timeout: float | None  # for each item
     notice_after: float
     reporter: Reporter
+    may_repeat: bool = field(init=False)  # whether an item may run again if its result is lost
     deliver: Callable[[Outcome], None] = field(init=False)  # once for each chunk, from any thread
 
 

@@ -84,7 +84,7 @@ class Mapping:
     ) -> None:
         self._job, self._policy, self._ledger = job, policy, ledger
         self._start_runner = start_runner
-        job.deliver = self._deliver
+        job.deliver, job.may_repeat = self._deliver, policy.retries > 0
         self._total = policy.total
         self._input: Iterator[Any] | None = items
         self._runner: Runner | None = None
@@ -218,16 +218,19 @@ class Mapping:
     def _take(self, outcome: Outcome) -> None:
         self._running -= 1
         chunk, results, fault = outcome.chunk, outcome.results, outcome.fault
-        if fault and (fault.kind == "fatal" or isinstance(fault.error, KeyboardInterrupt)):
+        if fault and isinstance(fault.error, KeyboardInterrupt):
             raise fault.error
+        if fault and fault.kind == "fatal":
+            self._fail(chunk.start, fault.error)
+            return
         if results:
             self._sizer.saw_chunk(len(results), outcome.seconds, outcome.size)
             self._finish(chunk.start, _Piece(len(results), results, outcome.size))
         if fault is None:
-            self._redo(chunk, len(results), len(chunk.items))
+            self._redo(chunk, len(results), len(chunk.items), chunk.deaths)
         elif fault.kind == "raised":
             self._give_up(chunk.start + len(results), fault)
-            self._redo(chunk, len(results) + 1, len(chunk.items))
+            self._redo(chunk, len(results) + 1, len(chunk.items), chunk.deaths)
         else:
             self._recover(chunk, fault)
 
@@ -245,10 +248,10 @@ class Mapping:
             self._fail(chunk.start, fault.error)  # the others may not run again
             return
         if offset is None:  # halve it until the item is found
-            half = count // 2
+            half, deaths = count // 2, max(chunk.deaths, int(fault.kind != "transfer"))
             parts = (
-                Chunk(chunk.start + half, chunk.items[half:]),
-                Chunk(chunk.start, chunk.items[:half]),
+                Chunk(chunk.start + half, chunk.items[half:], deaths),
+                Chunk(chunk.start, chunk.items[:half], deaths),
             )
             self._again.extendleft(parts)
             return
@@ -261,15 +264,15 @@ class Mapping:
             self._give_up(chunk.start + offset, fault)
         self._redo(chunk, 0, offset)
 
-    def _redo(self, chunk: Chunk, first: int, end: int) -> None:
+    def _redo(self, chunk: Chunk, first: int, end: int, deaths: int = 0) -> None:
         if first < end:
-            self._again.extendleft(
-                reversed(self._split(chunk.start + first, chunk.items[first:end]))
-            )
+            parts = self._split(chunk.start + first, chunk.items[first:end], deaths)
+            self._again.extendleft(reversed(parts))
 
-    def _split(self, start: int, items: list[Any]) -> list[Chunk]:
+    def _split(self, start: int, items: list[Any], deaths: int = 0) -> list[Chunk]:
         size = 1 if self._is_careful() else self._sizer.next_size(len(items), self._workers())
-        return [Chunk(start + at, items[at : at + size]) for at in range(0, len(items), size)]
+        places = range(0, len(items), size)
+        return [Chunk(start + at, items[at : at + size], deaths) for at in places]
 
     def _give_up(self, position: int, fault: Fault) -> None:
         error = fault.error

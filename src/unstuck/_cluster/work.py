@@ -1,0 +1,179 @@
+"""On a Dask worker: runs one chunk, and says where it is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+from distributed import Worker, get_worker
+from distributed.utils import sync
+
+from unstuck._child.tasks import run_some
+from unstuck._wire import blame, slot
+from unstuck._wire.failure import Failure
+from unstuck._wire.packer import Packer, Peer
+from unstuck._wire.parcel import Packed
+
+_KEPT_FOR = 60.0  # seconds without a chunk, after which a function is dropped
+
+
+@dataclass
+class Answer:
+    """`trouble` names what would not unpickle, if that is what `failure` is about."""
+
+    results: list[Any]
+    failure: Failure | None = None
+    seconds: float = 0.0
+    trouble: str = ""
+
+
+class _ByValue(Packer):
+    """Unlike a local worker, this one cannot count on the names in the client's main module."""
+
+    def pack(self, thing: object) -> Packed:
+        return Packed(cloudpickle.dumps(thing), ())
+
+
+def _failure(error: BaseException) -> Failure:
+    return Failure.of(error, _ByValue(Peer(), copy_tensors=True))
+
+
+class _Refused(BaseException):
+    """The chunk was begun before, or its map has ended."""
+
+
+@dataclass
+class _Job:
+    """What the threads of one worker share."""
+
+    function: Callable[[Any], Any] | None = None
+    loading: threading.Lock = field(default_factory=threading.Lock)
+    running: dict[str, memoryview] = field(default_factory=dict)  # each chunk's progress slot
+    finished: deque[str] = field(default_factory=lambda: deque(maxlen=64))
+    used: float = 0.0
+    _turn: threading.Condition = field(default_factory=threading.Condition)
+    _suspects: int = 0
+
+    @contextlib.contextmanager
+    def admit(self, key: str, suspect: bool) -> Iterator[memoryview]:
+        """A suspect runs alone, or its neighbours would share the blame for the next death."""
+        with self._turn:
+            self._suspects += suspect
+            self._turn.wait_for(lambda: not (self.running if suspect else self._suspects))
+            fields = self.running[key] = slot.blank_fields()
+        try:
+            yield fields
+        finally:
+            with self._turn:
+                del self.running[key]
+                self._suspects -= suspect
+                self.used = time.monotonic()
+                self._turn.notify_all()
+
+
+_jobs: dict[tuple[str, str], _Job] = {}  # by worker too: a process may hold several
+
+
+def run_chunk(name: str, key: str, data: bytes, suspect: bool) -> bytes | None:
+    """A pickled Answer; None if it may not run. A `suspect` was on a worker that was lost."""
+    worker = get_worker()
+    job = _jobs.setdefault((worker.address, name), _Job())
+    try:
+        with job.admit(key, suspect) as fields:
+            claim = functools.partial(_claim, worker, name, key, job)
+            answer = _pickled(_answer(worker, name, job, data, fields, claim, suspect))
+            job.finished.append(key)
+            return answer
+    except _Refused:
+        return None
+    finally:
+        worker.loop.add_callback(worker.loop.call_later, _KEPT_FOR + 1, _drop_idle_jobs)
+
+
+def _claim(worker: Worker, name: str, key: str, job: _Job, offset: int | None) -> None:
+    facts = {
+        "worker": worker.id,
+        "address": worker.address,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "thread": threading.get_ident(),
+        "alone": offset is not None or worker.state.nthreads == 1,
+        "offset": offset,
+    }
+    ask = worker.scheduler.unstuck_claim
+    if not sync(worker.loop, ask, job=name, key=key, facts=facts, finished=list(job.finished)):
+        raise _Refused
+
+
+def _answer(
+    worker: Worker,
+    name: str,
+    job: _Job,
+    data: bytes,
+    fields: memoryview,
+    claim: Callable[[int | None], None],
+    suspect: bool,
+) -> Answer:
+    claim(0 if suspect else None)
+    with job.loading:
+        if job.function is None:
+            payload = sync(worker.loop, worker.scheduler.unstuck_function, job=name)
+            if payload is None:
+                raise _Refused
+            try:
+                job.function = pickle.loads(payload)
+            except Exception as error:
+                return Answer([], _failure(error), trouble="function")
+    function = job.function
+    try:
+        items = pickle.loads(data)
+    except Exception as error:
+        return Answer([], _failure(error), trouble="item")
+
+    def claiming_each(item: Any) -> Any:
+        if offset := slot.offset_in_task(fields):
+            claim(offset)
+        return function(item)
+
+    started = time.perf_counter()
+    results, raised = run_some(claiming_each if suspect else function, items, fields)
+    if isinstance(raised, _Refused):
+        raise raised
+    failure = None if raised is None else _failure(raised)
+    return Answer(results, failure, time.perf_counter() - started)
+
+
+def _pickled(answer: Answer) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(answer))
+    except Exception:
+        for place, result in enumerate(answer.results):
+            try:
+                with blame.explaining(result, "result"):
+                    cloudpickle.dumps(result)
+            except Exception as refusal:
+                return _pickled(Answer(answer.results[:place], _failure(refusal), answer.seconds))
+        raise
+
+
+def _drop_idle_jobs() -> None:
+    for name, job in list(_jobs.items()):
+        if not job.running and job.used and time.monotonic() - job.used > _KEPT_FOR:
+            del _jobs[name]
+
+
+def offset_of(address: str, name: str, key: str) -> int | None:
+    """Which item a chunk is on: -1 before the first, and None if it is not running."""
+    job = _jobs.get((address, name))
+    fields = job and job.running.get(key)
+    return slot.offset_in_task(fields) if fields else None
