@@ -188,15 +188,10 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             self._is_shut = True
         if pool := self._pool:
             if cancel_futures:
-                self._cancel_all(pool)
+                _cancel_waiting(pool, pool.size)
             pool.close()
             if wait:
                 pool.join()
-
-    def _cancel_all(self, pool: TaskPool) -> None:
-        for call in reversed(pool.unstarted()):  # last first, or one freed would start the next
-            if isinstance(call, _Call):
-                call.future.cancel()
 
     def terminate_workers(self) -> None:
         """End the workers with SIGTERM, now, and shut down."""
@@ -207,8 +202,9 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         self._force("kill")
 
     def _force(self, how: str) -> None:
-        self.shutdown(wait=False, cancel_futures=True)
+        self.shutdown(wait=False)
         if self._pool:
+            _cancel_waiting(self._pool, 0)
             self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Literal[False]:
@@ -225,7 +221,19 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
 
     @property
     def _processes(self) -> dict[int, Any]:  # type: ignore[override]
-        return {handle.pid: handle for handle in self._pool.handles()} if self._pool else {}
+        if not (pool := self._pool):
+            return {}
+        # Stock's submit() has started a worker when it returns. Here the pool's thread does that.
+        due = min(pool.size, len(self._pending_work_items))
+        deadline = time.monotonic() + 2.0
+        while len(pool.workers()) < due and pool.accepts_work and time.monotonic() < deadline:
+            time.sleep(0.001)
+            due = min(due, len(self._pending_work_items))
+        return {handle.pid: handle for handle in pool.handles()}
+
+    @property
+    def _executor_manager_thread(self) -> threading.Thread | None:  # type: ignore[override]
+        return self._pool._thread if self._pool else None
 
     @property
     def _pending_work_items(self) -> dict[int, Any]:  # type: ignore[override]
@@ -239,6 +247,16 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
     @property
     def _shutdown_thread(self) -> bool:  # type: ignore[override]
         return self._is_shut
+
+
+def _cancel_waiting(pool: TaskPool, workers: int) -> None:
+    """As in stock, a task that one of `workers` is free for counts as running, and is spared."""
+    calls = [call for call in pool.unstarted() if not call.is_cancelled()]
+    waiting = sorted((c for c in calls if not pool.has_started(c)), key=lambda call: call.number)
+    free = max(0, workers - (len(calls) - len(waiting)))
+    for call in reversed(waiting[free:]):  # last first, or one freed would start the next
+        if isinstance(call, _Call):
+            call.future.cancel()
 
 
 def _in_order(

@@ -131,6 +131,7 @@ class _Executors(_Takeover):
     adapted = {"map": "map", "__exit__": "leave"}  # noqa: RUF012
     mirrored = (
         "_broken",
+        "_executor_manager_thread",
         "_initargs",
         "_initializer",
         "_max_workers",
