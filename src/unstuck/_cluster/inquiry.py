@@ -18,7 +18,6 @@ from unstuck._cluster.registry import Claim
 from unstuck._core.frames import Frame
 from unstuck._os.native import processes
 from unstuck._os.stacks import users_frame
-from unstuck._report import findings
 from unstuck._runtime.diagnosis import Watch
 
 _ANSWER_WITHIN = 3.0  # seconds
@@ -30,7 +29,6 @@ class Sighting:
     ended: bool = False  # the chunk is no longer running
     offset: int | None = None
     where: Frame | None = None
-    place: str = ""  # with the line's text, which only that host may have
 
 
 async def locate(client: Client, name: str, key: str, claim: Claim) -> Sighting:
@@ -66,17 +64,13 @@ def _from_inside(address: str, name: str, key: str, thread: int) -> bytes:
     where = users_frame(Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
     offset = work.offset_of(address, name, key)
     known = offset if offset is not None and offset >= 0 else None
-    return pickle.dumps(Sighting(True, offset is None, known, where, _place(where)))
+    return pickle.dumps(Sighting(True, offset is None, known, where))
 
 
 async def _from_outside(pid: int, thread: int) -> bytes:
     finding = await asyncio.to_thread(Watch(pid).finding)
     where = next((users_frame(s.frames) for s in finding.stacks if s.ident == thread), None)
-    return pickle.dumps(Sighting(where=where, place=_place(where)))
-
-
-def _place(where: Frame | None) -> str:
-    return findings.place(where) if where else ""
+    return pickle.dumps(Sighting(where=where))
 
 
 def _kill(pid: int, dask_worker: Nanny) -> bool:

@@ -73,7 +73,7 @@ class Registry(SchedulerPlugin):
         """Whether it may go on. The worker's own news of what it has `finished` is batched, and
         would die with it."""
         new = Claim(**facts)
-        while found := self._jobs.get(job):
+        while (found := self._jobs.get(job)) and key in self._scheduler.tasks:
             claims = self._claims(found)
             own = {name: claim for name, claim in claims.items() if claim.worker == new.worker}
             for name in own.keys() & finished:

@@ -17,13 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 from distributed import Client, KilledWorker
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome
 from unstuck._api.runners import describe, fault_from
 from unstuck._child.tasks import CHUNK_SECONDS
-from unstuck._cluster import inquiry, work
+from unstuck._cluster import inquiry, pickling, work
 from unstuck._cluster.registry import Claim, Registry
 from unstuck._core.stall import Stall
 from unstuck._report import cluster as words
@@ -55,7 +54,7 @@ class ClusterRunner:
         self._name = uuid.uuid4().hex
         self._label = "".join(filter(str.isidentifier, pool_words.name_of(job.fn))) or "map"
         with blame.explaining(job.fn, "fn"):
-            function = cloudpickle.dumps(job.fn)
+            function = pickling.dumps(job.fn)
         self._cap = settings.worker_count(job.workers or sys.maxsize)
         self._room = asyncio.Semaphore(self._cap)
         self._threads = self._submitted = 0
@@ -78,7 +77,7 @@ class ClusterRunner:
     def submit(self, chunk: Chunk) -> None:
         try:
             with blame.explaining(chunk.items[0], f"item {chunk.start}"):
-                data = cloudpickle.dumps(chunk.items)
+                data = pickling.dumps(chunk.items)
         except Exception as error:
             self._job.deliver(Outcome(chunk, fault=Fault("transfer", error)))
             return
@@ -208,8 +207,11 @@ class ClusterRunner:
             if (flight := self._flights.get(key)) is None:
                 return
             flight.task, chunk = asyncio.current_task(), flight.chunk
-            future = self._client.submit(
-                work.run_chunk, self._name, key, data, chunk.deaths > 0, key=key
+            suspect = chunk.deaths > 0
+            # Dask takes tasks that came close together in any order, unless fifo_timeout is 0.
+            order: dict[str, Any] = {"key": key, "fifo_timeout": 0, "priority": int(suspect)}
+            future: Any = self._client.submit(
+                work.run_chunk, self._name, key, data, suspect, **order
             )
             try:
                 answer = await self._fetch(future)
@@ -249,7 +251,7 @@ class ClusterRunner:
             if flight.task:
                 flight.task.cancel()
             restarted = await inquiry.restart(self._client, claim)
-            lines = words.timed_out(_who(claim), doing, job.timeout, seen.place, restarted)
+            lines = words.timed_out(_who(claim), doing, job.timeout, seen.where, restarted)
             fault = Fault("timeout", Timeout(paragraph(lines)), seen.offset, seen.where)
             self._later(job.deliver, Outcome(flight.chunk, fault=fault))
             return
@@ -257,7 +259,7 @@ class ClusterRunner:
         self._later(
             job.reporter.say,
             "stall",
-            words.stalled(_who(claim), doing, _on_item(latest), seen.place, seen.answered),
+            words.stalled(_who(claim), doing, _on_item(latest), seen.where, seen.answered),
             worker=claim.address,
             host=claim.host,
             pid=claim.pid,

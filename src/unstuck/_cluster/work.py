@@ -14,15 +14,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
 from distributed import Worker, get_worker
 from distributed.utils import sync
 
 from unstuck._child.tasks import run_some
+from unstuck._cluster.pickling import dumps, failure_of
 from unstuck._wire import blame, slot
 from unstuck._wire.failure import Failure
-from unstuck._wire.packer import Packer, Peer
-from unstuck._wire.parcel import Packed
 
 _KEPT_FOR = 60.0  # seconds without a chunk, after which a function is dropped
 
@@ -35,17 +33,6 @@ class Answer:
     failure: Failure | None = None
     seconds: float = 0.0
     trouble: str = ""
-
-
-class _ByValue(Packer):
-    """Unlike a local worker, this one cannot count on the names in the client's main module."""
-
-    def pack(self, thing: object) -> Packed:
-        return Packed(cloudpickle.dumps(thing), ())
-
-
-def _failure(error: BaseException) -> Failure:
-    return Failure.of(error, _ByValue(Peer(), copy_tensors=True))
 
 
 class _Refused(BaseException):
@@ -133,12 +120,12 @@ def _answer(
             try:
                 job.function = pickle.loads(payload)
             except Exception as error:
-                return Answer([], _failure(error), trouble="function")
+                return Answer([], failure_of(error), trouble="function")
     function = job.function
     try:
         items = pickle.loads(data)
     except Exception as error:
-        return Answer([], _failure(error), trouble="item")
+        return Answer([], failure_of(error), trouble="item")
 
     def claiming_each(item: Any) -> Any:
         if offset := slot.offset_in_task(fields):
@@ -149,20 +136,20 @@ def _answer(
     results, raised = run_some(claiming_each if suspect else function, items, fields)
     if isinstance(raised, _Refused):
         raise raised
-    failure = None if raised is None else _failure(raised)
+    failure = None if raised is None else failure_of(raised)
     return Answer(results, failure, time.perf_counter() - started)
 
 
 def _pickled(answer: Answer) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(answer))
+        return dumps(answer)
     except Exception:
         for place, result in enumerate(answer.results):
             try:
                 with blame.explaining(result, "result"):
-                    cloudpickle.dumps(result)
+                    dumps(result)
             except Exception as refusal:
-                return _pickled(Answer(answer.results[:place], _failure(refusal), answer.seconds))
+                return _pickled(Answer(answer.results[:place], failure_of(refusal), answer.seconds))
         raise
 
 

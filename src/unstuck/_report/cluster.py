@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from unstuck._core.frames import Frame
+from unstuck._report.findings import place
 from unstuck._report.pool import name_of
 from unstuck._report.text import duration, plural
 
@@ -69,21 +71,25 @@ def lost_worker(worker: str, doing: str, times: int, alone: bool, finished: bool
     ]
 
 
-def stalled(worker: str, doing: str, seconds: float, place: str, answered: bool) -> list[str]:
+def stalled(
+    worker: str, doing: str, seconds: float, where: Frame | None, answered: bool
+) -> list[str]:
     return [
         f"{worker} has spent {duration(seconds)} {doing}",
-        place,
+        place(where) if where else "",
         ""
         if answered
         else "it does not answer: native code holds the GIL, or it is stopped or gone",
     ]
 
 
-def timed_out(worker: str, doing: str, limit: float, place: str, restarted: bool) -> list[str]:
+def timed_out(
+    worker: str, doing: str, limit: float, where: Frame | None, restarted: bool
+) -> list[str]:
     return [
         f"{doing.removeprefix('on ')} timed out after {limit:g} seconds (timeout), on {worker}",
-        place,
+        place(where) if where else "",
         "that worker was restarted"
         if restarted
-        else "that worker has no nanny to restart it, so the item still occupies one of its threads",
+        else "that worker has no nanny to restart it, so the item keeps one of its threads",
     ]
