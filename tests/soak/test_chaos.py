@@ -1,0 +1,38 @@
+"""A short run of the chaos command, and proof that it notices what it looks for."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import support
+
+pytestmark = support.linux_only
+
+
+def chaos(*rounds, **variables):
+    command = [sys.executable, Path(__file__).with_name("chaos.py"), "--longest=5", "--round"]
+    environment = support.script_environment(**variables)
+    return subprocess.run(
+        [*command, *map(str, rounds)], capture_output=True, text=True, env=environment, check=False
+    )
+
+
+def test_every_job_comes_through_under_every_start_method():
+    pytest.importorskip("torch")
+    done = chaos(*range(18))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "over 18 pairs of job and start method" in done.stdout
+    assert int(re.search(r"(\d+)  worker SIGKILL", done.stdout)[1]) > 0
+
+
+def test_a_lost_item_fails_the_round(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import unstuck\n"
+        "real = unstuck.map\n"
+        "unstuck.map = lambda fn, items, **options: real(fn, list(items)[:-1], **options)\n"
+    )
+    done = chaos(5, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1
+    assert "items were lost or doubled" in done.stdout

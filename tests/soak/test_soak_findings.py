@@ -1,0 +1,100 @@
+"""What the chaos command has found, each in its smallest form."""
+
+import gc
+import itertools
+import time
+import weakref
+
+import pytest
+import support
+from support import Fuse
+
+import unstuck
+
+
+def test_a_pool_that_is_left_in_mid_imap_is_freed():
+    with unstuck.Pool(1) as pool:
+        next(pool.imap(time.sleep, itertools.repeat(0.01)))
+    reference = weakref.ref(pool)
+    del pool
+    support.wait_until(lambda: (gc.collect(), reference() is None)[1], "the pool to be freed")
+
+
+@support.linux_only
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_running_out_of_descriptors_at_any_step_leaks_none(tmp_path, method):
+    script = """
+        import gc, multiprocessing, os, resource, sys, time, unstuck
+
+        def attempt():
+            with unstuck.ProcessPoolExecutor(2, multiprocessing.get_context(sys.argv[1])) as pool:
+                return list(pool.map(len, [bytearray(200_000)] * 3))
+
+        if __name__ == "__main__":
+            attempt()
+            before = os.listdir("/proc/self/fd")
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            for spare in range(99):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (len(before) - 1 + spare, limits[1]))
+                try:
+                    assert attempt() == [200_000] * 3
+                    break
+                except unstuck.WorkerError as error:
+                    assert "too many open files" in str(error), error
+                finally:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                gc.collect()
+                assert len(os.listdir("/proc/self/fd")) == len(before), f"with {spare} to spare"
+            print(spare)
+    """
+    assert 4 < int(support.run_script(tmp_path, script, method).stdout) < 98
+
+
+@support.linux_only
+def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
+    pytest.importorskip("torch")
+    script = """
+        import os, resource, unstuck
+
+        def epoch():
+            loader = unstuck.DataLoader(range(2), num_workers=1, multiprocessing_context="spawn")
+            assert [int(batch) for batch in loader] == [0, 1]
+
+        if __name__ == "__main__":
+            limits, refusals = resource.getrlimit(resource.RLIMIT_NOFILE), 0
+            for spare in range(8):
+                epoch()
+                taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(40)]
+                resource.setrlimit(resource.RLIMIT_NOFILE, (taken[-1] + 1 + spare, limits[1]))
+                try:
+                    epoch()
+                except (unstuck.WorkerError, OSError) as error:
+                    assert "oo many open files" in str(error), error
+                    refusals += 1
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                list(map(os.close, taken))
+            print(refusals)
+    """
+    done = support.run_script(tmp_path, script)
+    assert int(done.stdout) >= 4
+    assert not done.stderr
+
+
+@support.needs_fork
+def test_an_error_in_a_replay_is_not_taken_for_a_stream_that_differs(tmp_path):
+    data = pytest.importorskip("torch.utils.data")
+    death = Fuse(tmp_path)
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            if death.blown:
+                raise MemoryError("no room in the replacement")
+            for number in range(20):
+                if number == 3 and death.blow():
+                    support.kill()
+                yield number
+
+    loader = unstuck.DataLoader(Stream(), num_workers=1, multiprocessing_context="fork", quiet=True)
+    with pytest.raises(Exception, match="no room in the replacement"):
+        list(loader)
+    assert death.blown
