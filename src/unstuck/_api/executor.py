@@ -154,7 +154,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
         self._pool = TaskPool(self._program, self._options)
-        weakref.finalize(self, self._pool.close).atexit = False
+        self._pool.when_dropped(self, TaskPool.close)
         return self._pool
 
     def map(

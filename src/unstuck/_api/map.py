@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal, TypeVar
 
 from unstuck._api.chunks import MapJob, Runner
-from unstuck._api.digests import digest_of
+from unstuck._child.digests import digest_of
 from unstuck._api.ledger import Ledger
 from unstuck._api.mapping import MapIterator, Mapping, Policy
 from unstuck._api.options import worker_count

@@ -7,7 +7,6 @@ import multiprocessing
 import threading
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import pool as stock
 from typing import Any, TypeVar
@@ -118,7 +117,7 @@ class Pool(stock.Pool):
         self._feeders_lock = threading.RLock()
         program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
         self._engine = TaskPool(program, options)
-        weakref.finalize(self, _terminate, self._engine).atexit = False
+        self._engine.when_dropped(self, _terminate)
         self._state = stock.RUN
 
     def __del__(self, warn: Any = warnings.warn, running: str = stock.RUN) -> None:

@@ -83,7 +83,8 @@ def family(kind: type) -> str:
 
 
 class Survey:
-    def __init__(self, roots: dict[str, object], budget: int = 2000) -> None:
+    def __init__(self, roots: dict[str, object], budget: int = 2000, with_globals: bool = True) -> None:
+        self._with_globals = with_globals
         self.places = [Place(name, root, None, None, "root") for name, root in roots.items()]
         self.names: set[str] = set()  # every name that the user's code mentions
         self.complete = True
@@ -138,7 +139,7 @@ class Survey:
     def _globals(self, namespace: dict[str, Any], names: Any) -> Iterator[Place]:
         module = namespace.get("__name__")
         prefix = "" if module in ("__main__", "__mp_main__") else f"{module}."
-        for name in names:
+        for name in names if self._with_globals else ():
             key = id(namespace), name
             if name in namespace and not name.startswith("__") and key not in self._shared:
                 self._shared.add(key)

@@ -71,6 +71,8 @@ class _Runner:
     def __init__(self, program: PoolProgram, port: Port) -> None:
         self._program, self._port = program, port
         self._interruptible = False
+        self._function_name = b""  # if set, the calls that follow leave their function out
+        self._function: Any = None
         port.on_interrupt = self._interrupt
 
     def _interrupt(self) -> None:
@@ -83,6 +85,9 @@ class _Runner:
         link, fields = port.link, port.fields
         cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
         for kind, serial, first_item, body in port.requests():
+            if kind == frames.FUNCTION:
+                self._function_name, self._function = body, None
+                continue
             # The parent writes REVOKED and then reads TASK, so one of us sees the other's word.
             fields[TASK] = serial
             fence()
@@ -113,6 +118,9 @@ class _Runner:
             if port.definitions.pending:
                 port.definitions.apply()
             request = parcel.load(body)
+            if self._function_name:
+                self._function = self._function or pickle.loads(self._function_name)
+                request = self._function, *request
             stage, self._interruptible = RAISED, True
             try:
                 if kind == frames.CALL:

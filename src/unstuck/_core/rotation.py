@@ -34,21 +34,21 @@ class Rotation:
 
 
 class ReadAhead:
-    """How many batches to keep on order: stock's number, and more while the consumer has to wait."""
+    """How many batches to keep on order: stock's number, and more once the consumer must wait."""
 
     BUDGET = 64 << 20  # bytes
-    _MOST_PER_LANE = 16
+    _MOST_PER_WORKER = 16
 
-    def __init__(self, stock: int, lanes: int) -> None:
-        self._stock, self._most = stock, max(stock, self._MOST_PER_LANE * lanes)
+    def __init__(self, prefetch: int) -> None:
+        self._prefetch = prefetch
         self._largest = 1
-        self.window = stock
-        self.refill_at = stock - 1
+        self._window = 0
 
-    def see(self, size: int, waited: bool) -> None:
-        if size > self._largest or (waited and self.window < self._most):
-            self._largest = max(size, self._largest)
-            fits = min(self._most, self.BUDGET // self._largest, self.window + 2 * waited)
-            self.window = max(self._stock, fits)
-            # Orders that go out in groups cost fewer system calls.
-            self.refill_at = self.window - 1 - (self.window - self._stock) // 4
+    def wanted(self, on_order: int, workers: int, size: int, waited: bool) -> int:
+        """How many more to order, now that a batch of `size` bytes has been delivered."""
+        stock = self._prefetch * workers
+        self._largest = max(size, self._largest)
+        fits = min(self._MOST_PER_WORKER * workers, self.BUDGET // self._largest)
+        self._window = window = max(stock, min(fits, max(stock, self._window) + 2 * waited))
+        # Orders that go out in groups cost fewer system calls.
+        return window - on_order if window - on_order > (window - stock) // 4 else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
-from multiprocessing import context
+from multiprocessing import context, reduction
 from typing import Any
 
 from unstuck._os.native import memory, pipes
@@ -64,3 +64,11 @@ def receiving(handles: list[int]) -> Iterator[None]:
         _arrived = before
         while handles:
             memory.close(handles.pop())
+
+
+def portable(handle: int) -> Any:
+    """Pickles to an object whose detach() gives a copy of `handle`, once, in another process."""
+    if sys.platform == "win32":
+        return reduction.DupHandle(handle, 0xF001F)  # FILE_MAP_ALL_ACCESS
+    else:  # noqa: RET505
+        return reduction.DupFd(handle)

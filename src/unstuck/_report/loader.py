@@ -9,6 +9,7 @@ from unstuck._report.findings import location, place
 from unstuck._report.text import size
 
 _SEEDING = "draw randomness from torch, random or numpy.random, or seed from get_worker_info().seed"
+_STATE = "keep no state between items, or use StatefulDataLoader and the dataset's state_dict()"
 
 
 def host_name(lanes: list[int]) -> str:
@@ -37,7 +38,9 @@ def crash_cause(death: Death, timeout: float | None) -> str:
     return f"timed out after {timeout:g} s" if timeout else f"its worker {workers.fate(death)}"
 
 
-def stream_differs(lane: int, position: int) -> list[str]:
+def stream_differs(lane: int, position: int, error: str | None = None) -> list[str]:
+    if error:
+        return [f"worker {lane} cannot be restored: read again, its batch {position} raised {error}"]
     return [
         f"worker {lane} cannot be restored: read again, its stream gave other data at its batch"
         f" {position}, so going on would lose some samples and repeat others",
@@ -52,16 +55,18 @@ def history_gone(lane: int) -> list[str]:
     ]
 
 
-def dataset_differs(lane: int, position: int, only_state: bool) -> list[str]:
+def dataset_differs(lane: int, position: int, only_state: bool, error: str | None = None) -> list[str]:
     found = (
         "its dataset holds state that could not be restored"
         if only_state
+        else f"read again, its batch {position} raised {error}"
+        if error
         else f"read again, its batch {position} differs, so this dataset does not repeat itself"
     )
     return [
         f"worker {lane} could not be restored exactly: {found}",
         "the epoch goes on, with each index once, but its values may differ from an undisturbed run",
-        f"help: for exact recovery, {_SEEDING}",
+        "" if error else f"help: for exact recovery, {_STATE if only_state else _SEEDING}",
     ]
 
 
@@ -133,4 +138,27 @@ def too_many_skips(count: int, limit: int, last: str) -> list[str]:
     return [
         f"{count} items have failed, more than max_errors={limit}; the last: {last}",
         "help: `skipped` lists them; mend the data, or raise max_errors",
+    ]
+
+
+def stream_unverified() -> list[str]:
+    return [
+        "the stream was read again up to where it was saved, but that could not be checked: it"
+        " draws from the random generators that training draws from too",
+        "help: use workers, or give the dataset state_dict() and load_state_dict()",
+    ]
+
+
+def sampler_differs() -> list[str]:
+    return [
+        "this epoch cannot be resumed: the sampler gives other indices than it did in the saved run",
+        "help: build it as it was (same seed, rank and count of ranks); if it keeps state, or draws"
+        " from a generator that training uses too, give it state_dict() and load_state_dict()",
+    ]
+
+
+def loaded_after_iter() -> list[str]:
+    return [
+        "load_state_dict() was called after this iterator was made",
+        "help: call iter(loader) again, or start a new for loop, to go on from the loaded state",
     ]

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unstuck._report.text import harmless
@@ -28,6 +28,7 @@ class Reporter:
     quiet: bool = False
     log: str | None = None
     on_event: Callable[[Event], object] | None = None
+    heard: set[tuple[str, str]] = field(default_factory=set)
 
     def say(self, kind: str, lines: list[str], *, shown: bool = True, **facts: object) -> None:
         message = paragraph(lines)
@@ -44,9 +45,13 @@ class Reporter:
 
     def warn_once(self, kind: str, lines: list[str], **facts: object) -> None:
         """Once in this process, however many epochs and loaders meet the same thing."""
-        if (kind, lines[0]) not in _said_once:
-            _said_once.add((kind, lines[0]))
-            self.say(kind, lines, **facts)
+        key = kind, lines[0]
+        if key not in self.heard:
+            # Data is for a program, which may be hearing of this for the first time.
+            self.say(kind, lines, shown=key not in _said_once, **facts)
+            self.heard.add(key)
+            if not self.quiet:
+                _said_once.add(key)
 
     def _append(self, path: str, event: Event) -> None:
         line = json.dumps(event, default=repr) + "\n"

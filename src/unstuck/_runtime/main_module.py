@@ -6,6 +6,7 @@ import ast
 import functools
 import os
 import sys
+import traceback
 import types
 from collections.abc import Iterator
 
@@ -51,16 +52,14 @@ def _is_guarded(guards: list[ast.AST], lines: list[int]) -> bool:
 
 def _running_lines(main: types.ModuleType) -> list[int]:
     """The script's lines on the stack of the thread that runs its body, if that still runs."""
-    for innermost in sys._current_frames().values():
-        frames = []
-        frame: types.FrameType | None = innermost
-        while frame:
-            if frame.f_globals is vars(main):
-                frames.append(frame)
-            frame = frame.f_back
-        if frames and frames[-1].f_code.co_name == "<module>":
-            return [frame.f_lineno for frame in frames]
-    return []
+    # No local may hold this very frame: the cycle would keep every caller's arguments alive.
+    return next(filter(None, map(functools.partial(_lines, main), sys._current_frames().values())), [])
+
+
+def _lines(main: types.ModuleType, innermost: types.FrameType) -> list[int]:
+    stack = traceback.walk_stack(innermost)
+    own = [(frame.f_code.co_name, line) for frame, line in stack if frame.f_globals is vars(main)]
+    return [line for _, line in own] if own and own[-1][0] == "<module>" else []
 
 
 def _bound(

@@ -9,6 +9,7 @@ import os
 import pickle
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import util
@@ -109,6 +110,16 @@ class TaskPool:
             self._crew.wake()
         if self.broken:  # its thread may have gone before it saw this one
             self._fail_queued(self.broken)
+
+    def when_dropped(self, owner: object, action: Callable[[TaskPool], None]) -> None:
+        """Weakly both ways: the error that broke this pool may hold a frame that holds `owner`."""
+        reference = weakref.ref(self)
+
+        def act() -> None:
+            if pool := reference():
+                action(pool)
+
+        weakref.finalize(owner, act).atexit = False
 
     def appetite(self) -> int:
         """How many tasks to keep submitted, for a front end that reads its input lazily."""
@@ -257,6 +268,8 @@ class TaskPool:
     def _send(self, seat: Any, count: int, now: float) -> None:
         link, queue = seat.worker.link, self._dispatch.queue
         pack, definitions = self._packer.pack, self._crew.launcher.definitions
+        # Most tasks call the same function as the last, so it is named only once.
+        current, name = object(), None
         for _ in range(count):
             try:
                 task = queue.popleft()
@@ -265,7 +278,14 @@ class TaskPool:
             if task.is_cancelled():
                 continue
             try:
-                packed = pack(task.request)
+                request = task.request
+                if task.kind == frames.CALL:
+                    if request[0] is not current:
+                        name, current = self._packer.by_name(request[0]), request[0]
+                        link.post(frames.FUNCTION, body=name or b"")
+                    if name:
+                        request = request[1:]
+                packed = pack(request)
                 if definitions.wanted or definitions.count != seat.worker.definitions:
                     definitions.settle()
                     self._crew.define(seat.worker)

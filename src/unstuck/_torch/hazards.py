@@ -103,7 +103,7 @@ class Judge:
             others = [seen for other, seen in self._draws[path].items() if other != lane]
             mine = self._draws[path][lane] = set(states)
             # One common state may be a shuffle that all workers are meant to agree on.
-            if any(len(mine & seen) >= max(3, min(len(mine), len(seen)) / 2) for seen in others):
+            if any(len(mine & seen) >= 3 for seen in others):
                 lines = words.repeated_generator(self._name, path, kind)
                 self._reporter.warn_once("repeated_generator", lines, path=path)
         if "offset" in notes:

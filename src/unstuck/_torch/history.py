@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-Entry = tuple[int, int, bytes, int]  # kind, flags, body, digest
+Entry = tuple[int, int, bytes, int | None]  # kind, flags, body, digest
 
 _IN_MEMORY = 1 << 18
 _ON_DISK = 1 << 28

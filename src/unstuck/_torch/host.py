@@ -166,7 +166,7 @@ class _Host:
             self._observers[lane.number].see_stream(parts)
         if flags & REPLAY:
             lane.notes.clear()
-            self._link.post(frames.RESULT, 0, digest)
+            self._link.post(frames.RESULT, 0, digest, pickle.dumps(failure) if failure else b"")
             return
         if marker and (marker.is_due() or kind == frames.END):
             lane.notes["mark"] = marker.take(boundary=kind == frames.END)

@@ -36,7 +36,8 @@ class Lane:
         self.ended = False
         self.notes: dict[str, Any] = {}  # what the parent should hear with the next answer
         self.after_item: Callable[[], None] | None = None
-        self.owns_random_state = True
+        self.owns_random_state = True  # not on a thread
+        self.is_inline = False  # then globals and random state are the whole program's
         self._setup_error: Exception | None = None
         self._by_batch = False
         self._slowest = [_SLOW_NS] * SLOWEST_KEPT

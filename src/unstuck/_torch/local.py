@@ -84,24 +84,30 @@ class InlineLanes(_LocalLanes):
     def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
         super().__init__(recipe, options, meter, 1)
         self.waiting: deque[Ticket] = deque()
+        self.width = 0
+
+    def start(self) -> None:
+        self.lanes[0].begin_epoch()
 
     def submit(self, ticket: Ticket) -> None:
         self.waiting.append(ticket)
 
     def wait(self, wanted: Ticket | None, timeout: float) -> None:
-        if wanted:
+        if wanted and not wanted.outcome:
             ticket = self.waiting.popleft()
-            with _random_state_kept() if self._recipe.seed_per_item else contextlib.nullcontext():
+            with _as_in_a_worker() if self._recipe.seed_per_item else contextlib.nullcontext():
                 ticket.outcome = _answer(self.lanes[0], self._fields[0], ticket)
 
 
 @contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
+def _as_in_a_worker() -> Iterator[None]:
     """Training must draw the same numbers as it would beside workers."""
-    restore = generators.hold_global_state()
+    restore, threads = generators.hold_global_state(), torch.get_num_threads()
+    torch.set_num_threads(1)  # a sum split over threads rounds differently
     try:
         yield
     finally:
+        torch.set_num_threads(threads)
         restore()
 
 
@@ -121,6 +127,9 @@ class ThreadLanes(_LocalLanes):
             for lane in self.lanes
         ]
         self._watch = ThreadWatch(options.reporter, options.notice_after)
+        self.width = recipe.lanes
+
+    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
@@ -169,6 +178,6 @@ class ThreadLanes(_LocalLanes):
             orders.put(None)
         deadline = time.monotonic() + (0.0 if at_once else 0.4)
         for thread in self._threads:
-            if thread is not threading.current_thread():
+            if thread.ident and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
         super().close(at_once, patient)

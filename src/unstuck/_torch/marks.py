@@ -22,6 +22,8 @@ _RECYCLING_GAP = 2
 
 
 def survey_lane(lane: Lane) -> Survey:
+    if lane.is_inline:
+        return Survey({"dataset": lane.dataset}, with_globals=False)
     roots = {"dataset": lane.dataset, "collate_fn": lane.recipe.collate_fn}
     return Survey({**roots, "worker_init_fn": lane.recipe.worker_init_fn})
 
@@ -56,7 +58,7 @@ class Marker:
         ]
         random_state = generators.get_global_state() if self.lane.owns_random_state else {}
         core = [place for place in moved if not _is_in_container(place)]
-        drawn = zlib.crc32(b"".join(random_state.values()))
+        drawn = 0 if self.lane.is_inline else zlib.crc32(b"".join(random_state.values()))
         whole, core_print = (
             zlib.crc32(marshal.dumps([(p.path, now[p.path]) for p in places], 2), drawn)
             for places in (moved, core)
@@ -91,6 +93,7 @@ class Marker:
             "own": own,
             "ended": lane.ended,
             "boundary": boundary,
+            "complete": len(drawing) + len(values) == len(moved) or "dataset" in own,
         }
 
     def restore(self, saved: dict[str, Any]) -> None:

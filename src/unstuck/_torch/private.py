@@ -118,6 +118,12 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
     def shared_seed(self) -> int | None:
         return self._shared_seed  # type: ignore[no-any-return]
 
+    def adopt_seeds(self, base_seed: int, shared_seed: int | None) -> None:
+        """Those of an epoch that is resumed."""
+        self.base_seed = self._base_seed = base_seed
+        self._shared_seed = shared_seed
+        seed_datapipe(self.dataset, shared_seed)
+
     @property
     def yielded(self) -> int:
         return self._num_yielded

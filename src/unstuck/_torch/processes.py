@@ -68,12 +68,10 @@ class ProcessLanes:
         options: Options,
         context: Any,
         meter: Meter,
-        tracks: list[Track] | None = None,
     ) -> None:
-        """`tracks` hold where each lane was, for an epoch that is resumed."""
         self._recipe, self._options, self._context, self._meter = recipe, options, context, meter
         self._reporter = options.reporter
-        self.tracks = tracks or [Track(number) for number in range(recipe.lanes)]
+        self.tracks = [Track(number) for number in range(recipe.lanes)]
         self.is_waiting = False
         self._judge = Judge(self._reporter, recipe.dataset, recipe.lanes)
         self._identities: dict[int, Any] = {}
@@ -89,9 +87,16 @@ class ProcessLanes:
         )
         self._packer = Packer(self._crew.launcher.definitions, copy_tensors=True)
 
-    def start(self, count: int) -> None:
+    @property
+    def width(self) -> int:
+        return len(self._hosts) if self._options.auto else len(self.tracks)
+
+    def has_warmed_up(self) -> bool:
+        return all(host.delivered for host in self._hosts)
+
+    def start(self, count: int | None = None) -> None:
         start = Start(self._crew, self._hire, self._options.retries, self._options.timeout)
-        workers = start.run(settings.worker_count(count))
+        workers = start.run(settings.worker_count(count or len(self.tracks)))
         if start.cause:
             self._say_fewer(len(workers), start.cause)
         shares = budget.share_out(len(self.tracks), len(workers))
@@ -99,10 +104,12 @@ class ProcessLanes:
             self._open(self._new_host(lanes[:1] if self._recipe.seed_per_item else lanes), worker)
         self.flush()
 
-    def add_process(self) -> None:
+    def add_process(self) -> bool:
         """Only where any process can take any batch."""
-        if len(self._hosts) < settings.worker_count(len(self.tracks)):
-            self._new_host([min(set(range(len(self.tracks))) - set(self._home))])
+        if self._memory_kills or len(self._hosts) >= settings.worker_count(len(self.tracks)):
+            return False
+        self._new_host([min(set(range(len(self.tracks))) - set(self._home))])
+        return True
 
     def _new_host(self, lanes: list[int]) -> Host:
         host = Host(lanes[0], [self.tracks[lane] for lane in lanes], self._options.retries)
@@ -123,6 +130,9 @@ class ProcessLanes:
         for track in host.tracks:
             if not track.plans:
                 track.plan(self._recipe.iterable, 2 if track.lenient else recovery.EVIDENCE)
+                if track.repeats and track.plans and not track.plans[0].exact:
+                    lines = words.dataset_differs(track.number, 0, only_state=True)
+                    self._reporter.say("not_repeatable", lines, worker=track.number)
             if not track.plans:
                 raise NotRepeatable(paragraph(words.history_gone(track.number)))
         starts = {t.number: t.plans[0].start and t.plans[0].start.saved for t in host.tracks}
@@ -151,7 +161,7 @@ class ProcessLanes:
                 ticket.outcome = frames.RESULT
                 return
             self.tracks[ticket.lane].ended = False
-        self._pack(ticket)
+        self.pack(ticket)
         if self._recipe.seed_per_item:
             self._backlog.append(ticket)
         elif self.tracks[ticket.lane].ended:
@@ -159,7 +169,7 @@ class ProcessLanes:
         else:
             self._assign(ticket)
 
-    def _pack(self, ticket: Ticket) -> None:
+    def pack(self, ticket: Ticket) -> None:
         detailed = self._recipe.detailed and ticket.kind == frames.FETCH
         request = tuple(ticket.order) if detailed else ticket.order.indices
         try:
@@ -185,19 +195,20 @@ class ProcessLanes:
         host.expected.append(ticket)
 
     def flush(self) -> None:
+        depth = self._depth() if self._backlog else 0
         while self._backlog:
             host = min(self._hosts, key=lambda host: len(host.tracks[0].waiting))
-            if len(host.tracks[0].waiting) >= self._depth():
+            if len(host.tracks[0].waiting) >= depth:
                 break
-            self._backlog[0].lane = host.number
+            self._backlog[0].lane = host.tracks[0].number
             self._assign(self._backlog.popleft())
         for worker in self._host_of:
             worker.link.flush()
 
     def _depth(self) -> int:
         """Enough to keep a process busy between two turns of ours, and no more."""
-        quick = 0 < self._meter.seconds_per_batch() < 0.002
-        return max(self._options.prefetch, 8 * quick)
+        seconds, batches = self._meter.work()
+        return max(self._options.prefetch, 8 * (0 < seconds < 0.002 * batches))
 
     def wait(self, wanted: Ticket | None, timeout: float) -> None:
         crew = self._crew
@@ -230,7 +241,7 @@ class ProcessLanes:
                     request.size = len(body) if isinstance(body, bytes) else body.size
                     self._accept(host, request)
                 elif request:
-                    self._compare(host, request, place, digest)
+                    self._compare(host, request, place, digest, body)
         if host.replay and host.worker is worker:
             self._replay(host)
 
@@ -251,17 +262,20 @@ class ProcessLanes:
             if "outgrown" in notes:
                 self._recycle(host, notes["outgrown"])
 
-    def _compare(self, host: Host, step: Step, core: int, digest: int) -> None:
+    def _compare(self, host: Host, step: Step, core: int, digest: int, failure: bytes) -> None:
         track = self.tracks[step.lane]
         found = core if step.kind == frames.CHECK and track.lenient else digest
-        if found == step.digest or not track.plans[0].exact:
+        if step.digest in (found, None) or not track.plans[0].exact:
             return
         del track.plans[0]
+        raised = pickle.loads(failure) if failure else None
+        error = raised and raised.summary()
         if not track.plans:
-            raise NotRepeatable(paragraph(words.stream_differs(step.lane, step.position)))
+            lines = words.stream_differs(step.lane, step.position, error)
+            raise NotRepeatable(paragraph(lines)) from raised and raised.rebuild()
         if not track.plans[0].exact:
-            track.repeats = False
-            lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK)
+            track.repeats = bool(error)
+            lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
             self._reporter.say("not_repeatable", lines, worker=step.lane)
         self._let_go(host, kill=True)  # the attempt has moved its state
         self._open(host)
@@ -361,7 +375,7 @@ class ProcessLanes:
             cause = words.crash_cause(death, self._options.item_timeout if overdue else None)
             notes = ticket.notes = ticket.notes or {}
             notes.setdefault("crashes", []).append((place, cause, death.where))
-        self._pack(ticket)
+        self.pack(ticket)
         return True
 
     def _merge(self, host: Host, cause: str) -> None:
@@ -434,16 +448,15 @@ class ProcessLanes:
 
     def report(self, done: int, total: int | None) -> None:
         self._crew.publish(done, total)
-        self._meter.running = {worker.name: (worker.pid, worker.fields) for worker in self._host_of}
+        self._meter.running |= {worker.name: (worker.pid, worker.fields) for worker in self._host_of}
 
     def close(self, at_once: bool, patient: bool) -> None:
         for worker in self._host_of:
             self._meter.retire(worker.fields)
-        self._meter.running = {}
+        self._backlog.clear()
         self._crew.close(0.0 if at_once else GRACE, patient)
         self._host_of.clear()
         self._hosts, self._home = [], {}
-        self._backlog.clear()
         for track in self.tracks:
             track.history.close()
             track.waiting.clear()

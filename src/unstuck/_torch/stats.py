@@ -37,14 +37,18 @@ class Meter:
         pairs = zip(self._retired, _TIMES, strict=True)
         return [sum_ + sum(fields[at] for fields in running) for sum_, at in pairs]
 
-    def seconds_per_batch(self) -> float:
-        *times, batches = self._totals()
-        return sum(times) / 1e9 / max(1, batches)
+    def work(self) -> tuple[float, int]:
+        """The seconds of reading and collating, and the batches that they gave."""
+        reading, collating, _, batches = self._totals()
+        return (reading + collating) / 1e9, batches
 
     def note_slow(self, seconds: float, index: str) -> None:
         self._slowest[index] = max(seconds, self._slowest.get(index, 0.0))
         kept = heapq.nlargest(SLOWEST_KEPT, self._slowest.items(), key=lambda pair: pair[1])
         self._slowest = dict(kept)
+
+    def has_weights(self) -> bool:
+        return bool(self._memory)
 
     def weigh_workers(self) -> None:
         for name, (pid, _) in self.running.items():

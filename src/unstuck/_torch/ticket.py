@@ -22,6 +22,7 @@ class Ticket:
         "outcome",
         "pinned",
         "place",
+        "position",
         "size",
     )
 
@@ -33,11 +34,20 @@ class Ticket:
         self.notes: dict[str, Any] | None = None
         self.pinned: Any = None
         self.cursor: Any = None  # the sampler's state after this batch
+        self.position = -1  # in its lane's history
         self.place = self.digest = self.size = 0
 
 
 class Lanes(Protocol):
-    is_waiting: bool  # True only where an interruption leaves everything in order
+    @property
+    def is_waiting(self) -> bool:
+        """True only where an interruption leaves everything in order."""
+
+    @property
+    def width(self) -> int:
+        """The count of workers; 0 if each batch is read only when it is wanted."""
+
+    def start(self) -> None: ...
 
     def submit(self, ticket: Ticket) -> None: ...
 

@@ -20,7 +20,7 @@ class Step(NamedTuple):
     kind: int
     flags: int
     body: bytes
-    digest: int
+    digest: int | None  # a saved state holds only the latest
 
 
 class Track:
@@ -34,7 +34,7 @@ class Track:
         self.repeats = True
 
     def record(self, ticket: Ticket, mark: Mark | None) -> None:
-        before = self.history.length
+        ticket.position = before = self.history.length
         self.history.add((ticket.kind, ticket.flags, ticket.body, ticket.digest))
         if mark:
             mark.position = before if ticket.kind == frames.NEW_EPOCH else before + 1

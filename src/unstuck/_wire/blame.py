@@ -19,7 +19,9 @@ REFUSALS = (pickle.PicklingError, TypeError, AttributeError)
 _DEEPEST = 12
 
 
-class _Probe(Packer):
+class Probe(Packer):
+    """Passes over handles, which pickling would hand out for real."""
+
     def reduce_other(self, thing: Any) -> Any:
         return (int, ()) if is_handle_type(type(thing)) else NotImplemented
 
@@ -27,7 +29,7 @@ class _Probe(Packer):
 def _pickles(thing: object) -> bool:
     try:
         with inheritance.sending([], None):
-            _Probe(Peer(), copy_tensors=True).pack(thing)
+            Probe(Peer(), copy_tensors=True).pack(thing)
     except Exception:
         return False
     return True

@@ -27,6 +27,7 @@ _LONGEST = 1 << 40
     FINISH,
     PARKED,
     # A pool's work
+    FUNCTION,
     CALL,
     CHUNK,
     DECLINED,
@@ -41,7 +42,7 @@ _LONGEST = 1 << 40
     RESULT,
     ERROR,
     _KINDS,
-) = range(1, 26)
+) = range(1, 27)
 
 # How its body is to be read.
 BYTES, PARCEL = 0xA0, 0xA1

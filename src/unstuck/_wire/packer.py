@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -69,6 +70,11 @@ def _namespace(module: str, importable: bool) -> dict[str, Any]:
     return vars(names.find_module(module, importable))
 
 
+def _reduce_bytecode(code: types.CodeType) -> Any:
+    """cloudpickle would drop the file's name, which every report needs."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
@@ -93,6 +99,7 @@ class Packer(pickle.Pickler):
         self._registered = len(_FORKING_REDUCERS) + len(copyreg.dispatch_table)
         table = {**cloudpickle.Pickler._dispatch_table, **copyreg.dispatch_table}
         del table[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text
+        table[types.CodeType] = _reduce_bytecode
         self.dispatch_table = {**table, **_FORKING_REDUCERS}
         self._own = {_CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
@@ -115,6 +122,16 @@ class Packer(pickle.Pickler):
             self.memo = {}  # clear_memo() would keep, and wipe each time, its largest table ever
             if self._spans:
                 self._spans = []
+
+    def by_name(self, function: object) -> bytes | None:
+        """The pickle of a function that the peer finds by its name; None for any other callable."""
+        if type(function) is types.FunctionType:
+            is_named = self._reduce_named(function) is not None
+        else:
+            is_named = type(function) is types.BuiltinFunctionType and isinstance(
+                function.__self__, types.ModuleType
+            )
+        return self.pack(function).stream if is_named else None
 
     def _attach(self, span: Span) -> object:
         self._attached = span

@@ -44,7 +44,7 @@ class Progress:
             text = words.progress(done, self._total, now - self._started, done - restored)
             self._reporter.say(
                 "progress",
-                [f"map({self._name}): {text}"],
+                [f"{self._name}: {text}"],
                 shown=self._shown and not self._as_bar,
                 done=done,
                 total=self._total,

@@ -1,0 +1,290 @@
+"""The iterator of a StatefulDataLoader: keeps a bookmark, and can start from one."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._child.digests import digest_of
+from unstuck._core.rotation import Rotation
+from unstuck._report import loader as words
+from unstuck._report.output import paragraph
+from unstuck._torch.bookmark import REACH, Bookmark, LaneBookmark
+from unstuck._torch.draws import Draws
+from unstuck._torch.history import History
+from unstuck._torch.inline_state import InlineState
+from unstuck._torch.iterator import LoaderIterator
+from unstuck._torch.journal import Journal
+from unstuck._torch.local import InlineLanes
+from unstuck._torch.options import Options
+from unstuck._torch.processes import ProcessLanes
+from unstuck._torch.recipe import Order
+from unstuck._torch.sampling import Sampling
+from unstuck._torch.ticket import Lanes, Ticket
+from unstuck._wire import frames
+from unstuck.errors import ResumeError
+
+
+@dataclass
+class Place:
+    """Where a loader stands. Its iterators keep this up to date."""
+
+    bookmark: Bookmark | None = None
+    inline: InlineState | None = None
+    loaded: dict[str, Any] | None = None  # takes effect at the next iter()
+
+    def __reduce__(self) -> Any:
+        return Place, ()  # a copy of a loader starts afresh
+
+
+class _OtherIndices(ResumeError):
+    pass
+
+
+class _Recorder:
+    """Leaves on each ticket what it takes to draw on from there, and checks a resumed epoch."""
+
+    def __init__(self, sampling: Sampling, bookmark: Bookmark, draws: Draws) -> None:
+        self._sampling, self._bookmark, self._draws = sampling, bookmark, draws
+        self.checksum = 0
+        self.expected: dict[int, int] = {}
+
+    def __call__(self, ticket: Ticket) -> None:
+        draws = self._draws
+        self.checksum = zlib.crc32(digest_of(ticket.order.indices), self.checksum)
+        if self.expected.pop(draws.count, self.checksum) != self.checksum:
+            raise _OtherIndices(paragraph(words.sampler_differs()))
+        self._bookmark.drawn = draws.count, self.checksum
+        ticket.cursor = {
+            "count": draws.count,
+            "checksum": self.checksum,
+            "items": draws.items,
+            # Stand-ins that are not plain numbers could not be stored safely.
+            "own": all(type(i) in (int, str) for i in draws.spare) and self._sampling.own_state(draws.indices),
+            "spare": tuple(index for index in draws.spare if type(index) in (int, str)),
+        }
+
+
+class ResumableIterator(LoaderIterator):
+    stateful = True
+
+    def __init__(self, loader: Any, options: Options, journal: Journal, place: Place) -> None:
+        self._place, self._sampling = place, Sampling(loader)
+        self._bookmark: Bookmark | None = None
+        self._tracks_lanes = bool(loader.num_workers) and not (options.seed_per_item or options.threads)
+        super().__init__(loader, options, journal)
+
+    def _open(self, loader: Any) -> None:
+        loaded, self._place.loaded, self._bookmark = self._place.loaded, None, None
+        self._note_start()
+        saved = loaded and loaded["epoch"]
+        if saved and (self._persistent or not saved["finished"]):
+            assert loaded
+            self._resume(loader, saved, loaded["random"])
+            return
+        self._between_epochs = saved["inline"] if saved else None
+        super()._open(loader)
+
+    def _note_start(self) -> None:
+        sampling = self._sampling
+        self._sampler_start = {
+            "random": sampling.random_state(),
+            "own": sampling.own_state(),
+            "epochs": sampling.epochs(),
+            "first_draw": None,
+        }
+
+    def _restart_sampler(self, loader: Any) -> None:
+        self._note_start()
+        super()._restart_sampler(loader)
+
+    def _inline_state(self, lanes: Lanes) -> InlineState | None:
+        if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
+            self._place.inline = self._place.inline or InlineState(lanes.lanes[0], self._options.reporter)
+            return self._place.inline
+        return None
+
+    def _start_lanes(self, lanes: Lanes) -> None:
+        if (inline := self._inline_state(lanes)) and isinstance(lanes, InlineLanes):
+            if self._between_epochs:
+                random_state = self._sampling.random_state()
+                inline.begin(lanes.lanes[0])
+                inline.restore_between_epochs(self._between_epochs)
+                self._sampling.set_random_state(random_state)
+            inline.begin(lanes.lanes[0])
+        lanes.start()
+
+    def _new_bookmark(self, lanes: list[LaneBookmark]) -> Bookmark:
+        bookmark = Bookmark(self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes)
+        self._bookmark = self._place.bookmark = bookmark
+        if self._inline and not self._options.seed_per_item:
+            bookmark.inline = functools.partial(_inline_data, self._place)
+        return bookmark
+
+    def _recorded_draws(self, bookmark: Bookmark) -> tuple[Draws, _Recorder]:
+        draws = Draws(self._sampling.reachable(self.indices), self._recipe, self._epoch)
+        recorder = _Recorder(self._sampling, bookmark, draws)
+        draws.after_draw = None if self.is_iterable else recorder
+        return draws, recorder
+
+    def _new_draws(self) -> Draws:
+        self._journal.skips_this_epoch = 0
+        fresh = [LaneBookmark() for _ in range(self._recipe.lanes * self._tracks_lanes)]
+        return self._recorded_draws(self._new_bookmark(self._bookmark.lanes if self._bookmark else fresh))[0]
+
+    def _order(self) -> bool:
+        if self._inline and not self._draws.count:  # training may have drawn since iter()
+            self._sampler_start["first_draw"] = self._sampling.random_state()
+        return super()._order()
+
+    def _delivered(self, ticket: Ticket) -> None:
+        assert self._bookmark
+        self._bookmark.note(ticket)
+        if self._bookmark.inline and self._place.inline and ticket.outcome != frames.END:
+            self._place.inline.note(ticket.answer if ticket.outcome == frames.RESULT else None)
+
+    def _end_epoch(self, now: float) -> None:
+        if self._lanes and self._bookmark:
+            self._bookmark.finished = True
+        super()._end_epoch(now)
+
+    def supersede(self) -> None:
+        self._fail(ResumeError(paragraph(words.loaded_after_iter())))
+
+    def _resume(self, loader: Any, saved: dict[str, Any], random_state: dict[str, bytes]) -> None:
+        sampling, given = self._sampling, self._sampler_start
+        self.open(loader)
+        self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
+        self._epoch, self._sampler_start = saved["epoch"], saved["start"]
+        sampling.set_epochs(saved["start"]["epochs"])
+        lanes = self._make_lanes(loader)
+        bookmark = self._new_bookmark([LaneBookmark.from_data(lane) for lane in saved["lanes"]])
+        bookmark.count, bookmark.dropped = saved["count"], saved["dropped"]
+        self._journal.skips_this_epoch = saved["skips"]
+        inline = self._inline_state(lanes)
+        replays_here = inline and not (saved["inline"]["now"]["saved"] or {}).get("complete")
+        orders: list[Order] = []
+        cursors = [c for c in saved["cursors"][:1] if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)]
+        try:
+            cursor = None if replays_here or not cursors else cursors[0]
+            draws = self._draw_again(loader, lanes, saved, cursor, orders if replays_here else None)
+        except _OtherIndices:
+            if cursor is None:
+                raise
+            # Its state holds no position.
+            draws = self._draw_again(loader, lanes, saved, None, None)
+        if inline and isinstance(lanes, InlineLanes):
+            stream = self._stream_order()
+            order_at = (lambda _: stream) if self.is_iterable else orders.__getitem__
+            inline.restore(lanes.lanes[0], saved["inline"], saved["count"], order_at)
+        else:
+            lanes.start()
+        bookmark.next_lane = saved["next_lane"] % self._recipe.lanes
+        rotation = Rotation(self._recipe.lanes, first=bookmark.next_lane)
+        for number in [number for number, lane in enumerate(bookmark.lanes) if lane.ended]:
+            rotation.end(number)
+        self.yielded = saved["count"]
+        self._begin_epoch(loader, draws, rotation)
+        sampling.set_random_state(random_state)
+        pairs = zip(given["epochs"], saved["start"]["epochs"], strict=False)
+        is_later = any((now or 0) > (then or 0) for now, then in pairs)
+        # Whoever has set a later epoch, or finished this one, wants the next.
+        if saved["finished"] or (is_later and self._is_at_end()):
+            self._go_on(loader, given, saved["finished"])
+
+    def _is_at_end(self) -> bool:
+        return self._total is not None and self.yielded >= self._total
+
+    def _go_on(self, loader: Any, given: dict[str, Any], was_finished: bool) -> None:
+        self._sampling.set_epochs(given["epochs"])
+        if was_finished:  # the state took effect when it was loaded
+            self._sampling.set_random_state(given["random"])
+            self._sampling.load_samplers(given["own"])
+        if not self._persistent:
+            self.close()
+        self.next_epoch(loader)
+
+    def _stream_order(self) -> Order:
+        return Order([None] * self.index_sampler.batch_size if self.is_batched else None)
+
+    def _draw_again(
+        self,
+        loader: Any,
+        lanes: Lanes,
+        saved: dict[str, Any],
+        cursor: dict[str, Any] | None,
+        orders: list[Order] | None,
+    ) -> Draws:
+        """Draw what was delivered, from `cursor` or the start, and rebuild the lanes' histories."""
+        sampling, start, bookmark = self._sampling, saved["start"], self._bookmark
+        assert bookmark
+        sampling.set_random_state(start["random"])
+        sampling.load_samplers(cursor["own"] if cursor else start["own"])
+        self.restart_sampler(loader)
+        self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
+        sampling.set_random_state(start["first_draw"] or {})
+        draws, recorder = self._recorded_draws(bookmark)
+        recorder.expected = {c["count"]: c["checksum"] for c in saved["cursors"]} | dict([saved["drawn"]])
+        if cursor:
+            sampling.load_iterator(cursor["own"], draws.indices)
+            draws.count, draws.items, draws.spare = cursor["count"], cursor["items"], cursor["spare"]
+            recorder.checksum = cursor["checksum"]
+        bookmark.cursors = deque([cursor] if cursor else [], REACH * len(bookmark.lanes) + 2)
+        rebuilder = _Histories(lanes, bookmark, draws.count) if bookmark.lanes else None
+        if self.is_iterable:
+            draws.count = saved["count"]
+            if rebuilder:
+                rebuilder.add_streams(self._stream_order(), self._persistent)
+            return draws
+        for number in range(draws.count, saved["count"]):
+            if (ticket := draws.take()) is None:
+                raise _OtherIndices(paragraph(words.sampler_differs()))
+            dropped, singly = saved["dropped"].get(number, ((), False))
+            ticket.order = ticket.order._replace(dropped=frozenset(dropped), singly=singly)
+            bookmark.cursors.append(ticket.cursor)
+            if rebuilder:
+                rebuilder.add(number % len(bookmark.lanes), ticket)
+            if orders is not None:
+                orders.append(ticket.order)
+        return draws
+
+
+def _inline_data(place: Place) -> dict[str, Any]:
+    assert place.inline and place.bookmark
+    return place.inline.to_data(place.bookmark.finished)
+
+
+class _Histories:
+    """Gives each lane the history that the usual recovery then replays."""
+
+    def __init__(self, lanes: Lanes, bookmark: Bookmark, passed: int) -> None:
+        """The first `passed` batches of the epoch will not be added."""
+        assert isinstance(lanes, ProcessLanes)
+        self._lanes, self._saved = lanes, bookmark.lanes
+        for track, lane in zip(lanes.tracks, bookmark.lanes, strict=True):
+            skipped = len(range(track.number, passed, len(bookmark.lanes)))
+            begins_epoch = bookmark.epoch > 0
+            track.history.close()
+            track.history = History(lane.first + (skipped and skipped + begins_epoch))
+            track.marks = LaneBookmark.from_data(lane.to_data()).marks
+            track.ended = lane.ended
+            if begins_epoch and not skipped:
+                self.add(track.number, Ticket(frames.NEW_EPOCH, 0, 0, Order(bookmark.shared_seed)))
+
+    def add(self, number: int, ticket: Ticket) -> None:
+        history, lane = self._lanes.tracks[number].history, self._saved[number]
+        self._lanes.pack(ticket)
+        from_end = lane.length - history.length
+        digest = lane.digests[-from_end] if 0 < from_end <= len(lane.digests) else None
+        history.add((ticket.kind, ticket.flags, ticket.body, digest))
+
+    def add_streams(self, order: Order, persistent: bool) -> None:
+        for track, lane in zip(self._lanes.tracks, self._saved, strict=True):
+            if lane.ended and not persistent:  # it will not be asked again
+                track.marks = LaneBookmark().marks
+                continue
+            while track.history.length < lane.length:
+                self.add(track.number, Ticket(frames.FETCH, 0, 0, order))
