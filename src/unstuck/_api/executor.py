@@ -15,16 +15,20 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
 from unstuck._api.quick_future import QuickFuture
-from unstuck._child.tasks import PoolProgram, run_all
+from unstuck._child.tasks import NOT_RECEIVED, PoolProgram, run_all
 from unstuck._report.output import Event
 from unstuck._runtime.pool import TaskPool
 from unstuck._runtime.settings import setting
 from unstuck._runtime.task import Task
 from unstuck._wire.failure import Failure
-from unstuck.errors import OptionError, WorkerError
+from unstuck.errors import OptionError, TransferError, WorkerError
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+
+class _NotUnpickled(TransferError, process.BrokenProcessPool):
+    """Stock's pool breaks at this, so that is the type which its users catch."""
 
 
 class _Future(QuickFuture):
@@ -64,7 +68,18 @@ class _Call(Task):
         self._settle(self.future.set_result, value)
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
+        from_worker = isinstance(error.__cause__, process._RemoteTraceback)
+        if type(error) is TransferError and self.seat and not from_worker:  # an unreadable result
+            error, cause = _NotUnpickled(*error.args), error.__cause__
+            error.__cause__ = cause
         self._settle(self.future.set_exception, error)
+
+    def error_for(self, stage: int, failure: Failure) -> BaseException:
+        error = super().error_for(stage, failure)
+        if stage == NOT_RECEIVED:
+            error, cause = failure.blend(_NotUnpickled, str(error)), error.__cause__
+            error.__cause__ = cause
+        return error
 
     def raised(self, failure: Failure) -> BaseException:
         error = failure.rebuild()

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from unstuck._cli import doctor, why
+from unstuck._cli import doctor, run, why
 
 _INTERRUPTED = 130
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="unstuck", description="Worker processes that finish, or say why not."
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (why, doctor):
+    for module in (run, why, doctor):
         module.register(subcommands)
     options = parser.parse_args(arguments)
     try:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unstuck._takeover.patches import Patches
 
 if TYPE_CHECKING:
-    from unstuck._torch.iterator import Journal
+    from unstuck._torch.journal import Journal
 
 _PRIVATE = "unstuck._torch.private"
 # Kept beside the loaders, so that one which is pickled can be loaded without us.
@@ -61,7 +61,7 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
 
 
 def _journal(loader: Any) -> Journal:
-    from unstuck._torch.iterator import Journal
+    from unstuck._torch.journal import Journal
 
     try:
         return _journals.setdefault(loader, Journal(may_read_ahead=loader in _default_prefetch))

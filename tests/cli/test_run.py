@@ -1,0 +1,235 @@
+"""`unstuck run`: the program is on our engine, and cannot tell otherwise."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import venv
+
+import pytest
+import support
+
+from unstuck._runtime import settings
+
+SELF_PORTRAIT = """
+import json, os, signal, sys
+main = sys.modules["__main__"]
+print(json.dumps([
+    sys.argv, sys.path, __name__, sorted(vars(main)), getattr(main, "__file__", None),
+    getattr(main.__spec__, "name", None), str(sys.flags), os.getcwd(), sys.stdin.read(),
+    sys._getframe().f_back is None, getattr(sys.modules.get("sitecustomize"), "__file__", None),
+    [str(signal.getsignal(number)) for number in sorted(signal.valid_signals())],
+]))
+"""
+# Only on our engine can a Pool send a lambda.
+PROBE = """
+import multiprocessing
+def engine():
+    with multiprocessing.Pool(1) as pool:
+        try:
+            return pool.apply(lambda: "ours")
+        except Exception:
+            return "stock"
+"""
+
+
+def start(folder, *words, ours=True, python=(), **variables):
+    return subprocess.Popen(
+        [sys.executable, *python, *["-m", "unstuck", "run"] * ours, *map(str, words)],
+        cwd=folder,
+        env=support.script_environment(**variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=None if support.WINDOWS else lambda: signal.signal(2, signal.SIG_DFL),
+    )
+
+
+def run(folder, *words, stdin="", **options):
+    process = start(folder, *words, **options)
+    if stdin:
+        process.stdin.write(stdin)
+    return support.finish(process)
+
+
+def write(path, *parts):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(map(textwrap.dedent, parts)), encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["some dir/job.py"], ["-m", "job"], ["-c", SELF_PORTRAIT], ["some dir"], ["-"]],
+    ids=["script", "module", "code", "folder", "stdin"],
+)
+def test_the_program_sees_what_it_sees_under_python(tmp_path, program):
+    for name in ("job.py", "some dir/job.py", "some dir/__main__.py"):
+        write(tmp_path / name, SELF_PORTRAIT)
+    words = [*program, "--quiet", "-m", "--", "", 'a "b" é', "-h", "--max", "-cx"]
+    options = {"stdin": SELF_PORTRAIT if program == ["-"] else "input", "python": ["-O"]}
+    stock, ours = (run(tmp_path, *words, ours=ours, **options) for ours in (False, True))
+    assert (ours.returncode, ours.stderr) == (0, "")
+    assert json.loads(ours.stdout) == json.loads(stock.stdout)
+
+
+@pytest.mark.parametrize(
+    "ending", ["raise SystemExit(7)", "1 / 0", "1 +", "import os; os._exit(0x40000105)", None]
+)
+def test_it_ends_as_under_python(tmp_path, ending):
+    if ending:  # otherwise the file is missing
+        write(tmp_path / "job.py", ending)
+    stock, ours = (run(tmp_path, "job.py", ours=ours) for ours in (False, True))
+    assert ours.returncode == stock.returncode != 0
+    assert ours.stderr == stock.stderr
+
+
+@support.needs_signals
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_signals_reach_the_program_itself(tmp_path, name):
+    process = start(
+        tmp_path, "-c", "import os, time; print(os.getpid(), flush=True); time.sleep(999)"
+    )
+    assert int(process.stdout.readline()) == process.pid
+    process.send_signal(getattr(signal, name))
+    assert support.finish(process).returncode == -getattr(signal, name)
+
+
+def test_killing_it_ends_the_program(tmp_path):
+    process = start(
+        tmp_path, "-c", "import os, time; print(os.getpid(), flush=True); time.sleep(999)"
+    )
+    pid = int(process.stdout.readline())
+    assert support.is_running(pid)
+    process.kill()
+    support.finish(process)
+    support.wait_until(lambda: not support.is_running(pid))
+
+
+def test_it_imports_nothing_for_the_program(tmp_path):
+    code = "import sys; print(*sys.modules)"
+    stock, ours = (set(run(tmp_path, "-c", code, ours=o).stdout.split()) for o in (False, True))
+    added = {name.partition(".")[0] for name in ours - stock}
+    assert "unstuck" in added
+    assert added <= {"unstuck", "__future__", "importlib", "warnings"}
+    code = (
+        f"{PROBE}\nimport sys; print(engine(), {{'torch', 'numpy', 'joblib'}} & set(sys.modules))"
+    )
+    assert run(tmp_path, "-c", code).stdout == "ours set()\n"
+
+
+def test_it_reaches_children_and_subprocesses(tmp_path):
+    write(
+        tmp_path / "job.py",
+        PROBE,
+        """
+        import subprocess, sys
+        def tell():
+            print(engine(), flush=True)
+        if __name__ == "__main__":
+            tell()
+            if len(sys.argv) == 1:
+                child = multiprocessing.get_context("spawn").Process(target=tell)
+                child.start()
+                child.join()
+                subprocess.run([sys.executable, __file__, "again"])
+    """,
+    )
+    assert run(tmp_path, "job.py", ours=False).stdout.split() == ["stock"] * 3
+    done = run(tmp_path, "job.py")
+    assert (done.stdout.split(), done.stderr) == (["ours"] * 3, "")
+
+
+def test_it_runs_a_command_and_may_be_nested(tmp_path):
+    code = f"{PROBE}\nimport os; print(engine(), os.environ['PYTHONPATH'].count('boot'))"
+    done = run(tmp_path, sys.executable, "-u", "-m", "unstuck", "run", "-c", code)
+    assert (done.stdout, done.stderr) == ("ours 1\n", "")
+
+
+@support.needs_signals
+def test_a_command_does_not_inherit_pythons_deafness_to_sigpipe(tmp_path):
+    assert run(tmp_path, "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize("theirs", ["print('theirs'); VALUE = 3", "import not_there"])
+def test_an_existing_sitecustomize_works_as_before(tmp_path, theirs):
+    write(tmp_path / "site" / "sitecustomize.py", theirs)
+    code = f"{PROBE}\nimport sys; print(getattr(sys.modules.get('sitecustomize'), 'VALUE', 0))"
+    path = os.pathsep.join([str(tmp_path / "site"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    stock, ours = (run(tmp_path, "-c", code, ours=o, PYTHONPATH=path) for o in (False, True))
+    # The launcher is a Python too, so it runs once more.
+    assert ours.stdout == "theirs\n" * ("print" in theirs) + stock.stdout
+    assert ours.stderr == stock.stderr * 2
+    assert "3" in stock.stdout or "not_there" in stock.stderr
+
+
+@pytest.mark.skipif(support.WINDOWS, reason="its launcher has no exec, so only --verbose tells")
+def test_another_environment_is_left_alone(tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    other = str(tmp_path / "other" / "bin" / "python")
+    inner = f"{PROBE}\nimport sys; print(engine(), 'unstuck' in sys.modules)"
+    outer = f"import subprocess; subprocess.run([{other!r}, '-c', {inner!r}])"
+    done = run(tmp_path, "-c", outer)
+    assert (done.stdout, done.stderr) == ("stock False\n", "")
+    for words in (["--verbose", "-c", outer], [other, "-c", inner]):
+        done = run(tmp_path, *words)
+        assert done.stdout == "stock False\n"
+        assert f"{other} is left to stock: it is another environment" in done.stderr
+
+
+def test_every_setting_has_a_flag(tmp_path):
+    values = {"log": "events", "on_error": "skip", "max_memory": "2GB", "worker_method": "thread"}
+    switches = {"quiet", "stats", "verbose", "seed_per_item"}
+    words, expected = [], {}
+    for option in settings.OPTIONS:
+        value = "1" if option in switches else values.get(option, "3")
+        words += [f"--{option.replace('_', '-')}", *[value] * (option not in switches)]
+        expected[f"UNSTUCK_{option.upper()}"] = value
+    expected["UNSTUCK_LOG"] = str(tmp_path / "events")
+    done = run(tmp_path, *words, "-c", "import json, os; print(json.dumps(dict(os.environ)))")
+    assert expected.items() <= json.loads(done.stdout).items()
+
+
+def test_max_workers_caps_a_count_that_the_program_gave(tmp_path):
+    code = """if True:
+        import concurrent.futures, multiprocessing, os
+        def pid(_): return os.getpid()
+        with concurrent.futures.ProcessPoolExecutor(4) as pool:
+            print(len(set(pool.map(pid, range(50)))), len(pool._processes))
+        print(len(multiprocessing.Pool(4)._pool))
+    """
+    assert run(tmp_path, "--max-workers", 1, "-c", code).stdout.split() == ["1"] * 3
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "complaint"),
+    [
+        ([], {}, "give a script"),
+        (["-m"], {}, "-m needs a value"),
+        (["--max-workers", "0", "-c", "print(1)"], {}, "--max-workers must be a whole number"),
+        (["-c", "print(1)"], {"UNSTUCK_MAX_WORKER": "1"}, "did you mean UNSTUCK_MAX_WORKERS"),
+    ],
+)
+def test_bad_input_is_refused_before_the_program_starts(tmp_path, words, options, complaint):
+    done = run(tmp_path, *words, **options)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert complaint in done.stderr and "Traceback" not in done.stderr
+
+
+def test_verbose_lists_each_decision_once(tmp_path):
+    write(
+        tmp_path / "job.py",
+        """\
+        import concurrent.futures, multiprocessing.pool
+        for _ in range(2):
+            concurrent.futures.ProcessPoolExecutor(1)
+        multiprocessing.pool.ThreadPool(1).terminate()
+    """,
+    )
+    assert run(tmp_path, "--verbose", "job.py").stderr.splitlines() == [
+        "unstuck: taken over: concurrent.futures.process.ProcessPoolExecutor at job.py:3",
+        "unstuck: left to stock: multiprocessing.pool.ThreadPool at job.py:4: it runs threads",
+    ]
