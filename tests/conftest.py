@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import threading
 
 import psutil
@@ -45,7 +46,7 @@ def leaves_nothing():
 
 def _descriptors():
     """Those of our kinds: Unix sockets with no name, and memory files."""
-    if not os.path.isdir("/proc/self/fd"):
+    if sys.platform != "linux":
         return set()
     with open("/proc/net/unix") as table:
         nameless = {f"socket:[{row.split()[6]}]" for row in table if len(row.split()) == 7}

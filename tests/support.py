@@ -20,7 +20,7 @@ METHODS = [
 ]
 if sys.platform == "darwin":
     METHODS.remove("fork")  # offered there, but its system libraries do not survive it
-PATIENCE = 600 if WINDOWS else 120  # only ever reached by a hang
+PATIENCE = 240 if WINDOWS else 60  # only ever reached by a hang
 CRASH = "access violation" if WINDOWS else "SIGSEGV"
 KILLED = "exited with code 137" if WINDOWS else "SIGKILL"
 

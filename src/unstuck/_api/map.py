@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal, TypeVar
 
 from unstuck._api.chunks import MapJob, Runner
-from unstuck._child.digests import digest_of
 from unstuck._api.ledger import Ledger
 from unstuck._api.mapping import MapIterator, Mapping, Policy
-from unstuck._api.options import worker_count
+from unstuck._api.options import check_context, worker_count
 from unstuck._api.runners import ProcessRunner, ThreadRunner
+from unstuck._child.digests import digest_of
 from unstuck._child.tasks import PoolProgram
 from unstuck._report import pool as words
 from unstuck._report.output import Event
@@ -57,6 +57,9 @@ def map(
     if not callable(fn):
         raise TypeError(f"map() takes a function first and then the items, not {fn!r:.60}")
     worker_count(workers, "workers")
+    check_context(mp_context, "mp_context")
+    if resume is not None:
+        settings.checked("log", resume, "resume")
     if resume_key is not None and resume is None:
         raise OptionError("resume_key has no effect without resume=, the file to keep results in")
     job = MapJob(

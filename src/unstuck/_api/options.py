@@ -17,10 +17,18 @@ from unstuck.errors import OptionError
 def worker_count(given: int | None, name: str) -> int:
     if given is None:
         return limits.usable_cores()
+    if not hasattr(given, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {given!r}")
     if not 0 < operator.index(given) <= settings.MOST_WORKERS:
         most = settings.MOST_WORKERS
         raise OptionError(f"{name} must be greater than 0 and at most {most}, not {given}")
     return given
+
+
+def check_context(given: Any, name: str) -> None:
+    methods = multiprocessing.get_all_start_methods()
+    if not (given is None or given in methods or hasattr(given, "get_context")):
+        raise OptionError(f"{name} must be a context or one of {methods}, not {given!r}")
 
 
 def context_from(given: Any) -> Any:
@@ -39,6 +47,7 @@ def pool_options(
     quiet: bool | None,
     on_event: Callable[[Event], object] | None,
 ) -> PoolOptions:
+    check_context(context, "context" if job == "Pool" else "mp_context")
     return PoolOptions(
         size,
         context_from(context),

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from unstuck._api.options import pool_options, worker_count
 from unstuck._child.tasks import NOT_SENT, PoolProgram, run_all
 from unstuck._report.output import Event, write
+from unstuck._report.text import harmless
 from unstuck._runtime.pool import TaskPool
 from unstuck._runtime.settings import setting
 from unstuck._runtime.task import Task, made_safe
@@ -288,6 +289,6 @@ def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:
         try:
             callback(value)
         except BaseException:
-            write(f"unstuck: a pool's callback raised\n{traceback.format_exc()}")
+            write(f"unstuck: a pool's callback raised\n{harmless(traceback.format_exc())}")
 
     return call

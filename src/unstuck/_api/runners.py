@@ -76,8 +76,6 @@ class _ChunkTask(Task):
 
 
 class ProcessRunner:
-    round_trip = 0.0
-
     def __init__(self, job: MapJob, context: Any, program: PoolProgram) -> None:
         self._job = job
         size = worker_count(job.workers, "workers")
@@ -135,8 +133,6 @@ class _Thread(threading.Thread):
 
 class ThreadRunner:
     """A thread cannot be ended: one whose item times out is left to itself, and replaced."""
-
-    round_trip = 0.0
 
     def __init__(self, job: MapJob) -> None:
         self._job, self._chunks = job, queue.SimpleQueue[Chunk | None]()

@@ -31,7 +31,7 @@ class _Digester:
         self._open = open_ or {}  # what is being digested, by depth: meeting it again is a cycle
         self._code_seen: dict[int, object] = {}
 
-    def _word(self, *parts: object) -> None:
+    def _word(self, *parts: Any) -> None:
         self.hash.update(marshal.dumps(parts, 2))  # version 2 does not look at identity
 
     def add(self, thing: Any) -> None:
@@ -107,11 +107,11 @@ class _Digester:
             if name in namespace and not name.startswith("__"):
                 value = namespace[name]
                 self.add(value)
-                if isinstance(value, types.ModuleType) and is_users(value):
-                    if id(vars(value)) not in self._open:
-                        self._open[id(vars(value))] = len(self._open)
-                        self._add_globals(vars(value), names)
-                        del self._open[id(vars(value))]
+                is_own_module = isinstance(value, types.ModuleType) and is_users(value)
+                if is_own_module and id(vars(value)) not in self._open:
+                    self._open[id(vars(value))] = len(self._open)
+                    self._add_globals(vars(value), names)
+                    del self._open[id(vars(value))]
 
     def _add_object(self, thing: Any, kind: type) -> None:
         self.add(kind)

@@ -16,6 +16,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from unstuck._child.worker import IDLE_LIFE, Port, Program, flush_streams, run_as_child
@@ -26,7 +27,7 @@ from unstuck._wire.slot import Slot
 
 assert sys.platform != "win32"
 
-_exit = getattr(os._exit, "__wrapped__", os._exit)
+_exit: Callable[[int], NoReturn] = getattr(os._exit, "__wrapped__", os._exit)
 
 
 class Keeper:

@@ -64,12 +64,13 @@ def why_not_fork(descriptors_before: set[int]) -> str | None:
             return f"{place.path} holds the process id"
     reseeded = {id(generator) for generator in generators.global_generators().values()}
     suspects = [place.value for place in survey.places] + gc.get_objects()
-    for kind in set(map(type, suspects)):
+    for kind in {id(type(suspect)): type(suspect) for suspect in suspects}.values():
         if kind.__module__ == "multiprocessing.synchronize":
             return "an import made a lock"
-        if isinstance(kind.__module__, str) and family(kind) == "generator":
-            if any(type(s) is kind and id(s) not in reseeded and _matters(s) for s in suspects):
-                return "an import made a random generator"
+        if family(kind) == "generator" and any(
+            type(s) is kind and id(s) not in reseeded and _matters(s) for s in suspects
+        ):
+            return "an import made a random generator"
     # BLAS ends its threads when a process forks. Any that are left would be lost to a child.
     if (pid := os.fork()) == 0:
         os._exit(0)

@@ -18,10 +18,11 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from unstuck._core.per_type import per_type
 from unstuck._os.stacks import origin
 from unstuck._wire.payload import is_handle_type
 
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+SCALARS = (str, int, float, bool, type(None), bytes, complex)
 _WHOLE_CONTAINER = 48
 _SAMPLED = 16
 _OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, io.IOBase)
@@ -66,10 +67,10 @@ def users_modules() -> dict[str, types.ModuleType]:
     }
 
 
-@functools.lru_cache(maxsize=2048)
+@per_type
 def family(kind: type) -> str:
     """What sort of leaf a type is: "generator", "array", "tensor", "handle", "opaque" or ""."""
-    names = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+    names = {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
     if names & _GENERATORS and "random.SystemRandom" not in names:
         return "generator"
     if "numpy.ndarray" in names:
@@ -78,12 +79,14 @@ def family(kind: type) -> str:
         return "tensor"
     if is_handle_type(kind) or any(name.startswith("multiprocessing.") for name in names):
         return "handle"
-    ours = kind.__module__.startswith("unstuck.")
+    ours = str(kind.__module__).startswith("unstuck.")
     return "opaque" if ours or issubclass(kind, _OPAQUE) else ""
 
 
 class Survey:
-    def __init__(self, roots: dict[str, object], budget: int = 2000, with_globals: bool = True) -> None:
+    def __init__(
+        self, roots: dict[str, object], budget: int = 2000, with_globals: bool = True
+    ) -> None:
         self._with_globals = with_globals
         self.places = [Place(name, root, None, None, "root") for name, root in roots.items()]
         self.names: set[str] = set()  # every name that the user's code mentions
@@ -98,7 +101,10 @@ class Survey:
                 self.complete = False
                 break
             seen.add(id(value))
-            self.places += self._members(place.path, value)
+            try:
+                self.places += self._members(place.path, value)
+            except Exception:  # looking at an odd object must not cost the job
+                self.complete = False
 
     def of_family(self, name: str) -> list[Place]:
         found = {id(p.value): p for p in reversed(self.places) if family(type(p.value)) == name}
@@ -175,7 +181,7 @@ def _object_members(path: str, thing: Any) -> Iterator[Place]:
         yield Place(f"{path}.__class__", kind, None, None, "attribute")
 
 
-@functools.lru_cache(maxsize=2048)
+@per_type
 def _slots(kind: type) -> list[tuple[str, Any]]:
     bases = [b for b in kind.__mro__ if "__slots__" in vars(b) or b is functools.partial]
     members = (pair for base in bases for pair in vars(base).items())

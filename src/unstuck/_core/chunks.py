@@ -8,9 +8,7 @@ _MOST_ITEMS = 8192
 
 
 class ChunkSizer:
-    def __init__(self, round_trip: float = 0.0) -> None:
-        """`round_trip` is what a chunk costs however small it is, if that is much."""
-        self._seconds = max(_SECONDS, 10 * round_trip)
+    def __init__(self) -> None:
         self._size = 1
         self._reading = 0.0
 
@@ -20,12 +18,12 @@ class ChunkSizer:
 
     def saw_chunk(self, count: int, seconds: float, size: int) -> None:
         if count:
-            by_time = self._seconds * count / max(seconds, 1e-9)
+            by_time = _SECONDS * count / max(seconds, 1e-9)
             fits = int(min(by_time, _BYTES * count / max(size, 1), _MOST_ITEMS))
             self._size = max(1, min(fits, max(self._size, 4 * count)))
 
     def next_size(self, remaining: int | None, workers: int) -> int:
-        size = min(self._size, int(self._seconds / self._reading)) if self._reading else self._size
+        size = min(self._size, int(_SECONDS / self._reading)) if self._reading else self._size
         if remaining is not None and remaining > 0:
             size = min(size, -(-remaining // (2 * workers)))
         return max(1, size)

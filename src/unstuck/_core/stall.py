@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 _LONGEST_GAP = 1800.0
-# A longer step means that the watcher itself was away or suspended, which is not the worker's doing.
+# After a longer step the watcher itself was away or suspended, which is not the worker's doing.
 _LONGEST_STEP = 2.0
 
 

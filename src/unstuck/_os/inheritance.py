@@ -35,7 +35,7 @@ class _Starter:
         if sys.platform == "win32":
             if self._pipe is None:
                 raise TypeError("a Windows handle of this kind cannot be sent to a worker")
-            return self._pipe.export(handle)
+            return self._pipe.export([handle])[0]
         else:  # noqa: RET505 (mypy follows platforms only through else)
             self._handles.append(handle)
             return len(self._handles) - 1

@@ -74,8 +74,12 @@ class Report:
         def safe(text: str) -> str:
             return html.escape(harmless(text)).replace("\n", "<br>")
 
-        rows = "".join(f"<tr><th>{name}</th><td>{safe(value)}</td></tr>" for name, value in self._rows())
-        items = "".join(f"<li>{safe(f.text)}<br><b>help:</b> {safe(f.fix)}</li>" for f in self.findings)
+        rows = "".join(
+            f"<tr><th>{name}</th><td>{safe(value)}</td></tr>" for name, value in self._rows()
+        )
+        items = "".join(
+            f"<li>{safe(f.text)}<br><b>help:</b> {safe(f.fix)}</li>" for f in self.findings
+        )
         return f"<p><b>{safe(self._title())}</b></p><table>{rows}</table><ol>{items}</ol>"
 
 
@@ -84,14 +88,14 @@ _NO_FIX = "run the dataset with num_workers=0 to reproduce it"
 
 def needs_by_value(names: list[str]) -> list[str]:
     return [
-        f"torch's loader fails under spawn (Windows, macOS), as pickle cannot name {', '.join(names)}",
+        f"torch's loader fails under spawn, as pickle cannot name {', '.join(names)}",
         "help: use unstuck.DataLoader, which sends them by value, or define them in a module",
     ]
 
 
 def unguarded() -> list[str]:
     return [
-        "this call is not under a main guard, so torch's spawned workers would run the script again",
+        "this call has no main guard, so torch's spawned workers would run the script again",
         'help: use unstuck.DataLoader, or put the program under `if __name__ == "__main__":`',
     ]
 
@@ -113,7 +117,7 @@ def open_file(path: str, name: str) -> list[str]:
 
 def threads(names: list[str]) -> list[str]:
     return [
-        f"a fork would copy any lock that these threads hold, and not the threads: {', '.join(names)}",
+        f"a fork would copy these threads' locks, and not the threads: {', '.join(names)}",
         "help: keep their locks away from the dataset, or pass multiprocessing_context='spawn'",
     ]
 

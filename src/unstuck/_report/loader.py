@@ -40,7 +40,9 @@ def crash_cause(death: Death, timeout: float | None) -> str:
 
 def stream_differs(lane: int, position: int, error: str | None = None) -> list[str]:
     if error:
-        return [f"worker {lane} cannot be restored: read again, its batch {position} raised {error}"]
+        return [
+            f"worker {lane} cannot be restored: read again, its batch {position} raised {error}"
+        ]
     return [
         f"worker {lane} cannot be restored: read again, its stream gave other data at its batch"
         f" {position}, so going on would lose some samples and repeat others",
@@ -55,7 +57,9 @@ def history_gone(lane: int) -> list[str]:
     ]
 
 
-def dataset_differs(lane: int, position: int, only_state: bool, error: str | None = None) -> list[str]:
+def dataset_differs(
+    lane: int, position: int, only_state: bool, error: str | None = None
+) -> list[str]:
     found = (
         "its dataset holds state that could not be restored"
         if only_state
@@ -65,7 +69,7 @@ def dataset_differs(lane: int, position: int, only_state: bool, error: str | Non
     )
     return [
         f"worker {lane} could not be restored exactly: {found}",
-        "the epoch goes on, with each index once, but its values may differ from an undisturbed run",
+        "the epoch goes on with each index once, but its values may differ from an undisturbed run",
         "" if error else f"help: for exact recovery, {_STATE if only_state else _SEEDING}",
     ]
 
@@ -151,9 +155,9 @@ def stream_unverified() -> list[str]:
 
 def sampler_differs() -> list[str]:
     return [
-        "this epoch cannot be resumed: the sampler gives other indices than it did in the saved run",
-        "help: build it as it was (same seed, rank and count of ranks); if it keeps state, or draws"
-        " from a generator that training uses too, give it state_dict() and load_state_dict()",
+        "this epoch cannot be resumed: the sampler gives other indices than in the saved run",
+        "help: build it as it was (same seed, rank and count of ranks); if it keeps state, or"
+        " draws from a generator that training uses, give it state_dict() and load_state_dict()",
     ]
 
 

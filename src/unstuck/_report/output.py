@@ -68,11 +68,9 @@ class Reporter:
 def write(text: str) -> None:
     """To stderr, above any progress bars. There may be no stderr, or a closed one."""
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        with bars.external_write_mode(sys.stderr) if bars and bars._instances else _AS_IT_IS:
-            encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-            sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            sys.stderr.flush()
-
-
-_AS_IT_IS = contextlib.nullcontext()
+    with contextlib.suppress(OSError, ValueError, AttributeError), contextlib.ExitStack() as stack:
+        if bars and bars._instances:
+            stack.enter_context(bars.external_write_mode(sys.stderr))
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stderr.flush()

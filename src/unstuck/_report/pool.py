@@ -9,7 +9,7 @@ from unstuck._core.death import Death
 from unstuck._core.frames import Frame
 from unstuck._report import workers
 from unstuck._report.findings import location, short_name
-from unstuck._report.text import duration, size
+from unstuck._report.text import duration, harmless, size
 
 
 def _unwrapped(function: Any) -> Any:
@@ -20,9 +20,8 @@ def _unwrapped(function: Any) -> Any:
 
 def name_of(function: object) -> str:
     function = _unwrapped(function)
-    return str(getattr(function, "__qualname__", type(function).__qualname__)).split("<locals>.")[
-        -1
-    ]
+    name = str(getattr(function, "__qualname__", type(function).__qualname__))
+    return harmless(name.rpartition("<locals>.")[2])
 
 
 def _defined_at(function: object) -> str:

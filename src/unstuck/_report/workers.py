@@ -86,8 +86,8 @@ def fewer_processes(lanes: int, processes: int, cause: str, room: MemoryRoom) ->
 
 def lost_keeper(pid: int) -> list[str]:
     return [
-        f"the keeper (pid {pid}), the process that starts the workers, was killed, and they with it",
-        "help: start this epoch or pool again; if it recurs, look for a memory limit or a watchdog",
+        f"the keeper (pid {pid}), which starts the workers, was killed, and they with it",
+        "help: start the epoch or pool again; if it recurs, look for a memory limit or a watchdog",
     ]
 
 

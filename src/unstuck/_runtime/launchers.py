@@ -128,11 +128,12 @@ class SpawnLauncher:
         worker_slot, slot_handle = Slot.create()
         try:
             process = processes.Interpreter(self._command, _BOOT, environment)
-            link = Link(process.pipe)
-            link.post_handles(frames.PREPARE, pickle.dumps(preparation), [slot_handle])
+            worker = Worker(Link(process.pipe), worker_slot, process)
+            with worker.ended_on_failure():
+                worker.link.post_handles(frames.PREPARE, pickle.dumps(preparation), [slot_handle])
         finally:
             memory.close(slot_handle)
-        return Worker(link, worker_slot, process)
+        return worker
 
     def launch(self, identity: Identity) -> Worker:
         if self.keeper:
@@ -145,9 +146,10 @@ class SpawnLauncher:
         else:
             worker = self.interpreter(identity.name)
         # Nothing here waits for the child, so one that dies importing cannot block us.
-        worker.link.post_handles(frames.START, pickle.dumps(identity), [])
-        worker.definitions = self.definitions.post(worker.link, 0)
-        self._payload.post(worker.link, frames.PROGRAM)
+        with worker.ended_on_failure():
+            worker.link.post_handles(frames.START, pickle.dumps(identity), [])
+            worker.definitions = self.definitions.post(worker.link, 0)
+            self._payload.post(worker.link, frames.PROGRAM)
         return worker
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def importable_names() -> frozenset[str] | None:
-    """None if importing it would run the program again, or if there is no file, as in a notebook."""
+    """None if importing it would run the program again, or there is no file, as in a notebook."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", None)
     name = getattr(getattr(main, "__spec__", None), "name", "")
@@ -53,7 +53,9 @@ def _is_guarded(guards: list[ast.AST], lines: list[int]) -> bool:
 def _running_lines(main: types.ModuleType) -> list[int]:
     """The script's lines on the stack of the thread that runs its body, if that still runs."""
     # No local may hold this very frame: the cycle would keep every caller's arguments alive.
-    return next(filter(None, map(functools.partial(_lines, main), sys._current_frames().values())), [])
+    return next(
+        filter(None, map(functools.partial(_lines, main), sys._current_frames().values())), []
+    )
 
 
 def _lines(main: types.ModuleType, innermost: types.FrameType) -> list[int]:

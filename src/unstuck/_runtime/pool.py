@@ -411,9 +411,9 @@ class TaskPool:
             seat.on_task.see(now, task and task.serial)
             if task and not worker.doomed:
                 self._watch_task(seat, task)
-            elif seat.open and not seat.held and now - seat.since > _TRIM_AFTER:
-                if worker.link.holds_blocks():
-                    worker.link.trim()
+            is_idle = seat.open and not seat.held and now - seat.since > _TRIM_AFTER
+            if is_idle and worker.link.holds_blocks():
+                worker.link.trim()
 
     def _watch_task(self, seat: _Seat, task: Task) -> None:
         worker, limit = seat.worker, self._options.timeout

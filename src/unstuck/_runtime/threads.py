@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
+from typing import Any
 
 from unstuck._core.frames import Frame
 from unstuck._core.stall import Stall
@@ -39,7 +40,11 @@ class ThreadWatch:
         if stall.seconds >= stall.due:
             stall.noticed()
             lines = [f"{thread.name} (a thread) has spent {duration(stall.seconds)} {doing}"]
-            facts = {"worker": thread.name, "doing": doing, "seconds": stall.seconds}
+            facts: dict[str, Any] = {
+                "worker": thread.name,
+                "doing": doing,
+                "seconds": stall.seconds,
+            }
             self._reporter.say(
                 "stall", lines + self.whereabouts(thread), verdict="unknown", **facts
             )

@@ -1,4 +1,4 @@
-"""Keeps an eye on workers: notices for stalls, an end to deadlocks, a word before memory runs out."""
+"""Watches workers: notices for stalls, an end to deadlocks, a word before memory runs out."""
 
 from __future__ import annotations
 

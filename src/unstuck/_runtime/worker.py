@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 from unstuck._core.death import Death
@@ -82,6 +84,19 @@ class Worker:
                 processes.kill(self.pid, gently=True)
             else:
                 processes.kill_tree(self.pid)
+
+    @contextlib.contextmanager
+    def ended_on_failure(self) -> Iterator[None]:
+        """For the time before a crew has it."""
+        try:
+            yield
+        except BaseException:
+            self.link.close()
+            if self.pid:
+                processes.kill(self.pid)
+            self.process.wait(5.0)
+            self.process.release()
+            raise
 
     def ask_stack(self) -> str:
         """For where py-spy may not read. faulthandler answers even under a held GIL."""

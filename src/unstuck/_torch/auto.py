@@ -85,10 +85,14 @@ class AutoLanes:
             after - before for before, after in zip(self._before, reading, strict=True)
         )
         if min(batches, done) >= max(2, self.width):
-            spell = autoscale.Spell(seconds / batches, waiting / batches, work / done, cpu / seconds)
+            spell = autoscale.Spell(
+                seconds / batches, waiting / batches, work / done, cpu / seconds
+            )
             self._spell = min(1.5 * self._spell, _LONGEST_SPELL)
             self._resize(
-                autoscale.next_count(self.width, spell, self._cores, self._most(), self._may_go_inline)
+                autoscale.next_count(
+                    self.width, spell, self._cores, self._most(), self._may_go_inline
+                )
             )
 
     def _cpu_seconds(self) -> float:

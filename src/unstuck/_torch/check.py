@@ -39,7 +39,9 @@ _WORTH_A_WORKER = 0.0003  # seconds for each batch
 _HAZARDS = {"not_sharded", "repeated_generator", "shared_offset", "stop_iteration"}
 
 
-def check(loader: data.DataLoader[Any], *, all_items: bool = False, timeout: float = 60.0) -> Report:
+def check(
+    loader: data.DataLoader[Any], *, all_items: bool = False, timeout: float = 60.0
+) -> Report:
     """Find trouble before the long run. Neither the loader nor any random state is changed.
 
     With `all_items`, also read the whole dataset, and list every item that raises, crashes its
@@ -90,7 +92,9 @@ def _check_spawn(loader: Any, report: Report) -> None:
                 packed = weigher.pack(part)
         except Exception as error:
             report.works_under_spawn = False
-            report.add("spawn", ["under spawn (Windows, macOS), " + str(blame.refusal(error, part, name))])
+            report.add(
+                "spawn", ["under spawn (Windows, macOS), " + str(blame.refusal(error, part, name))]
+            )
             return
         objects, total = objects + len(packed.stream), total + packed.size()
     report.payload_bytes = total
@@ -100,7 +104,9 @@ def _check_spawn(loader: Any, report: Report) -> None:
         script = getattr(sys.modules["__main__"], "__file__", "")
         if weigher.nameless:
             report.add("spawn", words.needs_by_value(list(weigher.nameless)))
-        elif script and not script.endswith("__main__.py") and main_module.importable_names() is None:
+        elif (
+            script and not script.endswith("__main__.py") and main_module.importable_names() is None
+        ):
             report.add("spawn", words.unguarded())
 
 
@@ -207,7 +213,10 @@ def _reading(iterator: Any) -> tuple[int, float, float]:
 
 
 def _conclude(
-    trial: DataLoader[Any], report: Report, readings: list[tuple[int, int, float, float]], per_batch: float
+    trial: DataLoader[Any],
+    report: Report,
+    readings: list[tuple[int, int, float, float]],
+    per_batch: float,
 ) -> None:
     seconds, batches = trial._journal.meter.work()
     report.seconds_per_item = seconds / max(1, batches) / per_batch

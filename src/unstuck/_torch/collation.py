@@ -1,4 +1,4 @@
-"""Makes torch's collation build its tensors in the arena, from where they are sent without a copy."""
+"""Makes torch's collation build its tensors in the arena, which sends them without a copy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def collating_into(outbox: Outbox) -> Iterator[None]:
 
     def allocate(size: int) -> Any:
         buffer = outbox.scratch(size) if size > INLINE_LIMIT else None
-        return torch.UntypedStorage(size) if buffer is None else arrays.storage_over(buffer)
+        on_heap: Any = torch.UntypedStorage
+        return on_heap(size) if buffer is None else arrays.storage_over(buffer)
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]

@@ -21,7 +21,7 @@ def is_predictable(index_sampler: Any) -> bool:
 
 
 def hears_from_outside(dataset: Any, collate_fn: Any, forked: bool) -> bool:
-    """Whether the training loop can reach into running workers, through shared memory or a queue."""
+    """Whether the training loop can reach into running workers, as through shared memory."""
     survey = Survey({"dataset": dataset, "collate_fn": collate_fn})
     tensors = [place.value for place in survey.of_family("tensor")]
     shared = any(t.is_shared() and (forked or t.numel() <= 64) for t in tensors if not t.is_sparse)

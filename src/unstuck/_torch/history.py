@@ -1,4 +1,4 @@
-"""The requests that a lane has answered, with their digests. Memory stays flat: the old go to disk."""
+"""The requests that a lane has answered, with their digests. The older ones go to disk."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loader's program in a worker process: hosts lanes, and answers each request once, in order."""
+"""The loader's program in a worker process: hosts lanes, and answers requests in order."""
 
 from __future__ import annotations
 

@@ -106,7 +106,9 @@ class InlineState:
         lane.notes.clear()
         return digests
 
-    def _restore_stream(self, starts: list[Mark], now: Mark, order_at: Callable[[int], Order]) -> None:
+    def _restore_stream(
+        self, starts: list[Mark], now: Mark, order_at: Callable[[int], Order]
+    ) -> None:
         for mark in starts:
             if self._replay(mark, order_at) == self._digests:
                 return

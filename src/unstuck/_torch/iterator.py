@@ -1,4 +1,4 @@
-"""The loader's iterator: orders batches exactly when torch would, and hands them over in turn."""
+"""The loader's iterator: orders batches when torch would, and hands them over in turn."""
 
 from __future__ import annotations
 
@@ -124,7 +124,8 @@ class LoaderIterator(private.StockIterator):
             self._lanes = ProcessLanes(recipe, options, context_of(loader), meter)
         if self.pins and not self._inline:
             # Weakly: dropping the iterator must end its workers at once.
-            pin = functools.partial(LoaderIterator.pin, weakref.proxy(self))
+            me: Any = weakref.proxy(self)
+            pin = functools.partial(LoaderIterator.pin, me)
             self._pinner = Pinner(self._lanes, pin)
         return self._lanes
 
@@ -136,7 +137,9 @@ class LoaderIterator(private.StockIterator):
         assert lanes
         self._window = window = options.prefetch * lanes.width
         self._draws = draws
-        self._rotation = rotation or Rotation(self._recipe.lanes, None if self._in_order else window)
+        self._rotation = rotation or Rotation(
+            self._recipe.lanes, None if self._in_order else window
+        )
         self._read_ahead = ReadAhead(options.prefetch) if self._can_read_ahead(loader) else None
         self._pending: deque[Ticket] = deque()
         self._last = self._reported = self._began = _clock()
@@ -147,7 +150,9 @@ class LoaderIterator(private.StockIterator):
             self._order()
         lanes.flush()
         # Other samplers may be endless.
-        self._total = len(self.index_sampler) if foresight.is_predictable(self.index_sampler) else None
+        self._total = (
+            len(self.index_sampler) if foresight.is_predictable(self.index_sampler) else None
+        )
         lanes.report(self.yielded, self._total)
 
     def _can_read_ahead(self, loader: Any) -> bool:
@@ -166,7 +171,7 @@ class LoaderIterator(private.StockIterator):
     def _order(self) -> bool:
         """Give the next batch to its lane."""
         ticket = self._draws.take()
-        lane = ticket and self._rotation.choose()
+        lane = self._rotation.choose() if ticket else None
         if ticket is None or lane is None:  # the sampler, or every stream, has ended
             return False
         ticket.lane = lane

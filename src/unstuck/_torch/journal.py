@@ -29,9 +29,13 @@ class Journal:
             self.meter.note_slow(seconds, raising.shown(index))
         for offset, failure in notes.get("retried", ()):
             index = index_at(order, batched, offset)
-            reporter.say("retry", words.retried(raising.shown(index), failure.summary()), index=index)
+            reporter.say(
+                "retry", words.retried(raising.shown(index), failure.summary()), index=index
+            )
         raised = [(at, failure.summary(), failure.where) for at, failure in notes.get("skips", ())]
-        for offset, cause, where in sorted([*raised, *notes.get("crashes", ())], key=lambda s: s[0]):
+        for offset, cause, where in sorted(
+            [*raised, *notes.get("crashes", ())], key=lambda s: s[0]
+        ):
             if offset < (len(order.indices) if batched else 1):  # else a stand-in, in its own batch
                 index = index_at(order, batched, offset)
                 label = raising.shown(index)
@@ -40,4 +44,6 @@ class Journal:
                 check_skips(self.skips_this_epoch, options.max_errors, f"item {label}, {cause}")
         if "stand_in" in notes:
             index = index_at(order, batched, notes["stand_in"])
-            reporter.say("stand_in", words.stood_in(ticket.number, raising.shown(index)), index=index)
+            reporter.say(
+                "stand_in", words.stood_in(ticket.number, raising.shown(index)), index=index
+            )

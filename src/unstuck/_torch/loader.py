@@ -73,6 +73,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
             if seed_per_item is False:
                 raise OptionError('num_workers="auto" needs seed_per_item, or results would vary')
             num_workers, self.seed_per_item = limits.usable_cores(), True
+        if not hasattr(num_workers, "__index__"):
+            raise OptionError(f'num_workers must be a whole number or "auto", not {num_workers!r}')
         newer: dict[str, Any] = {} if in_order else {"in_order": False}  # torch 2.6 added it
         super().__init__(
             dataset,

@@ -19,7 +19,11 @@ class Pinner:
 
     def begin(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
-            if ticket.outcome == frames.RESULT and not ticket.pinned and ticket.kind == frames.FETCH:
+            if (
+                ticket.outcome == frames.RESULT
+                and not ticket.pinned
+                and ticket.kind == frames.FETCH
+            ):
                 ticket.pinned = self._thread.submit(self._run, ticket)
 
     def _run(self, ticket: Ticket) -> Any:

@@ -275,7 +275,9 @@ class ProcessLanes:
             raise NotRepeatable(paragraph(lines)) from raised and raised.rebuild()
         if not track.plans[0].exact:
             track.repeats = bool(error)
-            lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
+            lines = words.dataset_differs(
+                step.lane, step.position, step.kind == frames.CHECK, error
+            )
             self._reporter.say("not_repeatable", lines, worker=step.lane)
         self._let_go(host, kill=True)  # the attempt has moved its state
         self._open(host)
@@ -435,10 +437,9 @@ class ProcessLanes:
 
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
         host = self._home.get(ticket.lane)
-        worker = host and host.worker
-        lines = worker_words.timed_out(
-            "DataLoader", limit, "timeout", worker and examine_now(worker)
-        )
+        worker = host.worker if host else None
+        finding = examine_now(worker) if worker else None
+        lines = worker_words.timed_out("DataLoader", limit, "timeout", finding)
         return [*lines, f"{worker.name} is {self._crew.describe(worker)}"] if worker else lines
 
     def pids(self) -> list[int]:
@@ -448,7 +449,9 @@ class ProcessLanes:
 
     def report(self, done: int, total: int | None) -> None:
         self._crew.publish(done, total)
-        self._meter.running |= {worker.name: (worker.pid, worker.fields) for worker in self._host_of}
+        self._meter.running |= {
+            worker.name: (worker.pid, worker.fields) for worker in self._host_of
+        }
 
     def close(self, at_once: bool, patient: bool) -> None:
         for worker in self._host_of:

@@ -59,6 +59,7 @@ def rebuilt(failure: Failure, recipe: Recipe, ticket: Ticket, reporter: Reporter
         f"It was raised {doing}.\nOriginal {failure.trace}"
     )
     kind: Any = failure.error_type()
+    error: BaseException
     try:
         if kind is KeyError:
             error = kind(private.key_error_text(text))
@@ -69,4 +70,4 @@ def rebuilt(failure: Failure, recipe: Recipe, ticket: Ticket, reporter: Reporter
     except Exception:
         error = failure.blend(RemoteError, text)
     warn_if_ending(error, doing, failure.where, reporter)
-    return error  # type: ignore[no-any-return]
+    return error

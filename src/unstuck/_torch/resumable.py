@@ -63,7 +63,8 @@ class _Recorder:
             "checksum": self.checksum,
             "items": draws.items,
             # Stand-ins that are not plain numbers could not be stored safely.
-            "own": all(type(i) in (int, str) for i in draws.spare) and self._sampling.own_state(draws.indices),
+            "own": all(type(i) in (int, str) for i in draws.spare)
+            and self._sampling.own_state(draws.indices),
             "spare": tuple(index for index in draws.spare if type(index) in (int, str)),
         }
 
@@ -74,7 +75,9 @@ class ResumableIterator(LoaderIterator):
     def __init__(self, loader: Any, options: Options, journal: Journal, place: Place) -> None:
         self._place, self._sampling = place, Sampling(loader)
         self._bookmark: Bookmark | None = None
-        self._tracks_lanes = bool(loader.num_workers) and not (options.seed_per_item or options.threads)
+        self._tracks_lanes = bool(loader.num_workers) and not (
+            options.seed_per_item or options.threads
+        )
         super().__init__(loader, options, journal)
 
     def _open(self, loader: Any) -> None:
@@ -90,7 +93,7 @@ class ResumableIterator(LoaderIterator):
 
     def _note_start(self) -> None:
         sampling = self._sampling
-        self._sampler_start = {
+        self._sampler_start: dict[str, Any] = {
             "random": sampling.random_state(),
             "own": sampling.own_state(),
             "epochs": sampling.epochs(),
@@ -103,7 +106,9 @@ class ResumableIterator(LoaderIterator):
 
     def _inline_state(self, lanes: Lanes) -> InlineState | None:
         if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
-            self._place.inline = self._place.inline or InlineState(lanes.lanes[0], self._options.reporter)
+            self._place.inline = self._place.inline or InlineState(
+                lanes.lanes[0], self._options.reporter
+            )
             return self._place.inline
         return None
 
@@ -118,7 +123,9 @@ class ResumableIterator(LoaderIterator):
         lanes.start()
 
     def _new_bookmark(self, lanes: list[LaneBookmark]) -> Bookmark:
-        bookmark = Bookmark(self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes)
+        bookmark = Bookmark(
+            self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes
+        )
         self._bookmark = self._place.bookmark = bookmark
         if self._inline and not self._options.seed_per_item:
             bookmark.inline = functools.partial(_inline_data, self._place)
@@ -133,7 +140,9 @@ class ResumableIterator(LoaderIterator):
     def _new_draws(self) -> Draws:
         self._journal.skips_this_epoch = 0
         fresh = [LaneBookmark() for _ in range(self._recipe.lanes * self._tracks_lanes)]
-        return self._recorded_draws(self._new_bookmark(self._bookmark.lanes if self._bookmark else fresh))[0]
+        return self._recorded_draws(
+            self._new_bookmark(self._bookmark.lanes if self._bookmark else fresh)
+        )[0]
 
     def _order(self) -> bool:
         if self._inline and not self._draws.count:  # training may have drawn since iter()
@@ -167,7 +176,11 @@ class ResumableIterator(LoaderIterator):
         inline = self._inline_state(lanes)
         replays_here = inline and not (saved["inline"]["now"]["saved"] or {}).get("complete")
         orders: list[Order] = []
-        cursors = [c for c in saved["cursors"][:1] if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)]
+        cursors = [
+            c
+            for c in saved["cursors"][:1]
+            if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)
+        ]
         try:
             cursor = None if replays_here or not cursors else cursors[0]
             draws = self._draw_again(loader, lanes, saved, cursor, orders if replays_here else None)
@@ -227,10 +240,16 @@ class ResumableIterator(LoaderIterator):
         self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
         sampling.set_random_state(start["first_draw"] or {})
         draws, recorder = self._recorded_draws(bookmark)
-        recorder.expected = {c["count"]: c["checksum"] for c in saved["cursors"]} | dict([saved["drawn"]])
+        recorder.expected = {c["count"]: c["checksum"] for c in saved["cursors"]} | dict(
+            [saved["drawn"]]
+        )
         if cursor:
             sampling.load_iterator(cursor["own"], draws.indices)
-            draws.count, draws.items, draws.spare = cursor["count"], cursor["items"], cursor["spare"]
+            draws.count, draws.items, draws.spare = (
+                cursor["count"],
+                cursor["items"],
+                cursor["spare"],
+            )
             recorder.checksum = cursor["checksum"]
         bookmark.cursors = deque([cursor] if cursor else [], REACH * len(bookmark.lanes) + 2)
         rebuilder = _Histories(lanes, bookmark, draws.count) if bookmark.lanes else None

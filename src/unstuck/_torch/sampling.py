@@ -93,5 +93,5 @@ class Sampling:
 
     def load_iterator(self, states: dict[str, Own], indices: Any) -> None:
         if "iterator" in states:
-            iterator = indices.begin() if isinstance(indices, _Batches) else indices
+            iterator: Any = indices.begin() if isinstance(indices, _Batches) else indices
             iterator.load_state_dict(copy.deepcopy(states["iterator"].state))

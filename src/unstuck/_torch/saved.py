@@ -46,12 +46,22 @@ def encode(content: dict[str, Any]) -> dict[str, Any]:
         return [set_aside(part) for part in value] if isinstance(value, list) else value
 
     data = pickle.dumps(set_aside(content), 4)
-    return {"format": FORMAT, "version": VERSION, "data": data, "checksum": zlib.crc32(data), "own": own}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "data": data,
+        "checksum": zlib.crc32(data),
+        "own": own,
+    }
 
 
 def decode(state: Any, config: dict[str, Any]) -> dict[str, Any]:
     """The content, if it is whole and fits a loader with this `config`."""
-    if not hasattr(state, "get") or not isinstance(state.get("format"), str) or state["format"] != FORMAT:
+    if (
+        not hasattr(state, "get")
+        or not isinstance(state.get("format"), str)
+        or state["format"] != FORMAT
+    ):
         raise ResumeError(
             "this is not the state of an unstuck.StatefulDataLoader\n"
             "  help: pass what its state_dict() returned, or {} to start from the beginning"
@@ -76,7 +86,9 @@ def decode(state: Any, config: dict[str, Any]) -> dict[str, Any]:
         content: dict[str, Any] = put_back(load_plain(data))
         found = {name: content["config"][name] for name in config}
     except Exception as error:
-        raise ResumeError(f"this state is damaged: {error}\n  help: use another checkpoint") from None
+        raise ResumeError(
+            f"this state is damaged: {error}\n  help: use another checkpoint"
+        ) from None
     if differences := [
         f"{_NAMES[name]} was {found[name]} and is now {now}"
         for name, now in config.items()

@@ -105,8 +105,13 @@ class Outbox:
         return view_of(block.mapping.address, block.mapping.size, use)[:size]
 
     def lend(self, block: Block) -> None:
+        block.close_handle()
         self.local.pop(block, None)
         self._lent[block.number] = block
+
+    def discard(self, block: Block) -> None:
+        self.local.pop(block, None)
+        self._forget(block)
 
     def returned(self, number: int) -> None:
         """A negative number is a block that must not be written again."""

@@ -50,7 +50,7 @@ def _members(thing: Any) -> Iterator[tuple[str, object]]:
                 yield f" -> {name}", cell.cell_contents
     for name, value in list(getattr(thing, "__dict__", {}).items()):
         if not name.startswith("__"):
-            yield f".{name}", value
+            yield "." + (name if name.isidentifier() else repr(name)), value
 
 
 def culprit(thing: object, name: str) -> str:

@@ -91,7 +91,7 @@ class Definitions(Peer):
         except BaseException:
             # Forget all of it, so that the next task to need any part fails the same way.
             for label, _ in [*taken, *self.wanted]:
-                self._classes.discard(label)  # type: ignore[arg-type]
+                self._classes.discard(label)
                 self._known.pop(label, None)  # type: ignore[call-overload]
             self.wanted.clear()
             raise

@@ -82,7 +82,8 @@ class Failure:
         """An exception that says `text`, is caught as its own type and as `other`, and has the
         original's attributes. Its constructor is not called: that is what pickle fails at."""
         try:
-            kind = _blended(self.error_type(), other)
+            bases: Any = self.error_type(), other
+            kind = _blended(*bases)
             error = kind.__new__(kind)
         except Exception:  # the type did not arrive, or allows no subclass
             return other(text if self.name in text else f"{self.name}: {text}")
@@ -93,7 +94,7 @@ class Failure:
 
 
 @functools.lru_cache(maxsize=256)
-def _blended(kind: type[BaseException], other: type[Exception]) -> type[BaseException]:
+def _blended(kind: Any, other: Any) -> type[BaseException]:
     members = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
@@ -103,7 +104,7 @@ def _blended(kind: type[BaseException], other: type[Exception]) -> type[BaseExce
     return type(kind.__name__, (other,) if issubclass(other, kind) else (kind, other), members)
 
 
-def _remake(kind: type[BaseException], other: type[Exception], arguments: Any) -> BaseException:
+def _remake(kind: Any, other: Any, arguments: Any) -> BaseException:
     blended = _blended(kind, other)
     error = blended.__new__(blended)
     error.args = arguments

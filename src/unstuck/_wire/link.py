@@ -28,7 +28,7 @@ class Link:
         self._posted += (header(kind, BYTES, 0, tag, extra, len(body)), body)
 
     def post_handles(self, kind: int, body: bytes, handles: Sequence[int], tag: int = 0) -> None:
-        tickets = [self.pipe.export(handle) for handle in handles]
+        tickets = self.pipe.export(handles)
         self._posted.append(frames.encode(kind, BYTES, tag, 1, body, tickets))
 
     def post_packed(self, kind: int, tag: int, extra: int, packed: Packed) -> None:
@@ -37,12 +37,16 @@ class Link:
             self._posted += (header(kind, BYTES, 0, tag, extra, len(stream)), stream)
             return
         body, blocks = lay_out(packed, self.outbox)
-        tickets = []
-        for block in blocks:
-            self.outbox.lend(block)
-            if block.handle is not None:
-                tickets.append(self.pipe.export(block.handle))
-                block.close_handle()
+        new = [block.handle for block in blocks if block.handle is not None]
+        try:
+            tickets = self.pipe.export(new) if new else []
+        except OSError:  # out of descriptors: the pipe still works
+            body, tickets = lay_out(packed, None)[0], []
+            for block in blocks:
+                self.outbox.discard(block)
+        else:
+            for block in blocks:
+                self.outbox.lend(block)
         self._posted.append(frames.encode(kind, PARCEL, tag, extra, body, tickets))
 
     def flush(self) -> None:

@@ -175,7 +175,9 @@ class Packer(pickle.Pickler):
 
     def _reduce_named(self, thing: Any) -> Any:
         """None if the peer would not find this very object under its name."""
-        module = getattr(thing, "__module__", None) or pickle.whichmodule(thing, thing.__qualname__)
+        module = getattr(thing, "__module__", None)
+        if not isinstance(module, str):  # pickle searches for it
+            return NotImplemented
         name, qualname = names.module_name(module), thing.__qualname__
         if not names.is_at(name, qualname, thing):
             return None

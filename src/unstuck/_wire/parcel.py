@@ -208,7 +208,8 @@ class Parcel:
             size += used
         inline = memoryview(body)[16 + 8 * count :]
         areas.append(own_copy(inline) if part_count > 1 and inline else inline)
-        self._parts = parts = []
+        parts: list[memoryview] = []
+        self._parts = parts
         self.size = size
         for at in range(3 * block_count, count, 3):
             where, offset, length = numbers[at : at + 3]

@@ -6,7 +6,6 @@ queues, proxies, shared and CUDA tensors) are pickled anew for each process, rep
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import pickle
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
+from unstuck._core.per_type import per_type
 from unstuck._os import inheritance
 from unstuck._os.native import memory, processes
 from unstuck._os.views import view_of
@@ -35,7 +35,7 @@ _HANDLE_TYPES = {
 _loading: list[list[Any]] = []
 
 
-@functools.lru_cache(maxsize=1024)
+@per_type
 def is_handle_type(kind: type) -> bool:
     return any(f"{base.__module__}.{base.__name__}" in _HANDLE_TYPES for base in kind.__mro__)
 

@@ -11,6 +11,7 @@ import socket
 import sys
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 assert sys.platform != "win32"
 
@@ -49,10 +50,16 @@ class Pipe:
         self._incoming: deque[int] = deque()
         _open_pipes.add(self)
 
-    def export(self, handle: int) -> int:
-        """Send a copy of `handle` with the next bytes. Returns what the peer gives to claim()."""
-        self._outgoing.append(os.dup(handle))
-        return 0
+    def export(self, handles: Sequence[int]) -> list[int]:
+        """Send copies with the next bytes, all or none. Returns what the peer gives to claim()."""
+        with contextlib.ExitStack() as on_failure:
+            copies = []
+            for handle in handles:
+                copies.append(os.dup(handle))
+                on_failure.callback(os.close, copies[-1])
+            on_failure.pop_all()
+        self._outgoing += copies
+        return [0] * len(copies)
 
     def claim(self, ticket: int) -> int:
         if not self._incoming:

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 assert sys.platform == "win32"
@@ -33,14 +34,13 @@ class Pipe:
         self._ended = False
         self.spare: int | None = None  # our copy of the far end, until the child has taken its own
 
-    def export(self, handle: int) -> int:
-        """Give the peer a copy of `handle`. Returns what the peer gives to claim()."""
+    def export(self, handles: Sequence[int]) -> list[int]:
+        """Give the peer copies. Returns what the peer gives to claim()."""
+        me, access = _winapi.GetCurrentProcess(), _winapi.DUPLICATE_SAME_ACCESS
         try:
-            return _winapi.DuplicateHandle(
-                _winapi.GetCurrentProcess(), handle, self.peer, 0, False, 2
-            )  # DUPLICATE_SAME_ACCESS
+            return [_winapi.DuplicateHandle(me, h, self.peer, 0, False, access) for h in handles]
         except PermissionError:  # the peer is ending, which receive() reports
-            return 0
+            return [0] * len(handles)
 
     def claim(self, ticket: int) -> int:
         return ticket

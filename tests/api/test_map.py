@@ -1,0 +1,151 @@
+import functools
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+
+import chores
+import pytest
+import support
+
+import unstuck
+
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
+SQUARES = [n * n for n in range(3000)]
+BOTH = pytest.mark.parametrize("kind", ["process", "thread"])
+
+
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_results_come_in_order_and_nothing_is_printed(method, capfd):
+    offset = 0
+    results = unstuck.map(lambda n: n * n + offset, range(3000), workers=2, mp_context=method)
+    assert list(results) == SQUARES
+    assert list(unstuck.map(abs, [])) == []
+    assert capfd.readouterr() == ("", "")
+
+
+@BOTH
+def test_unordered_results_pass_a_slow_item(tmp_path, kind):
+    square = chores.Square({0}, functools.partial(chores.wait_for, tmp_path / "gate"))
+    results = unstuck.map(square, range(100), workers=2, ordered=False, worker_method=kind)
+    assert sorted(itertools.islice(results, 99)) == SQUARES[1:100]
+    (tmp_path / "gate").touch()
+    assert list(results) == ["gate"]
+
+
+def test_an_endless_input_is_read_only_a_bounded_way_ahead():
+    numbers = itertools.count()
+    with unstuck.map(abs, numbers, workers=2) as results:
+        assert sum(itertools.islice(results, 1_000_000)) == 999_999 * 500_000
+    assert next(numbers) < 2_200_000
+
+
+@BOTH
+def test_an_error_names_its_item_and_comes_after_the_results_before_it(kind):
+    seen = []
+    with pytest.raises(ZeroDivisionError) as caught:
+        seen += unstuck.map(chores.Square({2345}, chores.divide), range(3000), worker_method=kind)
+    assert seen == SQUARES[:2345]
+    assert "item 2345" in caught.value.__notes__[0]
+
+
+def test_an_error_of_the_input_comes_after_its_items():
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen += unstuck.map(abs, (n + 0 // (500 - n) for n in range(600)), workers=2)
+    assert seen == list(range(500))
+
+
+def test_a_killed_workers_items_are_retried(tmp_path, capfd):
+    fuse = support.Fuse(tmp_path, times=2)
+    assert (
+        list(unstuck.map(chores.Square({2345}, chores.die, fuse), range(3000), workers=2))
+        == SQUARES
+    )
+    assert fuse.blown == capfd.readouterr().err.count("on item 2345") == 2
+
+
+FAULTS = [
+    (chores.crash, unstuck.WorkerDied),
+    (chores.hang, unstuck.Timeout),
+    (chores.lock, unstuck.TransferError),
+    (chores.WontUnpickle, unstuck.TransferError),
+    (chores.exit_quietly, unstuck.RemoteError),
+    (chores.stop_iteration, unstuck.RemoteError),
+]
+
+
+@pytest.mark.parametrize(("fault", "error"), FAULTS)
+def test_any_fault_is_pinned_to_its_item(fault, error):
+    timeout = 2 if fault is chores.hang else None
+    with pytest.raises(error) as caught:
+        list(unstuck.map(chores.Square({2345}, fault), range(3000), workers=2, timeout=timeout))
+    assert "item 2345" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+
+@pytest.mark.parametrize("fault", [chores.crash, chores.divide, chores.lock])
+def test_skipping_reports_every_skip(fault, capfd):
+    results = unstuck.map(chores.Square({7, 2345}, fault), range(3000), workers=2, on_error="skip")
+    assert list(results) == [n * n for n in range(3000) if n not in (7, 2345)]
+    assert sorted(skip.index for skip in results.skipped) == [7, 2345]
+    assert capfd.readouterr().err.count("skipped item") == 2
+
+
+def test_an_item_that_will_not_pickle_is_named():
+    items = [*range(2000), threading.Lock()]
+    with pytest.raises(TypeError, match="item 2000 cannot be pickled"):
+        list(unstuck.map(id, items, workers=2))
+
+
+def test_a_thread_that_times_out_is_replaced():
+    release = threading.Event()
+    square = chores.Square({5}, release.wait)
+    results = unstuck.map(
+        square, range(9), workers=1, worker_method="thread", timeout=1, on_error="skip"
+    )
+    assert list(results) == [n * n for n in range(9) if n != 5]
+    release.set()
+
+
+def slow_from(first, number):
+    if number >= first:
+        time.sleep(0.3)
+    return os.getpid()
+
+
+def test_slow_items_after_quick_ones_are_shared_out():
+    pids = list(unstuck.map(functools.partial(slow_from, 50_000), iter(range(50_008)), workers=2))
+    assert len(set(pids[50_000:])) == 2
+
+
+def test_a_log_gets_an_occasional_line_and_json(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("UNSTUCK_LOG", str(tmp_path / "log"))
+    list(unstuck.map(time.sleep, [0.05] * 30, workers=1, notice_after=0.5))
+    events = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    lines = [event for event in events if event["kind"] == "progress"]
+    assert lines
+    assert all(event["total"] == 30 for event in lines)
+    assert lines[0]["message"] in capfd.readouterr().err
+
+
+@support.needs_signals
+def test_a_terminal_gets_a_bar_and_notices_go_above_it(tmp_path):
+    import pty
+    import subprocess
+
+    source = (
+        "import time, unstuck\n"
+        "def nap(n):\n    time.sleep(0.1)\n    return 1 / (n - 28)\n"
+        "list(unstuck.map(nap, range(32), workers=1, on_error='skip'))"
+    )
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "COLUMNS": "100", "TQDM_NCOLS": "100", "TQDM_NROWS": "20"}
+    subprocess.run([sys.executable, "-c", source], stderr=theirs, check=True, env=environment)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        screen = terminal.read(1 << 16).decode()
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in screen.split("\n")]
+    assert any(line.startswith("unstuck: skipped item 28") for line in lines)
+    assert "32/32" in lines[-2]

@@ -1,0 +1,206 @@
+"""Spawned workers: fast to start, free of traps, and as fresh as stock's."""
+
+import multiprocessing
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+import samples
+import support
+import torch
+from samples import epochs, stock
+from torch.utils import data
+
+import unstuck
+
+SPAWN = {"multiprocessing_context": "spawn"}
+
+
+def test_an_unpicklable_attribute_is_named():
+    dataset = samples.Noisy()
+    dataset.cache = {"guard": threading.Lock()}
+    with pytest.raises(TypeError, match=r"dataset.cache\['guard'\] cannot be pickled"):
+        iter(unstuck.DataLoader(dataset, num_workers=1, **SPAWN))
+
+
+class Handles(data.Dataset):
+    def __init__(self, fuse):
+        context = multiprocessing.get_context("spawn")
+        self.value, self.tensor = context.Value("i", 0), torch.zeros(100_000)
+        self.array, self.fuse = np.zeros(100_000), fuse
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        if self.value.value and self.fuse.blow():
+            support.kill()
+        self.array[index] = 1
+        return self.value.value, self.tensor[0].item(), self.array.sum()
+
+
+def test_handles_reach_replacements_and_writes_to_arrays_stay_private(tmp_path):
+    dataset = Handles(support.Fuse(tmp_path))
+    loader = unstuck.DataLoader(dataset, None, num_workers=2, persistent_workers=True, **SPAWN)
+    assert list(loader) == [[0, 0.0, 1.0]] * 2
+    dataset.value.value, dataset.tensor[0] = 5, 7
+    assert list(loader) == [[5, 7.0, 1.0]] * 2
+    assert dataset.fuse.blown
+    assert dataset.array.sum() == 0
+
+
+def test_an_unguarded_script_runs_once_and_its_code_goes_by_value(tmp_path):
+    source = """
+        import collections, functools, torch, unstuck
+        print("body")
+        Sample = collections.namedtuple("Sample", "value")
+        SCALE, OFFSET = 3, None
+
+        @functools.cache
+        def scaled(n): return n * SCALE
+
+        def set_up(worker):
+            global OFFSET
+            OFFSET = 100 * worker
+
+        class Numbers(torch.utils.data.Dataset):
+            def __init__(self, transform): self.transform = transform
+            def __len__(self): return 4
+            def __getitem__(self, n): return Sample(self.transform(scaled(n)) + OFFSET)
+
+        for SCALE in (3, 4):
+            loader = unstuck.DataLoader(Numbers(lambda n: -n), None, num_workers=2,
+                                        worker_init_fn=set_up, multiprocessing_context="spawn")
+            print([sample.value for sample in loader if type(sample) is Sample])
+    """
+    lines = support.run_script(tmp_path, source).stdout.splitlines()
+    assert lines == ["body", "[0, 97, -6, 91]", "[0, 96, -8, 88]"]
+
+
+REUSE = """
+    import multiprocessing, os, random, sys, support
+    support.Tally(".").add("import")
+    import unstuck
+    CALLS = []
+    if sys.argv[1] != "plain":
+        UNSEEDED = random.Random()
+
+    class Numbers:
+        def __init__(self): self.reads = 0
+        def __len__(self): return 2
+        def __getitem__(self, n):
+            self.reads += 1
+            if sys.argv[1] == "dirty":
+                CALLS.append(n)
+            return self.reads, len(CALLS), os.environ.get("COLOUR", "none"), random.random()
+
+    if __name__ == "__main__":
+        multiprocessing.set_start_method("spawn")
+        rows = []
+        for epoch in range(3):
+            if epoch == 2:
+                imports = len(support.Tally(".").lines())
+                os.environ["COLOUR"] = "red"
+            rows += unstuck.DataLoader(Numbers(), None, num_workers=2)
+        assert len({row.pop() for row in rows}) == 6
+        calls = int(sys.argv[1] == "dirty")
+        assert rows == [[1, calls, "none"]] * 4 + [[1, calls, "red"]] * 2, rows
+        print(imports - 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "on_linux", "elsewhere"), [("plain", 1, 2), ("unforkable", 3, 2), ("dirty", 5, 4)]
+)
+def test_imports_are_saved_only_where_nothing_can_tell(tmp_path, case, on_linux, elsewhere):
+    """The count is of the imports in workers, over two epochs of two workers."""
+    imports = int(support.run_script(tmp_path, REUSE, case).stdout)
+    assert imports == (on_linux if sys.platform == "linux" else elsewhere)
+
+
+SHORT_OF_MEMORY = """
+    import sys, support
+    if __name__ != "__main__":
+        held = open(__file__)  # so that each worker does its own imports, on Linux too
+        if not support.Fuse(".", int(sys.argv[1])).blow():
+            raise OSError("[WinError 1455] The paging file is too small")
+    import samples, unstuck
+
+    if __name__ == "__main__":
+        options = {"batch_size": 4, "shuffle": True, "num_workers": 4}
+        loader = unstuck.DataLoader(samples.Counting(), multiprocessing_context="spawn", **options)
+        print(samples.epochs(loader, 2))
+"""
+
+
+def test_workers_that_do_not_fit_share_processes_and_give_the_same_batches(tmp_path):
+    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 2 + (sys.platform == "linux"))
+    expected = stock(samples.Counting(), 2, batch_size=4, shuffle=True, num_workers=4)
+    assert done.stdout.strip() == str(expected)
+    assert done.stderr.count("running 4 workers on") == 1
+    assert "paging file is too small" in done.stderr
+    assert "page file" in done.stderr
+
+
+def test_if_no_worker_fits_it_raises_with_the_childs_error(tmp_path):
+    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 0, check=False)
+    assert "StartError" in done.stderr
+    assert "could not start: it raised OSError: [WinError 1455]" in done.stderr
+
+
+def test_what_a_worker_prints_as_it_dies_importing_is_in_the_error(tmp_path):
+    source = """
+        import multiprocessing, os, unstuck
+        if __name__ == "__main__":
+            unstuck.Pool(1, initializer=len, initargs=[bytes(9 << 20)],
+                         context=multiprocessing.get_context("spawn")).apply(int)
+        else:
+            os.write(2, b"libfoo: unsupported processor\\n")
+            os._exit(7)
+    """
+    error = support.run_script(tmp_path, source, check=False).stderr.partition("StartError")[2]
+    assert "code 7" in error
+    assert "libfoo: unsupported processor" in error
+
+
+CALLS = [0]
+
+
+def remember_worker(worker):
+    global WORKER
+    WORKER = worker
+
+
+class UsesGlobals(samples.Counting):
+    total = 0
+
+    def __getitem__(self, index):
+        CALLS[0] += 1
+        UsesGlobals.total += index
+        return *super().__getitem__(index), CALLS[0], WORKER, self.total, data.get_worker_info().id
+
+
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_under_a_cap_each_lane_keeps_its_own_dataset_globals_and_streams(
+    tmp_path, monkeypatch, method
+):
+    options = {"batch_size": 4, "num_workers": 3, "worker_init_fn": remember_worker}
+    expected = stock(UsesGlobals(), **options)
+    monkeypatch.setenv("UNSTUCK_MAX_WORKERS", "1")
+    tally, fuse = support.Tally(tmp_path), support.Fuse(tmp_path)
+    dataset = samples.Faulty(samples.Tallied(UsesGlobals(), tally), 53, support.kill, fuse)
+    assert (
+        epochs(unstuck.DataLoader(dataset, multiprocessing_context=method, **options)) == expected
+    )
+    assert fuse.blown
+    assert len(os.listdir(tally.folder)) == 2  # the one process, and its replacement
+
+
+def test_workers_that_meet_at_a_barrier_cannot_share_a_process(monkeypatch):
+    monkeypatch.setenv("UNSTUCK_MAX_WORKERS", "1")
+    dataset = samples.Noisy()
+    dataset.barrier = multiprocessing.Barrier(2)
+    with pytest.raises(unstuck.NotRepeatable, match=r"dataset\.barrier is a barrier"):
+        list(unstuck.DataLoader(dataset, num_workers=2))
