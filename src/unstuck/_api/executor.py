@@ -159,7 +159,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             call.future = future = _Future()
             future._sent = pool, call
             pool.submit(call)
-        return future
+        return future  # type: ignore[no-any-return]
 
     def _open(self) -> TaskPool:
         if self._is_shut:

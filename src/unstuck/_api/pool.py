@@ -71,7 +71,7 @@ class _Part(Task):
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         if stage != NOT_SENT:
             return super().error_for(stage, failure)
-        error = _NotEncoded(failure.message)
+        error: BaseException = _NotEncoded(failure.message)
         vars(error).update(exc=failure.summary(), value=f"the result {self.describe()}")
         error.__cause__ = RemoteTraceback(failure.trace)
         return error

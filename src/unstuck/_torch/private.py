@@ -116,7 +116,7 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
 
     @property
     def shared_seed(self) -> int | None:
-        return self._shared_seed  # type: ignore[no-any-return]
+        return self._shared_seed
 
     def adopt_seeds(self, base_seed: int, shared_seed: int | None) -> None:
         """Those of an epoch that is resumed."""
