@@ -106,7 +106,7 @@ def test_chunks_that_wait_in_line_never_run_after_leaving(client, tmp_path):
 
     def gated(number):
         started.add(number)
-        time.sleep(0.3)  # so that each chunk is one item
+        time.sleep(0.45)  # so that each chunk is one item
         if number:
             wait_until((tmp_path / "go").exists)
 

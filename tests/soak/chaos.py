@@ -2,9 +2,10 @@
 
     python tests/soak/chaos.py --faults 10000 --seed 1
 
-A round is one job, repeated while a series of faults falls on it. The seed and the round's number
-fix the job, the faults and the pauses between them, so `--round N` plays a failed round again;
-which instruction a fault meets is up to the kernel. A fault counts only if it is seen to land.
+A round is one job, repeated while a series of faults falls on it, and then once more in peace. The
+seed and the round's number fix the job, the faults and the pauses between them, so `--round N`
+plays a failed round again; which instruction a fault meets is up to the kernel. A fault counts only
+if it is seen to land. "cgroup memory" needs the right to make a version 1 memory cgroup.
 """
 
 import argparse
@@ -72,7 +73,7 @@ class Round:
             for kind in finales:
                 if kind == "parent SIGKILL" or (method != "fork" and "keeper" in kind):
                     finales[kind] = 0.2
-        count = rng.randint(0, longest if has_keeper else longest // 5)
+        count = rng.randint(0, longest if has_keeper else longest // 10)
         series = rng.choices(list(blows), list(blows.values()), k=count)
         [finale] = rng.choices(list(finales), list(finales.values()))
         return cls(number, job, method, series, finale, rng)
@@ -87,7 +88,7 @@ def play(round_, subject):
     subject.begin(round_.job, round_.method, rng.getrandbits(32))
     with faults.Stops() as stops:
         for kind in round_.blows:
-            stops.pause(rng.expovariate(1 / 0.015))
+            stops.pause(rng.expovariate(1 / 0.01))
             role, name = kind.split()
             pick, hold = rng.random(), _LONG_STOP if rng.random() < 0.004 else rng.random() / 20
             if victim := subject.find(role, pick, rng.random() < 0.8, stops.pause):
@@ -153,7 +154,7 @@ def soak(seed, numbers, wanted, longest, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--longest", type=int, default=60, help="most faults in a round's series")
+    parser.add_argument("--longest", type=int, default=120, help="most faults in a round's series")
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--faults", type=int, default=10_000, help="stop once so many have landed")
     extent.add_argument("--round", type=int, nargs="+", help="play only these rounds")

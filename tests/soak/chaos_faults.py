@@ -101,9 +101,15 @@ def _squeeze(subject, victim, kind, limit):
     try:
         return subject.hears_trouble(_SQUEEZE)
     finally:
-        for member in subject.members():  # those started meanwhile have inherited it
+        for member in _with_heirs(victim, subject):
             with contextlib.suppress(ProcessLookupError):
                 resource.prlimit(member, kind, before)
+
+
+def _with_heirs(victim, subject):
+    yield victim.pid
+    for _ in range(2):  # one that inherited the limit may be forking at this moment
+        yield from subject.members()
 
 
 def _fill_cgroup(subject, rng):

@@ -7,7 +7,6 @@ import os
 import random
 import select
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -15,6 +14,9 @@ import traceback
 from multiprocessing import resource_tracker
 
 import chaos_pools
+import psutil
+
+from unstuck._runtime import idle
 
 _PATIENCE = 20.0
 
@@ -53,10 +55,6 @@ def repeat(one_pass, workers):
 
 
 def holdings():
-    import psutil
-
-    from unstuck._runtime import idle
-
     children = [child.pid for child in psutil.Process().children(recursive=True)]
     # These wait for the next loader on purpose, each with a pipe and a lifeline.
     waiting = idle.worker_count() + bool(idle._keeper)
@@ -75,8 +73,9 @@ def check_nothing_is_left(before):
     while grown := {k: n - before[k] for k, n in holdings().items() if n > before[k]}:
         if time.monotonic() > deadline:
             faulthandler.dump_traceback()
-            files = subprocess.getoutput(f"ls -l /proc/{os.getpid()}/fd")
-            return tell("wrong", f"it leaks {grown}; its descriptors:\n{files}")
+            files = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+            children = psutil.Process().children(recursive=True)
+            return tell("wrong", f"it leaks {grown}: it has {files} and {children}")
         gc.collect()
         time.sleep(0.005)
     return tell("clean")
@@ -103,6 +102,10 @@ def main(folder):
                 gc.freeze()  # or each collection walks all of torch
             repeat(one_pass, workers)
             orders.readline()
+            try:
+                one_pass()
+            except Exception:
+                tell("wrong", f"it fails even after the faults: {traceback.format_exc()}")
             check_nothing_is_left(before)
 
 

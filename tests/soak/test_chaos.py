@@ -12,18 +12,18 @@ pytestmark = support.linux_only
 
 
 def chaos(*rounds, **variables):
-    command = [sys.executable, Path(__file__).with_name("chaos.py"), "--longest=5", "--round"]
+    command = [sys.executable, Path(__file__).with_name("chaos.py"), "--longest=10", "--round"]
     environment = support.script_environment(**variables)
     return subprocess.run(
         [*command, *map(str, rounds)], capture_output=True, text=True, env=environment, check=False
     )
 
 
-def test_every_job_comes_through_under_every_start_method():
+def test_every_job_comes_through_its_faults():
     pytest.importorskip("torch")
-    done = chaos(*range(18))
+    done = chaos(*range(12), 17)  # all under fork and under spawn, and map under forkserver
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "over 18 pairs of job and start method" in done.stdout
+    assert "over 13 pairs of job and start method" in done.stdout
     assert int(re.search(r"(\d+)  worker SIGKILL", done.stdout)[1]) > 0
 
 

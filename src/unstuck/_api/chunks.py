@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from unstuck._core.chunks import ChunkSizer
 from unstuck._core.frames import Frame
 from unstuck._report.output import Reporter
 
@@ -49,13 +50,12 @@ class MapJob:
     timeout: float | None  # for each item
     notice_after: float
     reporter: Reporter
+    sizer: ChunkSizer = field(default_factory=ChunkSizer)  # a runner may bring its own
     may_repeat: bool = field(init=False)  # whether an item may run again if its result is lost
     deliver: Callable[[Outcome], None] = field(init=False)  # once for each chunk, from any thread
 
 
 class Runner(Protocol):
-    round_trip: float  # seconds that even an empty chunk costs
-
     @property
     def workers(self) -> int: ...
 

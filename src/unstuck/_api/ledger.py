@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import sqlite3
 import threading
+import weakref
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from unstuck._api.digests import digest_of
+from unstuck._child.digests import digest_of
+from unstuck._report import ledger as words
 from unstuck.errors import ResumeError
 
 APPLICATION_ID = 0x756E7374  # "unst"
 VERSION = 1
+_PATIENCE = 0.5  # seconds to wait for the file's lock
 _SCHEMA = f"""
 BEGIN EXCLUSIVE;
 PRAGMA application_id = {APPLICATION_ID};
@@ -29,8 +34,8 @@ CREATE TABLE IF NOT EXISTS results (
 );
 COMMIT;
 """
-_START_OVER = "pass another path, or delete this file to start over"
-_in_use: set[str] = set()
+# Weakly, so that one which Ctrl-C kept from being closed does not bar its file for ever.
+_in_use: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
 
 
 def _checksum(job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> int:
@@ -47,10 +52,10 @@ class Ledger:
         self._db: sqlite3.Connection | None = None
         # Checked apart: closing any descriptor of a file drops this process's locks on it.
         if self.path in _in_use:
-            raise self._error(
-                "is in use by another map in this program", "finish or close that one"
-            )
-        _in_use.add(self.path)
+            gc.collect()  # its map may have been dropped
+        if self.path in _in_use:
+            raise self._error(words.USED_HERE)
+        _in_use[self.path] = self
         try:
             with self._explaining():
                 self._open()
@@ -61,18 +66,21 @@ class Ledger:
     def _open(self) -> None:
         with contextlib.suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        # A journal means that a run was killed while it made the file, which SQLite will undo.
-        if os.path.getsize(self.path) and not os.path.exists(self.path + "-journal"):
+        is_verified = False
+        if os.path.getsize(self.path):
             self._identify()
+            if os.path.exists(self.path + "-wal"):
+                self._verify_beside_log()
+                is_verified = True
         self._db = db = sqlite3.connect(
-            self.path, 0.5, isolation_level=None, check_same_thread=False
+            self.path, _PATIENCE, isolation_level=None, check_same_thread=False
         )
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if not db.execute("PRAGMA page_count").fetchone()[0]:
             db.executescript(_SCHEMA)
-        self._check_format(db)
         db.execute("BEGIN EXCLUSIVE")
-        self._verify(db)
+        if not is_verified:
+            self._verify(db)
         db.execute("COMMIT")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
@@ -81,28 +89,35 @@ class Ledger:
         """Without the chance of a write: even opening a database can replay its journal."""
         with open(self.path, "rb") as file:
             header = file.read(100)
-        if (
-            header[:16] != b"SQLite format 3\0"
-            or int.from_bytes(header[68:72], "big") != APPLICATION_ID
-        ):
-            raise self._error("is not a resume file of unstuck.map", "pass another path")
-        self._check_version(int.from_bytes(header[60:64], "big"))
+        if header[:16] != b"SQLite format 3\0":
+            raise self._error(words.FOREIGN)
+        self._check_format(*(int.from_bytes(header[at : at + 4], "big") for at in (68, 60)))
 
-    def _check_format(self, db: sqlite3.Connection) -> None:
-        if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-            raise self._error("is not a resume file of unstuck.map", "pass another path")
-        self._check_version(db.execute("PRAGMA user_version").fetchone()[0])
-
-    def _check_version(self, version: int) -> None:
+    def _check_format(self, application: int, version: int) -> None:
+        if application != APPLICATION_ID:
+            raise self._error(words.FOREIGN)
         if version > VERSION:
-            found = f"has the newer format {version}, and this unstuck reads up to {VERSION}"
-            raise self._error(found, "upgrade unstuck")
+            raise self._error(words.newer(version, VERSION))
         if version < 1:
-            raise self._error(f"is damaged (it names the format {version})", _START_OVER)
+            raise self._error(words.damaged(f"it names the format {version}"))
+
+    def _verify_beside_log(self) -> None:
+        """A killed run leaves its log, which a connection that may write merges as it closes."""
+        index = Path(self.path + "-shm")
+        had_index = index.exists()
+        address = f"{Path(self.path).as_uri()}?mode=ro"
+        try:
+            with contextlib.closing(sqlite3.connect(address, _PATIENCE, uri=True)) as db:
+                self._verify(db)
+        finally:
+            if not had_index:
+                index.unlink(missing_ok=True)
 
     def _verify(self, db: sqlite3.Connection) -> None:
+        marks = "application_id", "user_version"
+        self._check_format(*(db.execute(f"PRAGMA {mark}").fetchone()[0] for mark in marks))
         if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise self._error(f"is damaged ({finding!s:.80})", _START_OVER)
+            raise self._error(words.damaged(finding))
         self.own_rows = self.other_rows = 0
         for *row, checksum in db.execute(
             "SELECT job, start, count, inputs, pickle, checksum FROM results"
@@ -111,12 +126,12 @@ class Ledger:
                 list(map(type, row)) != [bytes, int, int, bytes, bytes]
                 or _checksum(*row) != checksum
             ):
-                raise self._error("is damaged (a checksum does not match)", _START_OVER)
+                raise self._error(words.damaged("a checksum does not match"))
             self.own_rows += row[0] == self._job
             self.other_rows += row[0] != self._job
 
-    def _error(self, finding: str, advice: str) -> ResumeError:
-        return ResumeError(f"{self.path} {finding}\n  help: {advice}")
+    def _error(self, trouble: words.Trouble) -> ResumeError:
+        return ResumeError(words.refusal(self.path, trouble))
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -124,14 +139,15 @@ class Ledger:
             with self._lock:
                 yield
         except OSError as error:
-            raise self._error(f"cannot be opened: {error.strerror}", "check the path") from None
-        except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
+            raise self._error(words.not_opened(error)) from None
+        except MemoryError:
+            raise self._error(words.NO_MEMORY) from None
+        except (sqlite3.Error, UnicodeDecodeError) as error:
             if "locked" in str(error):
-                raise self._error("is in use by another run", "wait for it, or end it") from None
+                raise self._error(words.USED_ELSEWHERE) from None
             if any(word in str(error) for word in ("full", "I/O", "readonly", "unable to open")):
-                advice = "free some space or allow writing, and run again: what is saved is kept"
-                raise self._error(f"cannot be written: {error}", advice) from None
-            raise self._error(f"is damaged ({error})", _START_OVER) from None
+                raise self._error(words.not_written(error)) from None
+            raise self._error(words.damaged(error)) from None
 
     def next_run(self, position: int) -> tuple[int, int] | None:
         """The start and the length of the first saved run of results at or after `position`."""
@@ -174,6 +190,6 @@ class Ledger:
     def _release(self) -> None:
         with self._lock, contextlib.suppress(sqlite3.Error):
             db, self._db = self._db, None
-            _in_use.discard(self.path)
+            _in_use.pop(self.path, None)
             if db:
                 db.close()

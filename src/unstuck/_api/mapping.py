@@ -13,10 +13,9 @@ from typing import Any, Generic, TypeVar
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome, Runner
 from unstuck._api.ledger import Ledger
-from unstuck._api.progress import Progress
-from unstuck._core.chunks import ChunkSizer
 from unstuck._report import pool as words
 from unstuck._report.findings import location
+from unstuck._report.progress import Progress
 from unstuck._runtime.skips import Skip, check_skips, record_skip
 
 _Result = TypeVar("_Result", covariant=True)
@@ -64,7 +63,9 @@ class MapIterator(Generic[_Result]):
         self._batches.close()
         self._mapping.close_ledger()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_batches"):  # Ctrl-C may have cut __init__ short
+            self.close()
 
     def __enter__(self) -> MapIterator[_Result]:
         return self
@@ -88,7 +89,6 @@ class Mapping:
         self._total = policy.total
         self._input: Iterator[Any] | None = items
         self._runner: Runner | None = None
-        self._sizer = ChunkSizer()
         self._outcomes = queue.SimpleQueue[Outcome]()
         self._again: deque[Chunk] = deque()
         self._pieces: dict[int, _Piece] = {}
@@ -170,7 +170,7 @@ class Mapping:
         start, saved = self._read, self._saved_run
         is_saved = saved is not None and saved[0] == start
         remaining = None if self._total is None else self._total - start
-        size = 1 if self._is_careful() else self._sizer.next_size(remaining, self._workers())
+        size = 1 if self._is_careful() else self._job.sizer.next_size(remaining, self._workers())
         if saved:
             size = saved[1] if is_saved else min(size, saved[0] - start)
         items: list[Any] = []
@@ -179,7 +179,7 @@ class Mapping:
             items += itertools.islice(self._input, size)
         except Exception as error:  # it comes after the results of what was read
             self._fail(start + len(items), error)
-        self._sizer.saw_input(len(items), time.perf_counter() - began)
+        self._job.sizer.saw_input(len(items), time.perf_counter() - began)
         self._read += len(items)
         if len(items) < size:
             self._input = None
@@ -201,7 +201,6 @@ class Mapping:
     def _submit(self, chunk: Chunk) -> None:
         if self._runner is None:
             self._runner = self._start_runner(self._job)
-            self._sizer = ChunkSizer(self._runner.round_trip)
         self._running += 1
         self._runner.submit(chunk)
 
@@ -224,7 +223,7 @@ class Mapping:
             self._fail(chunk.start, fault.error)
             return
         if results:
-            self._sizer.saw_chunk(len(results), outcome.seconds, outcome.size)
+            self._job.sizer.saw_chunk(len(results), outcome.seconds, outcome.size)
             self._finish(chunk.start, _Piece(len(results), results, outcome.size))
         if fault is None:
             self._redo(chunk, len(results), len(chunk.items), chunk.deaths)
@@ -270,7 +269,7 @@ class Mapping:
             self._again.extendleft(reversed(parts))
 
     def _split(self, start: int, items: list[Any], deaths: int = 0) -> list[Chunk]:
-        size = 1 if self._is_careful() else self._sizer.next_size(len(items), self._workers())
+        size = 1 if self._is_careful() else self._job.sizer.next_size(len(items), self._workers())
         places = range(0, len(items), size)
         return [Chunk(start + at, items[at : at + size], deaths) for at in places]
 

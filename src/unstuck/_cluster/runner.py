@@ -21,9 +21,9 @@ from distributed import Client, KilledWorker
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome
 from unstuck._api.runners import describe, fault_from
-from unstuck._child.tasks import CHUNK_SECONDS
 from unstuck._cluster import inquiry, pickling, work
 from unstuck._cluster.registry import Claim, Registry
+from unstuck._cluster.sizing import ClusterSizer
 from unstuck._core.stall import Stall
 from unstuck._report import cluster as words
 from unstuck._report import pool as pool_words
@@ -45,10 +45,9 @@ class _Flight:
 
 
 class ClusterRunner:
-    round_trip = 0.02
-
     def __init__(self, client: Client, job: MapJob) -> None:
         self._client, self._job = client, job
+        job.sizer = ClusterSizer()
         self._scheduler: Any = client.scheduler
         self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._name = uuid.uuid4().hex
@@ -305,8 +304,8 @@ class ClusterRunner:
 
 
 def _on_item(claim: Claim) -> float:
-    """At least how long it has been on one item: after CHUNK_SECONDS, it begins no other."""
-    return claim.seconds - (CHUNK_SECONDS if claim.offset is None else 0.0)
+    """At least how long it has been on one item: after that many seconds, it begins no other."""
+    return claim.seconds - (work.LAST_START if claim.offset is None else 0.0)
 
 
 def _who(claim: Claim) -> str:

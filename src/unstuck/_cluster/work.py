@@ -17,11 +17,12 @@ from typing import Any
 from distributed import Worker, get_worker
 from distributed.utils import sync
 
-from unstuck._child.tasks import run_some
+from unstuck._child.tasks import CHUNK_SECONDS, run_some
 from unstuck._cluster.pickling import dumps, failure_of
 from unstuck._wire import blame, slot
 from unstuck._wire.failure import Failure
 
+LAST_START = 1.0  # seconds, after which a chunk hands its other items back
 _KEPT_FOR = 60.0  # seconds without a chunk, after which a function is dropped
 
 
@@ -128,12 +129,20 @@ def _answer(
         return Answer([], failure_of(error), trouble="item")
 
     def claiming_each(item: Any) -> Any:
-        if offset := slot.offset_in_task(fields):
+        if offset := fields[slot.TICKS] - 1:
             claim(offset)
         return function(item)
 
-    started = time.perf_counter()
-    results, raised = run_some(claiming_each if suspect else function, items, fields)
+    results: list[Any] = []
+    started, raised = time.perf_counter(), None
+    while len(results) < len(items) and raised is None:
+        if results and time.perf_counter() - started > LAST_START - CHUNK_SECONDS:
+            break
+        fields[slot.TASK_TICKS] = len(results)
+        more, raised = run_some(
+            claiming_each if suspect else function, items[len(results) :], fields
+        )
+        results += more
     if isinstance(raised, _Refused):
         raise raised
     failure = None if raised is None else failure_of(raised)
@@ -163,4 +172,4 @@ def offset_of(address: str, name: str, key: str) -> int | None:
     """Which item a chunk is on: -1 before the first, and None if it is not running."""
     job = _jobs.get((address, name))
     fields = job and job.running.get(key)
-    return slot.offset_in_task(fields) if fields else None
+    return fields[slot.TICKS] - 1 if fields else None
