@@ -98,7 +98,11 @@ def test_survives_a_killed_worker(tmp_path, name, taken):
 
 
 def test_torchrun_survives_in_both_ranks(tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun = [
+        Path(sys.executable).with_name("torchrun"),
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+    ]
     meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meeting"]
     survived(tmp_path, [*torchrun, *meeting, *job("torchrun")], kills=2)
 

@@ -88,6 +88,12 @@ def test_a_subclass_that_uses_stocks_inner_parts_is_left_to_stock():
         assert (pool.apply(abs, [-1]), pool.backlog()) == (1, 0)
 
 
+def test_so_is_stocks_class_with_such_a_method_added(monkeypatch):
+    monkeypatch.setattr(multiprocessing.pool.Pool, "backlog", Reaching.backlog, raising=False)
+    with CONTEXT.Pool(1) as pool:
+        assert (pool.apply(abs, [-1]), pool.backlog()) == (1, 0)
+
+
 def test_a_context_with_its_own_processes_is_left_to_stock():
     with ProcessPoolExecutor(1, GreetingContext()) as executor:
         assert executor.submit(os.getenv, "GREETED").result() == "yes"

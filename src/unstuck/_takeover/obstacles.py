@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import multiprocessing
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 _RUNS_A_PROCESS = {"__init__", "start", "run", "_bootstrap", "_Popen"}
@@ -24,30 +24,36 @@ def in_context(context: Any) -> str | None:
     return None
 
 
-def in_subclass(kind: type, stock: Any, provided: Collection[str]) -> str | None:
-    """A subclass that replaces or uses stock's inner parts needs them to be there."""
-    known = {*vars(stock), *inspect.unwrap(stock.__init__).__code__.co_names}
+def in_class(kind: type, stock: Any, provided: Collection[str]) -> str | None:
+    """Code that replaces or uses stock's inner parts needs them to be there.
+
+    It may stand in a subclass, or have been added to stock's class, as a well-known `istarmap` is.
+    """
+    init = inspect.unwrap(stock.__init__).__code__
+    known = {*vars(stock), *init.co_names}
     inner = {name for name in known if name[0] == "_" and name[-1] != "_"} - set(provided)
-    for base in kind.__mro__[: kind.__mro__.index(stock)]:
-        if "Process" in vars(base) and "Process" in vars(stock):
-            return "it starts processes in a way of its own"
-        if used := sorted(inner.intersection(_names_in(base))):
-            return f"it relies on stock's private {used[0]}"
+    for base in kind.__mro__[: kind.__mro__.index(stock) + 1]:
+        for name, member in vars(base).items():
+            foreign = [code for code in _code_of(member) if code.co_filename != init.co_filename]
+            if base is stock and not (foreign or isinstance(member, type)):
+                continue
+            if name == "Process" and name in known:
+                return "it starts processes in a way of its own"
+            if used := sorted(inner & {name, *_names_used(foreign)}):
+                return f"its {name} relies on stock's private {used[0]}"
     return None
 
 
-def _names_in(kind: type) -> Iterator[str]:
-    for name, member in vars(kind).items():
-        yield name
-        function = member.fget if isinstance(member, property) else member
-        while isinstance(function, (types.FunctionType, staticmethod, classmethod)):
-            if isinstance(function, types.FunctionType):
-                yield from _names_used(function.__code__)
-            function = getattr(function, "__wrapped__", None)
+def _code_of(member: object) -> Iterator[types.CodeType]:
+    function = member.fget if isinstance(member, property) else member
+    while isinstance(function, (types.FunctionType, staticmethod, classmethod)):
+        if isinstance(function, types.FunctionType):
+            yield function.__code__
+        function = getattr(function, "__wrapped__", None)
 
 
-def _names_used(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_used(constant)
+def _names_used(constants: Iterable[object]) -> Iterator[str]:
+    for code in constants:
+        if isinstance(code, types.CodeType):
+            yield from code.co_names
+            yield from _names_used(code.co_consts)

@@ -21,6 +21,7 @@ class _Takeover:
     """This may run while our own modules are half imported, so they are imported late."""
 
     job: str
+    arguments: tuple[str, ...]
     context_argument: str
     passed_on: tuple[str, ...]  # methods that the twin runs
     adapted: dict[str, str]  # methods that one of this class runs
@@ -37,7 +38,7 @@ class _Takeover:
         from unstuck._takeover import obstacles
 
         provided = (*self.passed_on, *self.mirrored)
-        return obstacles.in_subclass(kind, stock, provided) or obstacles.in_context(context)
+        return obstacles.in_class(kind, stock, provided) or obstacles.in_context(context)
 
     def apply(self, stock: Any, patches: Patches) -> None:
         stock_init = stock.__init__
@@ -45,7 +46,7 @@ class _Takeover:
         @functools.wraps(stock_init)
         def init(pool: Any, /, *args: Any, **kwargs: Any) -> None:
             vars(pool).pop(_TWIN, None)
-            if not (patches.active and self._adopt(pool, stock, args, kwargs)):
+            if not (patches.active and self._adopt(pool, stock, stock_init, args, kwargs)):
                 stock_init(pool, *args, **kwargs)
 
         patches.set(stock, "__init__", init)
@@ -53,19 +54,21 @@ class _Takeover:
         # Now, and not with the first twin: a subclass may copy a method as it is defined.
         self._routes = self._routes or self._route(stock)
 
-    def _adopt(self, pool: Any, stock: Any, args: Any, kwargs: Any) -> bool:
+    def _adopt(self, pool: Any, stock: Any, init: _Method, args: Any, kwargs: Any) -> bool:
         import inspect
 
         from unstuck._takeover import notes
 
         vars(pool)[_TWIN] = _Unmade()
         try:
-            bound = inspect.signature(stock.__init__).bind(pool, *args, **kwargs)
+            bound = inspect.signature(init).bind(pool, *args, **kwargs)
         except TypeError:  # stock's to report
             obstacle: str | None = "its arguments are wrong"
         else:
             arguments = dict(list(bound.arguments.items())[1:])
             obstacle = self.obstacle(type(pool), stock, arguments.get(self.context_argument))
+            for unknown in set(arguments) - set(self.arguments):
+                obstacle = obstacle or f"its argument {unknown} is new to unstuck"
         notes.tell(self.job, type(pool), obstacle)
         if obstacle:
             del vars(pool)[_TWIN]
@@ -127,6 +130,7 @@ def _adapting(stock: _Method, ours: _Method, key: str = _TWIN) -> _Method:
 
 class _Executors(_Takeover):
     job, context_argument = "ProcessPoolExecutor", "mp_context"
+    arguments = ("max_workers", "mp_context", "initializer", "initargs", "max_tasks_per_child")
     passed_on = ("submit", "shutdown", "terminate_workers", "kill_workers")
     adapted = {"map": "map", "__exit__": "leave"}  # noqa: RUF012
     mirrored = (
@@ -163,6 +167,7 @@ class _Executors(_Takeover):
 
 class _Pools(_Takeover):
     job, context_argument = "Pool", "context"
+    arguments = ("processes", "initializer", "initargs", "maxtasksperchild", "context")
     passed_on = (
         "apply_async",
         "_map_async",
