@@ -121,6 +121,22 @@ def test_chunks_that_wait_in_line_never_run_after_leaving(client, tmp_path):
     assert len(started.lines()) == 3
 
 
+def test_leaving_one_map_disturbs_no_other_use_of_the_client(client, caplog):
+    done = threading.Event()
+    numbers = itertools.takewhile(lambda _: not done.is_set(), itertools.count())
+    other = in_background(
+        unstuck.map(lambda n: time.sleep(0.3) or n, numbers, client=client, workers=1)
+    )
+    for taken in range(1, 6):
+        with unstuck.map(abs, itertools.count(), client=client, ordered=False) as results:
+            assert len(list(itertools.islice(results, taken))) == taken
+        assert client.submit(abs, -taken).result() == taken
+    done.set()
+    results = other()
+    assert results and results == list(range(len(results)))
+    assert not caplog.records
+
+
 def test_workers_caps_how_many_run_at_once(client, tmp_path):
     def alone(number):
         os.mkdir(tmp_path / "busy")

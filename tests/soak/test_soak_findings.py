@@ -98,3 +98,57 @@ def test_an_error_in_a_replay_is_not_taken_for_a_stream_that_differs(tmp_path):
     with pytest.raises(Exception, match="no room in the replacement"):
         list(loader)
     assert death.blown
+
+
+@support.linux_only
+@pytest.mark.parametrize(
+    ("front_end", "method"),  # the others spawn in the pool's thread, which Ctrl-C does not reach
+    [*((name, "fork") for name in ("pool", "executor", "map", "loader")), ("pool", "spawn")],
+)
+def test_ctrl_c_at_the_birth_of_a_process_leaves_nothing(tmp_path, front_end, method):
+    if front_end == "loader":
+        pytest.importorskip("torch")
+    script = """
+        import gc, multiprocessing, os, signal, sys, time, psutil, unstuck
+        from multiprocessing import resource_tracker
+
+        def run(front_end, context):
+            if front_end == "pool":
+                with unstuck.Pool(1, context=context) as pool:
+                    pool.apply(int)
+            elif front_end == "executor":
+                with unstuck.ProcessPoolExecutor(1, context) as pool:
+                    pool.submit(int).result()
+            elif front_end == "map":
+                list(unstuck.map(int, "1", workers=1, mp_context=context))
+            else:
+                list(unstuck.DataLoader([1], num_workers=1, multiprocessing_context=context))
+
+        def interrupt_at_birth(frame, event, function):
+            is_birth = event == "c_return" and function.__name__ in ("fork", "fork_exec")
+            if is_birth and os.getpid() == me.pid:
+                sys.setprofile(None)
+                os.kill(me.pid, signal.SIGINT)
+
+        def holdings():
+            gc.collect()
+            return me.children(), me.num_fds()
+
+        if __name__ == "__main__":
+            me = psutil.Process()
+            resource_tracker.ensure_running()
+            if sys.argv[1] == "loader":
+                unstuck.DataLoader  # importing torch may start programs too
+            before = holdings()
+            sys.setprofile(interrupt_at_birth)
+            try:
+                run(sys.argv[1], multiprocessing.get_context(sys.argv[2]))
+            except KeyboardInterrupt:
+                print("interrupted")
+            for _ in range(600):
+                if holdings() == before:
+                    sys.exit(0)
+                time.sleep(0.1)
+            sys.exit(f"{before} became {holdings()}")
+    """
+    assert support.run_script(tmp_path, script, front_end, method).stdout == "interrupted\n"

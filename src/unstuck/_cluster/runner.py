@@ -212,11 +212,15 @@ class ClusterRunner:
             future: Any = self._client.submit(
                 work.run_chunk, self._name, key, data, suspect, **order
             )
+            # Dask joins fetches into one request: cancelling ours would break the client's others.
+            fetching = asyncio.ensure_future(self._fetch(future))
             try:
-                answer = await self._fetch(future)
+                answer = await asyncio.shield(fetching)
                 claim = None if answer else (await self._survey()).get(key)
             finally:
-                future.release()
+                fetching.add_done_callback(lambda _: _release(future, fetching))
+                if future.status != "finished":
+                    future.release()
         if claim and not claim.is_blameless:
             self._mourn(key, chunk, claim)
         elif self._flights.pop(key, None):
@@ -301,6 +305,12 @@ class ClusterRunner:
             return TransferError(paragraph(words.function_not_loaded(self._job.fn, cause)))
         doing = describe(chunk, -1, self._job.fn)
         return TransferError(paragraph(pool_words.not_unpickled(what, doing, cause)))
+
+
+def _release(future: Any, fetching: asyncio.Future[Any]) -> None:
+    future.release()
+    if not fetching.cancelled():
+        fetching.exception()  # or asyncio would log that nobody asked for it
 
 
 def _on_item(claim: Claim) -> float:
