@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import select
 import sys
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -28,12 +30,25 @@ def cpu_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def tree_pss(process):
-    total = 0
-    for member in [process, *process.children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            total += member.memory_full_info().pss
-    return total
+def field(path, name):
+    return 1024 * sum(map(int, re.findall(rf"(?m)^{name}: +(\d+) kB", Path(path).read_text())))
+
+
+def shared_memory():
+    return field("/proc/meminfo", "Shmem")
+
+
+def footprint(shared_before):
+    """The PSS of everything below this process, with shared memory counted even while unmapped.
+
+    This process holds a share of the pages that a trial inherited; that share is the trial's too.
+    """
+    total = shared_memory() - shared_before
+    for member in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(OSError):
+            rollup = f"/proc/{member.pid}/smaps_rollup"
+            total += field(rollup, "(?:Pss_Anon|Pss_File)")
+    return total - field("/proc/self/smaps_rollup", "Private_(?:Dirty|Clean)")
 
 
 def timed(run):
@@ -53,6 +68,7 @@ def trial(prepare, given, weigh):
     """With `weigh`, only the memory is returned: sampling it would disturb the times."""
     reader, writer = os.pipe()
     sys.stdout.flush()
+    shared_before = shared_memory()
     if (pid := os.fork()) == 0:
         code = 1
         try:
@@ -65,8 +81,7 @@ def trial(prepare, given, weigh):
     os.close(writer)
     peak = 0
     while weigh and not select.select([reader], [], [], 0.02)[0]:
-        # This process is counted too: it holds a share of the pages that the trial inherited.
-        peak = max(peak, tree_pss(psutil.Process()))
+        peak = max(peak, footprint(shared_before))
     answer = os.read(reader, 4096)
     os.close(reader)
     if os.waitpid(pid, 0)[1]:
@@ -74,13 +89,12 @@ def trial(prepare, given, weigh):
     return {"pss": peak} if weigh else json.loads(answer)
 
 
-def measure(work, rounds, wanted):
-    """For each peer, a list of values for each figure."""
+def measure(work, rounds, weigh):
+    """For each peer, a list of values for each figure. Weighing takes a round of its own."""
     given = work.make_input()
-    peers = {name: peer for name, peer in work.peers.items() if wanted(name)}
-    figures = {name: {} for name in peers}
-    for round_ in range(rounds + 1):
-        for name, prepare in peers.items():
-            for figure, value in trial(prepare, given, weigh=round_ == 0).items():
+    figures = {name: {} for name in work.peers}
+    for weighing in [True] * weigh + [False] * rounds:
+        for name, prepare in work.peers.items():
+            for figure, value in trial(prepare, given, weighing).items():
                 figures[name].setdefault(figure, []).append(value)
     return figures

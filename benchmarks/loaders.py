@@ -122,14 +122,14 @@ WORKS = {
     "jpeg": against_peers("JPEG decode and augment, batch 32", workloads.Jpegs, 32),
     "uneven": against_peers(
         "1 ms reads, one in 150 of 150 ms; 4 workers, batch 8",
-        lambda: workloads.Reads(4800, 0.001, 1 / 150),
+        lambda: workloads.Reads(3600, 0.001, 1 / 150),
         8,
         workers=4,
         waits=True,
     ),
     "threads": Work(
         "20 ms reads, batch 4",
-        lambda: workloads.Reads(512, 0.02),
+        lambda: workloads.Reads(384, 0.02),
         {
             "torch": epoch(lambda: stock(num_workers=2), 4),
             "unstuck, 32 threads": epoch(lambda: ours(num_workers=32, worker_method="thread"), 4),

@@ -193,18 +193,18 @@ WORKS = {
         "20,000 tiny submits", lambda: range(20_000), increment, check_number, 20_000
     ),
     "arrays": against_pools(
-        "32 MiB arrays there and back, 40 times",
-        lambda: [np.ones(4 << 20, np.int64)] * 40,
+        "32 MiB arrays there and back, 20 times",
+        lambda: [np.ones(4 << 20, np.int64)] * 20,
         echo,
         check_array,
         4,
     ),
     "map-tiny": against_maps(
-        "map over 1,000,000 tiny items",
-        lambda: range(1_000_000),
+        "map over 200,000 tiny items",
+        lambda: range(200_000),
         increment,
         check_number,
-        (1000, 10_000, 100_000),
+        (1000, 10_000, 50_000),
     ),
     "map-corpus": against_maps(
         "map: SentencePiece over the handbook", paragraphs, encoder, None, (100, 1000, 10_000)

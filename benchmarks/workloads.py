@@ -34,7 +34,7 @@ class Fashion:
 class NineTensors:
     """The shape of a span-sampling dataset."""
 
-    def __init__(self, length=3000):
+    def __init__(self, length=2000):
         self.length = length
         self.sample = {f"field{n}": torch.arange(20 + 10 * n) for n in range(9)}
 
@@ -46,7 +46,7 @@ class NineTensors:
 
 
 class Frames:
-    def __init__(self, length=6400):
+    def __init__(self, length=5120):
         self.length = length
         self.frames = torch.rand(64, 3, 224, 224)
 
@@ -70,7 +70,7 @@ class Jpegs:
             self.files.append(file.getvalue())
 
     def __len__(self):
-        return 3200
+        return 2560
 
     def __getitem__(self, index):
         image = Image.open(io.BytesIO(self.files[index % 2]))

@@ -15,6 +15,11 @@ def _default_settings(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    os.environ["PYTEST_CURRENT_TEST"] = "any"  # idle workers serve only an unchanged environment
+
+
 @pytest.fixture
 def leaves_nothing():
     """Fails a test that leaves a process, a thread of ours or a descriptor behind."""
@@ -29,10 +34,12 @@ def leaves_nothing():
     yield
 
     def is_clean():
-        idle.end_all()  # kept for a minute on purpose
+        if not support.WINDOWS:  # there, the next test would wait for their imports again
+            idle.end_all()
+        resting = {worker.pid for _, worker in idle._workers}
         left = [child for child in me.children(recursive=True) if child not in children]
         threads = [thread for thread in threading.enumerate() if thread.name.startswith("unstuck")]
-        is_clean.left = [p for p in left if not _is_stocks(p)] + threads
+        is_clean.left = [p for p in left if not _is_stocks(p) and p.pid not in resting] + threads
         is_clean.left += _descriptors() - descriptors
         if is_clean.left:
             gc.collect()

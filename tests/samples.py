@@ -1,5 +1,6 @@
 """Datasets for the loader's tests, and ways to compare their batches bit for bit."""
 
+import pickle
 import random
 import time
 
@@ -143,7 +144,15 @@ def epochs(loader, count=1, seed=0):
 def stock(dataset, count=1, **options):
     if options.get("num_workers") and "fork" in support.METHODS:
         options["multiprocessing_context"] = "fork"  # the quickest, with the same results
-    return epochs(data.DataLoader(dataset, **options), count)
+    if not support.WINDOWS:
+        return epochs(data.DataLoader(dataset, **options), count)
+    key = pickle.dumps((dataset, count, options))  # there, each run takes a long time to start
+    if key not in _known:
+        _known[key] = epochs(data.DataLoader(dataset, **options), count)
+    return _known[key]
+
+
+_known = {}
 
 
 def raise_value_error():

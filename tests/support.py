@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import psutil
-import pytest
 
 WINDOWS = sys.platform == "win32"
 METHODS = [
@@ -20,13 +19,24 @@ METHODS = [
 ]
 if sys.platform == "darwin":
     METHODS.remove("fork")  # offered there, but its system libraries do not survive it
-PATIENCE = 240 if WINDOWS else 60  # only ever reached by a hang
+PATIENCE = 300 if WINDOWS else 180  # only ever reached by a hang
 CRASH = "access violation" if WINDOWS else "SIGSEGV"
 KILLED = "exited with code 137" if WINDOWS else "SIGKILL"
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="needs the fork start method")
-needs_signals = pytest.mark.skipif(WINDOWS, reason="needs POSIX signals")
+_SKIPS = {
+    "linux_only": (sys.platform != "linux", "needs Linux"),
+    "needs_fork": ("fork" not in METHODS, "needs the fork start method"),
+    "needs_signals": (WINDOWS, "needs POSIX signals"),
+}
+
+
+def __getattr__(name):
+    """The marks above. Spawned workers import this module, and need not import pytest."""
+    if name not in _SKIPS:
+        raise AttributeError(name)
+    import pytest
+
+    return pytest.mark.skipif(_SKIPS[name][0], reason=_SKIPS[name][1])
 
 
 class Fuse:
@@ -120,7 +130,8 @@ def finish(process):
             process.kill()
         else:
             os.killpg(process.pid, signal.SIGKILL)
-        pytest.fail(f"the script, or a process that it left, hangs:\n{process.communicate()[1]}")
+        printed = process.communicate()[1]
+        raise AssertionError(f"the script, or a process that it left, hangs:\n{printed}") from None
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

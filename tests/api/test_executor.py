@@ -184,6 +184,20 @@ def test_terminate_workers_ends_what_runs(tmp_path):
     assert waiting.cancelled()
 
 
+def linger(path):
+    threading.Thread(target=support.wait_until, args=(path.exists,)).start()
+
+
+def test_a_worker_that_will_not_exit_is_named(tmp_path):
+    def hear(event):
+        if "in its exit" in event["message"]:
+            (tmp_path / "named").touch()
+
+    with ProcessPoolExecutor(1, notice_after=0.5, on_event=hear) as pool:
+        pool.submit(linger, tmp_path / "named")
+    assert (tmp_path / "named").exists()
+
+
 def test_a_dropped_executor_finishes_its_work():
     futures = [
         pool.submit(chores.square, n) for pool in [ProcessPoolExecutor(2)] for n in range(50)

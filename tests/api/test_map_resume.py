@@ -123,6 +123,7 @@ def test_digests_tell_apart_what_differs_and_nothing_else():
         functools.partial(scaled, factor=3),
         functools.partial(scaled, factor=4),
     ]
+    things += [unstuck.SharedList([1]), unstuck.SharedList([2])]
     assert len(set(map(digest_of, things))) == len(things)
     row = ["a"]
     assert digest_of([row, row, {8, 16, 0}]) == digest_of([["a"], ["a"], {0, 16, 8}])

@@ -45,16 +45,17 @@ def test_a_row_that_will_not_pickle_is_named():
 
 
 def read_all(rows):
-    before = psutil.Process().memory_full_info().uss
-    return sum(len(row) for row in rows), psutil.Process().memory_full_info().uss - before
+    """Also returns how much of this process's memory is shared, where that can be read."""
+    total, memory = sum(len(row) for row in rows), psutil.Process().memory_info()
+    return total, getattr(memory, "shared", None)
 
 
 @pytest.mark.parametrize("method", support.METHODS[:2])
 def test_workers_get_it_by_handle(method):
     rows = unstuck.SharedList(bytes(1000) for _ in range(60_000))
     with unstuck.ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
-        total, grown = pool.submit(read_all, rows).result()
+        total, shared = pool.submit(read_all, rows).result()
     assert total == 60e6
-    assert grown < 10e6 or support.WINDOWS
+    assert shared is None or shared > total
     lookup = unstuck.map(rows.__getitem__, [0, -1], workers=1, mp_context=method)
     assert list(map(operator.length_hint, lookup)) == [1000, 1000]

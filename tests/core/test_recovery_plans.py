@@ -1,4 +1,4 @@
-"""A lane is simulated: whatever its deaths and its hidden state, the plans end at its true state."""
+"""A simulated lane: whatever its deaths and hidden state, the plans end at its true state."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

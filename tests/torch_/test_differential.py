@@ -1,6 +1,8 @@
 """The same program on torch's loader and on ours."""
 
+import multiprocessing
 import random
+import threading
 
 import pytest
 import samples
@@ -117,6 +119,16 @@ def test_each_start_method_gives_torchs_results(method):
         assert epochs(ours, 2) == stock(kind(), 2, **options)
 
 
+def whoami(_):
+    me = multiprocessing.current_process()
+    return me.name.partition("-")[0], me.daemon, multiprocessing.parent_process().pid
+
+
+def test_workers_look_like_torchs():
+    options = {"num_workers": 1, "collate_fn": whoami}
+    assert list(unstuck.DataLoader([0], **options)) == list(data.DataLoader([0], **options))
+
+
 def test_out_of_order_delivery_passes_a_slow_batch(tmp_path):
     gate = tmp_path / "gate"
     dataset = samples.Faulty(samples.Noisy(20), 0, WaitFor(gate))
@@ -169,8 +181,6 @@ class Pinnable:
         self.numbers = numbers
 
     def pin_memory(self):
-        import threading
-
         self.pinned_in = threading.current_thread().name
         return self
 

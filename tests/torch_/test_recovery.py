@@ -36,7 +36,7 @@ def test_a_dead_worker_is_replaced_and_one_line_says_so(tmp_path, fault, capfd):
     got, printed = epochs(loader, 2), capfd.readouterr()
     assert fuse.blown
     assert got == stock(samples.Noisy(), 2, shuffle=True, **OPTIONS)
-    (line,) = printed.err.splitlines()
+    (line,) = [line for line in printed.err.splitlines() if not line.startswith("wine: ")]
     assert "on item 53" in line
     assert not printed.out
 

@@ -10,7 +10,7 @@ from typing import Any
 from unstuck._os import limits
 from unstuck._report.output import Event
 from unstuck._runtime import settings
-from unstuck._runtime.pool import PoolOptions
+from unstuck._runtime.seat import PoolOptions
 from unstuck.errors import OptionError
 
 

@@ -13,7 +13,8 @@ from unstuck._child.tasks import PoolProgram, run_some
 from unstuck._report import pool as words
 from unstuck._report import workers as worker_words
 from unstuck._report.output import paragraph
-from unstuck._runtime.pool import PoolOptions, TaskPool
+from unstuck._runtime.pool import TaskPool
+from unstuck._runtime.seat import PoolOptions
 from unstuck._runtime.task import Task, made_safe
 from unstuck._runtime.threads import ThreadWatch
 from unstuck._wire import frames, slot

@@ -124,7 +124,8 @@ class _Digester:
         if hasattr(thing, "__wrapped__") and callable(thing):
             self.add(thing.__wrapped__)
         owner = getattr(thing, "__self__", thing) if kind is types.BuiltinMethodType else thing
-        if family(kind) == "handle" or kind.__name__ == "_Environ" or _is_global_generator(owner):
+        is_live = family(kind) == "handle" and not kind.__module__.startswith("unstuck.")
+        if is_live or kind.__name__ == "_Environ" or _is_global_generator(owner):
             return  # these differ in every run
         try:
             reducer = copyreg.dispatch_table.get(kind)

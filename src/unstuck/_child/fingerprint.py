@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import marshal
+import mmap
 import operator
 import types
 import zlib
@@ -83,11 +84,18 @@ def _of_array(value: Any, sort: str) -> int:
         if not value.is_cpu or value.is_shared() or not value.is_contiguous():
             return 0
         address, size = value.data_ptr(), value.numel() * value.element_size()
-    elif hasattr(value, "_mmap") or value.dtype.hasobject or not value.flags.forc:
+    elif is_mapped(value) or value.dtype.hasobject or not value.flags.forc:
         return int(value.size)  # sampling a mapped file would read it from disk
     else:
         address, size = value.__array_interface__["data"][0], value.nbytes
     return _of_bytes(ALL_MEMORY[address : address + size]) if address else 0
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether a numpy array lies in a file."""
+    while array is not None and not isinstance(array, mmap.mmap):
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return array is not None
 
 
 def _of_bytes(data: memoryview) -> int:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import pickle
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from multiprocessing import util
+from collections.abc import Callable
 from typing import Any
 
 from unstuck._child.worker import Identity, Program
@@ -20,14 +17,14 @@ from unstuck._os import limits
 from unstuck._os.native import pipes, processes
 from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
-from unstuck._runtime import idle
+from unstuck._runtime import exits, idle
 from unstuck._runtime.launchers import SpawnLauncher, launcher_for
+from unstuck._runtime.start_errors import explained, explaining_limits, start_error
 from unstuck._runtime.watcher import MemoryWatch, Watcher
 from unstuck._runtime.worker import Worker
 from unstuck._wire import frames, slot
-from unstuck._wire.failure import RemoteTraceback
 from unstuck._wire.link import Message
-from unstuck.errors import StartError, WorkerError
+from unstuck.errors import WorkerError
 
 News = list[tuple[Worker, list[Message] | Death]]
 
@@ -70,7 +67,8 @@ class Crew:
         self.wake = self._poller.wake
         self._watcher = Watcher(reporter, self.launcher.other_threads)
         self._memory = MemoryWatch(reporter)
-        _register(self)
+        self._is_released = False
+        exits.expect(self._abandon, exits.CREWS)
 
     def share_imports(self, deadline: float | None) -> None:
         """Where it is safe, have one spawned process do the imports, and fork the workers."""
@@ -137,7 +135,7 @@ class Crew:
                 pipe.flush()
                 self._read(self._by_pipe[pipe], news)
         except OSError as error:
-            raise _explained(error) from error
+            raise explained(error) from error
         now = time.monotonic()
         if now >= self._next_tick:
             self._next_tick = now + self.tick * 0.9
@@ -236,7 +234,7 @@ class Crew:
 
     def _finish(self, give_up: float | None = None) -> bool:
         with self._closing:
-            if self not in _open:
+            if self._is_released:
                 return True
             try:
                 while self.workers and time.monotonic() < self._deadline:
@@ -275,77 +273,11 @@ class Crew:
             self.workers.clear()
             self._poller.close()
             self.launcher.close()
-            _open.discard(self)
+            self._is_released = True
+            exits.cancel(self._abandon)
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """At exit, where stock gives its workers no grace at all."""
-        self.close(0.0 if ending_by_interrupt() else _PROMPT)
+        self.close(0.0 if exits.ending_by_interrupt() else _PROMPT)
         self._deadline = 0.0
         self._finish()
-
-
-def start_error(worker: Worker, death: Death) -> BaseException:
-    if worker.verdict:
-        return worker.verdict
-    failure = worker.failure[1] if worker.failure else None
-    error_text = failure.summary() if failure else ""
-    lines = words.failed_start(worker.name, death, error_text, failure.trace if failure else "")
-    if failure is None:
-        return StartError(paragraph(lines))
-    if failure.name == "KeyboardInterrupt":
-        return KeyboardInterrupt()
-    error = StartError(paragraph(lines))
-    error.__cause__ = RemoteTraceback(failure.trace)
-    return error
-
-
-def memory_cause(worker: Worker, death: Death) -> str | None:
-    """Why a worker that never became ready died, if it was for memory."""
-    error = worker.failure[1].summary() if worker.failure else ""
-    if not death.lacked_memory(error):
-        return None
-    printed = death.log.strip().splitlines()[-1:]
-    cause = f"raised {error}" if error else " after printing: ".join([words.fate(death), *printed])
-    return f"one more process ran out of memory as it started, and {cause}"
-
-
-def _explained(error: OSError) -> BaseException:
-    if error.errno in (errno.EMFILE, errno.ENFILE, getattr(errno, "ETOOMANYREFS", 0)):
-        return WorkerError(paragraph(words.out_of_descriptors(processes.descriptor_limit())))
-    return WorkerError(f"workers cannot be started or reached: {error}")
-
-
-@contextlib.contextmanager
-def explaining_limits() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise _explained(error) from error
-
-
-_open: set[Crew] = set()
-_exit_hook_in = 0
-
-
-def ending_by_interrupt() -> bool:
-    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
-        sys, "ps1"
-    )
-
-
-def _register(crew: Crew) -> None:
-    global _exit_hook_in
-    if _exit_hook_in != os.getpid():
-        _exit_hook_in = os.getpid()
-        _open.clear()  # a parent's, if this is a forked child
-        # multiprocessing runs this at exit, also in its children, where atexit does not run.
-        util.Finalize(None, _close_all, exitpriority=-10)
-    _open.add(crew)
-
-
-def _close_all() -> None:
-    for crew in list(_open):
-        crew.abandon()
-    idle.end_all()

@@ -11,54 +11,28 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing import util
 from typing import Any
 
 from unstuck._child.tasks import IN_INITIALIZER, PoolProgram
 from unstuck._core import dispatch
 from unstuck._core.death import Death
-from unstuck._core.stall import Stall
 from unstuck._report import pool as words
 from unstuck._report import workers as worker_words
-from unstuck._report.output import Reporter, paragraph
-from unstuck._runtime import settings
-from unstuck._runtime.crew import Crew, ending_by_interrupt, memory_cause, start_error
+from unstuck._report.output import paragraph
+from unstuck._runtime import exits, settings
+from unstuck._runtime.crew import Crew
 from unstuck._runtime.launchers import new_identity
+from unstuck._runtime.seat import PoolOptions, Seat
+from unstuck._runtime.start_errors import memory_cause, start_error
 from unstuck._runtime.task import Task
-from unstuck._runtime.watcher import examine_now
 from unstuck._runtime.worker import Worker, WorkerHandle
-from unstuck._wire import blame, frames, parcel, slot
+from unstuck._wire import frames, parcel, slot
 from unstuck._wire.failure import RemoteTraceback
 from unstuck._wire.link import Message
 from unstuck._wire.packer import Packer
-from unstuck.errors import StartError, Timeout, TransferError, WorkerDied, WorkerError
+from unstuck.errors import StartError, WorkerDied, WorkerError
 
-_TRIM_AFTER = 2.0  # seconds of idleness, after which a worker's arena is given up
 _START_ATTEMPTS = 3
-
-
-@dataclass
-class PoolOptions:
-    size: int
-    context: Any
-    reporter: Reporter
-    notice_after: float
-    retries: int = 0
-    timeout: float | None = None  # for a task, or for each item of one of map's chunks
-    max_tasks: int | None = None
-    daemon: bool = False
-    on_demand: bool = False  # start a worker only when a task finds none free
-    finish_at_exit: bool = False
-
-
-class _Seat(dispatch.Seat[Task]):
-    def __init__(self, worker: Worker, options: PoolOptions) -> None:
-        super().__init__(options.max_tasks)
-        self.worker = worker
-        self.leaving = False
-        self.on_task = Stall(options.notice_after)
-        self.overdue: BaseException | None = None
 
 
 class TaskPool:
@@ -72,7 +46,7 @@ class TaskPool:
         self.total: int | None = None
         self.counts_tasks = True  # else its front end numbers them, and sets `done` and `total`
         self._dispatch = dispatch.Dispatch[Task]()
-        self._seats: dict[Worker, _Seat] = {}
+        self._seats: dict[Worker, Seat] = {}
         self._numbers, self._names = itertools.count(), itertools.count()
         self._lock, self._fence = threading.RLock(), slot.Fence()
         self._is_deciding = self._wants_work = self._hire_lazily = False
@@ -92,10 +66,10 @@ class TaskPool:
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
         try:
             self._hire()
-            _register(self)
+            exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
             self._thread.start()
         except BaseException:
-            _running.discard(self)
+            exits.cancel(self._at_exit)
             self._crew.close(0.0)
             raise
 
@@ -176,8 +150,8 @@ class TaskPool:
         if threading.current_thread() is not self._thread:
             self._thread.join(2.0)
 
-    def at_exit(self) -> None:
-        if ending_by_interrupt():
+    def _at_exit(self) -> None:
+        if exits.ending_by_interrupt():
             self.interrupt()
         elif self._options.finish_at_exit:
             self.close()
@@ -201,7 +175,10 @@ class TaskPool:
                 self._tell_front_ends()
                 busy = any(seat.held for seat in self._seats.values())
                 if not self.accepts_work and not busy and not self._dispatch.queue:
-                    return
+                    if not self._seats:
+                        return
+                    for seat in self._seats.values():  # still watched: an exit can hang too
+                        self._dismiss(seat)
                 ready = self._crew.wait(self._patience(busy))
             self.broken, how = self._abort
         except BaseException as error:
@@ -262,7 +239,7 @@ class TaskPool:
             kind = "PoolWorker" if options.daemon else "Process"
             identity = new_identity(options.context, options.daemon, kind)
             worker = self._crew.hire(f"worker {next(self._names)}", identity)
-            self._seats[worker] = seat = _Seat(worker, options)
+            self._seats[worker] = seat = Seat(worker, options)
             self._dispatch.seats.append(seat)
 
     def _send(self, seat: Any, count: int, now: float) -> None:
@@ -290,7 +267,7 @@ class TaskPool:
                     definitions.settle()
                     self._crew.define(seat.worker)
             except BaseException as error:
-                self._ended.append((task.fail, _unsendable(error, task), None))
+                self._ended.append((task.fail, task.unsendable(error), None))
                 continue
             self._dispatch.give(seat, task, now)
             task.seat = seat
@@ -308,7 +285,7 @@ class TaskPool:
             for task in self._dispatch.take_back(seat, fields[slot.TASK]):
                 task.seat = None
 
-    def _hear(self, seat: _Seat, messages: list[Message], now: float) -> None:
+    def _hear(self, seat: Seat, messages: list[Message], now: float) -> None:
         held, ended = seat.held, self._ended
         count = nanoseconds = 0
         for kind, serial, took, body in messages:
@@ -324,9 +301,9 @@ class TaskPool:
                         task.size += body.size
                         ended.append((task.succeed, body.load(), took / 1e9))
                 except BaseException as error:
-                    ended.append((task.fail, _unreadable(error, task), None))
+                    ended.append((task.fail, task.unreadable(error), None))
             elif kind == frames.READY:
-                seat.open, self._bad_starts = True, 0
+                seat.open, self._bad_starts = not seat.leaving, 0
             elif kind == frames.NOTE:
                 lines = words.recycled(seat.worker.name, serial)
                 self._options.reporter.say("recycle", lines, shown=False, memory=serial)
@@ -339,18 +316,22 @@ class TaskPool:
             self.done += count * self.counts_tasks
             self._hire_lazily = False
             self._dispatch.measured(seat, count, nanoseconds / 1e9, now)
-        if seat.quota <= 0 and not seat.leaving and (not held or seat.quota < 0):
+        if seat.quota <= 0 and (not held or seat.quota < 0):
             self._take_back(seat)
+            self._dismiss(seat)
+
+    def _dismiss(self, seat: Seat) -> None:
+        if not seat.leaving:
             seat.leaving, seat.open = True, False
             self._crew.dismiss(seat.worker)
 
-    def _mourn(self, seat: _Seat, death: Death) -> None:
-        worker, fields = seat.worker, seat.worker.fields
+    def _mourn(self, seat: Seat, death: Death) -> None:
+        worker = seat.worker
         self._dispatch.seats.remove(seat)
         if not worker.ready:
             self._note_bad_start(worker, death)
             return
-        running = self._running(seat)
+        running, offset = seat.running(), seat.offset()
         for task in self._dispatch.take_back(seat, running.serial if running else 0):
             task.seat = None
         facts = {"worker": worker.name, **worker_words.death_facts(death)}
@@ -360,7 +341,6 @@ class TaskPool:
                 lines = words.replaced(worker.name, death, "while idle", again=False)
                 self._options.reporter.say("death", lines, **facts)
             return
-        offset = slot.offset_in_task(fields) if fields[slot.PHASE] == slot.WORKING else -1
         doing = running.describe(offset)
         running.attempts += 1
         error = seat.overdue or worker.verdict
@@ -378,11 +358,6 @@ class TaskPool:
             error = WorkerDied(paragraph(lines))
             error.exitcode, error.where = death.code, death.where
         self._ended.append((running.fail, error, offset))
-
-    def _running(self, seat: _Seat) -> Task | None:
-        fields = seat.worker.fields
-        begun = seat.held and seat.held[0].serial == fields[slot.TASK]
-        return seat.held[0] if begun and fields[slot.PHASE] != slot.IDLE else None
 
     def _note_bad_start(self, worker: Worker, death: Death) -> None:
         stage, failure = worker.failure or (0, None)
@@ -406,47 +381,13 @@ class TaskPool:
             self.done + len(self._dispatch.queue) + sum(len(s.held) for s in self._seats.values())
         )
         self._crew.publish(self.done, submitted if self.counts_tasks else self.total)
-        for worker, seat in self._seats.items():
-            task = self._running(seat)
-            seat.on_task.see(now, task and task.serial)
-            if task and not worker.doomed:
-                self._watch_task(seat, task)
-            is_idle = seat.open and not seat.held and now - seat.since > _TRIM_AFTER
-            if is_idle and worker.link.holds_blocks():
-                worker.link.trim()
-
-    def _watch_task(self, seat: _Seat, task: Task) -> None:
-        worker, limit = seat.worker, self._options.timeout
-        offset = slot.offset_in_task(worker.fields)
-        per_item = task.kind == frames.CHUNK
-        if limit and (worker.stall if per_item else seat.on_task).seconds > limit:
-            before = worker.progress()
-            self._take_back(seat)
-            finding = examine_now(worker)
-            if worker.progress()[: 1 + per_item] == before[: 1 + per_item] and self._running(seat):
-                what, option = task.describe(offset)[3:], "timeout" if per_item else "task_timeout"
-                seat.overdue = Timeout(
-                    paragraph(worker_words.timed_out(what, limit, option, finding))
-                )
-                seat.open = False
-                worker.kill()
-        elif seat.on_task.seconds >= seat.on_task.due and offset > 0 and not per_item:
-            seat.on_task.noticed()
-            if worker.stall.seconds < self._options.notice_after / 2:
-                rows, seconds = task.rows() or 0, seat.on_task.seconds
-                lines = words.chunk_progress(
-                    worker.name, worker.pid, task.describe(), offset, rows, seconds
-                )
-                position = {"done": offset, "total": rows}
-                self._options.reporter.say("stall", lines, verdict="working", position=position)
+        for seat in self._seats.values():
+            if seat.look(now):
+                self._take_back(seat)
+                seat.end_overdue()
 
     def _doing(self, worker: Worker) -> str | None:
-        seat = self._seats.get(worker)
-        if seat and seat.held:
-            return seat.held[0].describe(
-                slot.offset_in_task(worker.fields) if self._running(seat) else -1
-            )
-        return "in its exit" if seat and seat.leaving else None
+        return self._seats[worker].doing() if worker in self._seats else None
 
     def _shut(self, how: str) -> None:
         self.accepts_work = False
@@ -463,8 +404,8 @@ class TaskPool:
                 self._fail_queued(self.broken)
         finally:
             # A task that Ctrl-C has reached gets a moment for its own clean-up.
-            self._crew.close({"finish": math.inf, "kill": 0.0}.get(how, 0.3), patient=True)
-            _running.discard(self)
+            self._crew.close(0.0 if how == "kill" else 0.3, patient=True)
+            exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:
         with contextlib.suppress(IndexError):
@@ -472,40 +413,3 @@ class TaskPool:
                 task = self._dispatch.queue.popleft()
                 if not task.is_cancelled():
                     task.fail(error)
-
-
-def _unsendable(error: BaseException, task: Task) -> BaseException:
-    if isinstance(error, TransferError) or not isinstance(error, blame.REFUSALS):
-        return error
-    refusal = blame.refusal(error, *task.blamed())
-    refusal.__cause__ = error.with_traceback(None)
-    return refusal
-
-
-def _unreadable(error: BaseException, task: Task) -> BaseException:
-    lines = words.not_unpickled("result", task.describe(), f"{type(error).__name__}: {error}")
-    unreadable = TransferError(paragraph(lines))
-    unreadable.__cause__ = error
-    return unreadable
-
-
-_running: set[TaskPool] = set()
-_exit_hooks_in = 0
-
-
-def _register(pool: TaskPool) -> None:
-    global _exit_hooks_in
-    if _exit_hooks_in != os.getpid():
-        _exit_hooks_in = os.getpid()
-        _running.clear()  # a parent's, if this is a forked child
-        # Stock's executors finish before atexit's handlers run, and its Pools end among them.
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting already
-            threading._register_atexit(_end_all, True)  # type: ignore[attr-defined]
-        util.Finalize(None, _end_all, (False,), exitpriority=15)
-    _running.add(pool)
-
-
-def _end_all(only_executors: bool) -> None:
-    for pool in list(_running) if _exit_hooks_in == os.getpid() else ():
-        if pool._options.finish_at_exit or not only_executors:
-            pool.at_exit()

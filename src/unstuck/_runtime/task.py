@@ -7,7 +7,7 @@ from typing import Any
 from unstuck._child import tasks
 from unstuck._report import pool as words
 from unstuck._report.output import paragraph
-from unstuck._wire import frames
+from unstuck._wire import blame, frames
 from unstuck._wire.failure import Failure, RemoteTraceback
 from unstuck.errors import RemoteError, TransferError
 
@@ -58,6 +58,19 @@ class Task:
         if function is tasks.run_all:
             return _Parts(function=arguments[0], chunk=arguments[1]), ""
         return _Parts(function=function, args=arguments, kwargs=keywords), ""
+
+    def unsendable(self, error: BaseException) -> BaseException:
+        if isinstance(error, TransferError) or not isinstance(error, blame.REFUSALS):
+            return error
+        refusal = blame.refusal(error, *self.blamed())
+        refusal.__cause__ = error.with_traceback(None)
+        return refusal
+
+    def unreadable(self, error: BaseException) -> BaseException:
+        lines = words.not_unpickled("result", self.describe(), f"{type(error).__name__}: {error}")
+        unreadable = TransferError(paragraph(lines))
+        unreadable.__cause__ = error
+        return unreadable
 
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         if stage != tasks.NOT_RECEIVED:

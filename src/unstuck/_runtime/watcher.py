@@ -5,15 +5,18 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from unstuck._core import budget
 from unstuck._core.verdict import Finding
 from unstuck._os import limits
 from unstuck._report import findings, workers
 from unstuck._report.output import Reporter, paragraph
-from unstuck._runtime.diagnosis import Watch
 from unstuck._runtime.worker import Worker
 from unstuck.errors import Deadlock
+
+if TYPE_CHECKING:
+    from unstuck._runtime.diagnosis import Watch
 
 _SAMPLE_AFTER = 1.0  # seconds of stall
 _SAMPLE_EVERY = 0.5
@@ -21,11 +24,17 @@ _EXAM_TAKES = 1.0
 _MOST_EXAMINED = 3
 
 
+def _watch(worker: Worker) -> Watch:
+    from unstuck._runtime.diagnosis import Watch  # a healthy run need not load it
+
+    return Watch(worker.pid, worker.ask_stack)
+
+
 class _Case:
     """One stall of one worker."""
 
     def __init__(self, worker: Worker) -> None:
-        self.watch = Watch(worker.pid, worker.ask_stack)
+        self.watch = _watch(worker)
         self.sampled = 0.0
         self.exam: threading.Thread | None = None
         self.finding: Finding | None = None
@@ -106,7 +115,7 @@ def examine_now(worker: Worker) -> Finding | None:
     """Where a worker is, in a fraction of a second, before a time limit ends it."""
     if not worker.pid:
         return None
-    watch = Watch(worker.pid, worker.ask_stack)
+    watch = _watch(worker)
     watch.look()
     watch.read_stacks(timeout=2.0)
     time.sleep(0.05)

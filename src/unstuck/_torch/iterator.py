@@ -42,7 +42,7 @@ def context_of(loader: Any) -> Any:
     context = loader.multiprocessing_context
     if isinstance(context, multiprocessing.context.BaseContext):
         return context.get_context()
-    return multiprocessing.get_context()  # fastai gives the module itself
+    return multiprocessing  # which is a context too, and names its processes as torch's does
 
 
 class LoaderIterator(private.StockIterator):

@@ -38,7 +38,7 @@ class Lane:
         self.after_item: Callable[[], None] | None = None
         self.owns_random_state = True  # not on a thread
         self.is_inline = False  # then globals and random state are the whole program's
-        self._setup_error: Exception | None = None
+        self.setup_error: Exception | None = None
         self._by_batch = False
         self._slowest = [_SLOW_NS] * SLOWEST_KEPT
 
@@ -60,25 +60,25 @@ class Lane:
             if recipe.worker_init_fn is not None:
                 recipe.worker_init_fn(self.number)
         except Exception as error:
-            self._setup_error = error
+            self.setup_error = error
 
     def begin_epoch(self, shared_seed: int | None = None) -> None:
         self.ended = False
         try:
             self.dataset = private.seed_datapipe(self.dataset, shared_seed)
-            if self.recipe.iterable and not self._setup_error:
+            if self.recipe.iterable and not self.setup_error:
                 self.stream = iter(self.dataset)
             self._by_batch = self.recipe.batched and bool(
                 getattr(self.dataset, "__getitems__", None)
             )
         except Exception as error:
-            self._setup_error = error
+            self.setup_error = error
 
     def fetch(self, order: Order) -> Any:
         recipe, fields = self.recipe, self._fields
         fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
-        if self._setup_error:
-            raise self._setup_error
+        if self.setup_error:
+            raise self.setup_error
         started = _clock()
         try:
             if recipe.iterable:
@@ -110,7 +110,7 @@ class Lane:
         return notes
 
     def place_of_error(self) -> int:
-        if self._setup_error:
+        if self.setup_error:
             return IN_SETUP
         if self._fields[PHASE] == COLLATING:
             return IN_COLLATE

@@ -101,6 +101,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         return options_of(self, own=True, auto=self._auto)
 
     def make_iterator(self) -> Any:
+        if not self.num_workers:  # ours even so, for its statistics
+            return LoaderIterator(self, self._options(), self._journal)
         return iterator_for(self, self._options(), self._journal)
 
     def check_worker_number_rationality(self) -> None:

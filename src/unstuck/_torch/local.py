@@ -88,6 +88,8 @@ class InlineLanes(_LocalLanes):
 
     def start(self) -> None:
         self.lanes[0].begin_epoch()
+        if error := self.lanes[0].setup_error:
+            raise error
 
     def submit(self, ticket: Ticket) -> None:
         self.waiting.append(ticket)

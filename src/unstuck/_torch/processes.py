@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from unstuck._core import budget, recovery
@@ -15,20 +14,19 @@ from unstuck._report import loader as words
 from unstuck._report import workers as worker_words
 from unstuck._report.output import paragraph
 from unstuck._runtime import settings
-from unstuck._runtime.crew import GRACE, Crew, memory_cause, start_error
+from unstuck._runtime.crew import GRACE, Crew
 from unstuck._runtime.launchers import new_identity
+from unstuck._runtime.start_errors import memory_cause, start_error
 from unstuck._runtime.watcher import examine_now
 from unstuck._runtime.worker import Worker
 from unstuck._torch import raising
 from unstuck._torch.hazards import Judge
-from unstuck._torch.host import LoaderProgram
+from unstuck._torch.hosts import Host
 from unstuck._torch.options import Options
+from unstuck._torch.program import LoaderProgram
 from unstuck._torch.recipe import (
     DETAILED,
     FLAT,
-    IN_BATCH,
-    IN_COLLATE,
-    IN_PICKLING,
     IN_SHARING,
     REPLAY,
     TRACE,
@@ -38,27 +36,12 @@ from unstuck._torch.start import Start
 from unstuck._torch.stats import Meter
 from unstuck._torch.ticket import Ticket
 from unstuck._torch.track import Step, Track
-from unstuck._wire import blame, frames, parcel, slot
+from unstuck._wire import blame, frames, parcel
 from unstuck._wire.link import Message
 from unstuck._wire.packer import Packer
-from unstuck.errors import NotRepeatable, Timeout, WorkerDied
+from unstuck.errors import NotRepeatable
 
 _REPLAYED_AT_ONCE = 64
-
-
-class Host:
-    """A place for one process, which outlasts each process that fills it."""
-
-    def __init__(self, number: int, tracks: list[Track], retries: int) -> None:
-        self.number, self.tracks = number, tracks
-        self.worker: Worker | None = None
-        self.expected: deque[Ticket | Step | None] = deque()  # None stands for the opening
-        self.answered = 0
-        self.notes: dict[str, Any] | None = None
-        self.replay: Iterator[Step] | None = None
-        self.strikes = recovery.Strikes(retries)
-        self.delivered = 0  # by this process
-        self.overdue: list[str] | None = None  # where it was when its item timed out
 
 
 class ProcessLanes:
@@ -112,7 +95,7 @@ class ProcessLanes:
         return True
 
     def _new_host(self, lanes: list[int]) -> Host:
-        host = Host(lanes[0], [self.tracks[lane] for lane in lanes], self._options.retries)
+        host = Host([self.tracks[lane] for lane in lanes], self._recipe)
         self._hosts.append(host)
         self._home |= dict.fromkeys(lanes, host)
         return host
@@ -223,7 +206,8 @@ class ProcessLanes:
                 self._hear(host, worker, news)
         if self._options.item_timeout and crew.ticks != self._ticks:
             self._ticks = crew.ticks
-            self._end_overdue(self._options.item_timeout)
+            for worker, host in self._host_of.items():
+                host.end_if_overdue(worker, self._options.item_timeout)
         self.flush()
 
     def _hear(self, host: Host, worker: Worker, messages: list[Message]) -> None:
@@ -318,11 +302,7 @@ class ProcessLanes:
         cause = None if worker.ready else memory_cause(worker, death)
         if worker.verdict or (worker.failure and not (cause and len(self._hosts) > 1)):
             raise start_error(worker, death)
-        request = host.expected[0] if host.expected else None
-        in_request = worker.fields[slot.TASK] > host.answered
-        place = _place(worker) if in_request else None
-        doing = self._describe(host, worker) if in_request or not worker.ready else "while idle"
-        overdue, host.overdue = host.overdue, None
+        loss = host.loss(worker, death)
         self._let_go(host, kill=False)
         self._memory_kills += death.out_of_memory
         if self._memory_kills > 1 and death.out_of_memory:
@@ -330,55 +310,20 @@ class ProcessLanes:
         if cause and len(self._hosts) > 1 and self._options.retries:
             self._merge(host, cause)
             return
-        spot = (request.position if isinstance(request, Step) else request, place)
-        times = host.strikes.strike(spot if in_request else object())
-        ticket = request if isinstance(request, Ticket) and place is not None else None
-        if overdue or host.strikes.is_out(spot):
-            if not (ticket and place is not None and self._drop(ticket, place, death, overdue)):
-                raise self._final_error(worker, death, doing, times, overdue, ticket, place)
+        times = host.strikes.strike(loss.spot)
+        if not (loss.overdue or host.strikes.is_out(loss.spot)):
+            facts = worker_words.death_facts(death)
+            self._reporter.say(
+                "death", words.replaced(worker.name, death, loss.doing), worker=worker.name, **facts
+            )
+            if loss.ticket and times == self._options.retries and not death.where:
+                loss.ticket.flags |= TRACE
+        elif loss.ticket and self._recipe.skip and loss.leave_item_out(self._options.item_timeout):
+            self.pack(loss.ticket)
             host.strikes.forgive()
         else:
-            lines = words.replaced(worker.name, death, doing)
-            self._reporter.say(
-                "death", lines, worker=worker.name, **worker_words.death_facts(death)
-            )
-            if ticket and times == self._options.retries and not death.where:
-                ticket.flags |= TRACE
+            raise loss.error(self._recipe, times)
         self._reopen(host)
-
-    def _final_error(
-        self,
-        worker: Worker,
-        death: Death,
-        doing: str,
-        times: int,
-        overdue: list[str] | None,
-        ticket: Ticket | None,
-        place: int | None,
-    ) -> BaseException:
-        if overdue:
-            return Timeout(paragraph(overdue))
-        if not worker.ready:
-            return start_error(worker, death)
-        index = raising.index_text(self._recipe, ticket, place) if ticket else None
-        error = WorkerDied(paragraph(words.kept_dying(worker.name, death, doing, times, index)))
-        error.exitcode, error.where = death.code, death.where
-        return error
-
-    def _drop(self, ticket: Ticket, place: int, death: Death, overdue: list[str] | None) -> bool:
-        """Leave out the item that its worker ended on, if that is allowed and it is one item."""
-        order = ticket.order
-        if not self._recipe.skip or place < IN_BATCH or (place == IN_BATCH and order.singly):
-            return False
-        if place == IN_BATCH:
-            ticket.order = order._replace(singly=True)
-        else:
-            ticket.order = order._replace(dropped=order.dropped | {place})
-            cause = words.crash_cause(death, self._options.item_timeout if overdue else None)
-            notes = ticket.notes = ticket.notes or {}
-            notes.setdefault("crashes", []).append((place, cause, death.where))
-        self.pack(ticket)
-        return True
 
     def _merge(self, host: Host, cause: str) -> None:
         """Move its lanes to the process that has fewest."""
@@ -400,34 +345,9 @@ class ProcessLanes:
             "fewer_processes", lines, processes=count, workers=len(self.tracks)
         )
 
-    def _end_overdue(self, limit: float) -> None:
-        for worker, host in self._host_of.items():
-            ticket = host.expected[0] if host.expected else None
-            in_item = worker.fields[slot.PHASE] == slot.WORKING and not worker.doomed
-            if in_item and isinstance(ticket, Ticket) and ticket.kind == frames.FETCH:
-                whole = _place(worker) == IN_BATCH and self._recipe.batched
-                if worker.stall.seconds > limit * (len(ticket.order.indices) if whole else 1):
-                    progress, doing = worker.progress(), self._describe(host, worker)
-                    finding = examine_now(worker)
-                    if worker.progress() == progress:
-                        what = f"{worker.name}, {doing},"
-                        host.overdue = worker_words.timed_out(what, limit, "item_timeout", finding)
-                        worker.kill()
-
     def _doing(self, worker: Worker) -> str | None:
         host = self._host_of.get(worker)
-        return self._describe(host, worker) if host and host.expected else None
-
-    def _describe(self, host: Host, worker: Worker) -> str:
-        request = host.expected[0] if host.expected else None
-        if isinstance(request, Step):
-            return f"repeating its batch {request.position}"
-        if request is None or request.kind == frames.NEW_EPOCH:
-            return (
-                "in its set-up (worker_init_fn or __iter__)" if worker.ready else "in its start-up"
-            )
-        begun = worker.fields[slot.TASK] > host.answered
-        return raising.describe(self._recipe, request, _place(worker) if begun else IN_BATCH)
+        return host.describe(worker) if host and host.expected else None
 
     def batch_of(self, ticket: Ticket) -> Any:
         answer, ticket.answer = ticket.answer, None
@@ -463,10 +383,3 @@ class ProcessLanes:
         for track in self.tracks:
             track.history.close()
             track.waiting.clear()
-
-
-def _place(worker: Worker) -> int:
-    phase = worker.fields[slot.PHASE]
-    if phase == slot.WORKING:
-        return max(IN_BATCH, slot.offset_in_task(worker.fields))
-    return IN_COLLATE if phase == slot.COLLATING else IN_PICKLING

@@ -13,6 +13,8 @@ from unstuck._torch.ticket import Ticket
 from unstuck._wire.failure import Failure
 from unstuck.errors import RemoteError
 
+IN_ITS_SETUP = "in its set-up (worker_init_fn or __iter__)"
+
 
 def shown(index: Any) -> str:
     if getattr(index, "ndim", None) == 0:
@@ -32,7 +34,7 @@ def index_text(recipe: Recipe, ticket: Ticket, place: int | None) -> str | None:
 def describe(recipe: Recipe, ticket: Ticket, place: int) -> str:
     """Such as "on item 237"."""
     if place == IN_SETUP:
-        return "in its set-up (worker_init_fn or __iter__)"
+        return IN_ITS_SETUP
     if index := index_text(recipe, ticket, place):
         return f"on item {index}"
     batch = f"batch {ticket.number}"

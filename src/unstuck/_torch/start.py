@@ -12,8 +12,9 @@ from unstuck._os import limits
 from unstuck._report import workers as words
 from unstuck._report.text import size
 from unstuck._runtime import idle
-from unstuck._runtime.crew import Crew, memory_cause, start_error
+from unstuck._runtime.crew import Crew
 from unstuck._runtime.launchers import SpawnLauncher
+from unstuck._runtime.start_errors import memory_cause, start_error
 from unstuck._runtime.worker import Worker
 from unstuck.errors import Timeout
 

@@ -14,7 +14,7 @@ import types
 from typing import Any
 
 from unstuck._child import generators
-from unstuck._child.fingerprint import fingerprint
+from unstuck._child.fingerprint import fingerprint, is_mapped
 from unstuck._child.survey import SCALARS, Place, Survey, family, is_users
 from unstuck._report import loader as words
 from unstuck._report.output import paragraph
@@ -126,7 +126,7 @@ def _is_large(array: Any) -> bool:
             or array.is_shared()
             or array.numel() * array.itemsize > _LARGEST_COPIED
         )
-    return bool(array.nbytes > _LARGEST_COPIED or hasattr(array, "_mmap"))
+    return bool(array.nbytes > _LARGEST_COPIED or is_mapped(array))
 
 
 def _is_plain_instance(thing: object) -> bool:

@@ -99,9 +99,10 @@ class Link:
 
     def trim(self) -> None:
         """Give up the arena on both sides. Only while the peer has nothing to answer."""
-        self.drop_blocks()
-        self.post(frames.TRIM)
-        self.flush()
+        if self.holds_blocks():
+            self.drop_blocks()
+            self.post(frames.TRIM)
+            self.flush()
 
     def drop_blocks(self) -> None:
         """What is still in use stays mapped until its last view dies."""

@@ -1,0 +1,49 @@
+"""Time to the first batch with 4 spawned workers and a new loader each epoch. Also on Windows."""
+
+import json
+import sys
+import time
+import warnings
+
+import psutil
+import torch
+
+
+class Noise(torch.utils.data.Dataset):
+    def __init__(self):
+        # As any real dataset does, it outgrows a pipe's buffer, so stock starts workers in turn.
+        self.paths = [f"images/{number:08}.jpg" for number in range(50_000)]
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return torch.rand(8)
+
+
+def memory():
+    """PSS where there is such a thing."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(p.memory_full_info().pss if psutil.LINUX else p.memory_info().rss for p in family)
+
+
+def main(peer):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    loader_class = (
+        __import__("unstuck").DataLoader if peer == "unstuck" else torch.utils.data.DataLoader
+    )
+    figures = {}
+    for epoch in ("first epoch", "later epoch"):
+        started = time.perf_counter()
+        batches = iter(loader_class(Noise(), 4, num_workers=4, multiprocessing_context="spawn"))
+        next(batches)
+        figures[epoch] = time.perf_counter() - started
+        for _ in range(3):  # one from each worker, so that all have done their imports
+            next(batches)
+        figures["memory"] = max(figures.get("memory", 0), memory())
+        list(batches)
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
