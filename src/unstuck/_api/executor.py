@@ -16,6 +16,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from unstuck._api.options import pool_options, worker_count
 from unstuck._api.quick_future import QuickFuture
 from unstuck._child.tasks import NOT_RECEIVED, PoolProgram, run_all
+from unstuck._os import interrupts
 from unstuck._report.output import Event
 from unstuck._runtime.pool import TaskPool
 from unstuck._runtime.settings import setting
@@ -168,8 +169,9 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             raise self._pool.broken.with_traceback(None)
         if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        self._pool = TaskPool(self._program, self._options)
-        self._pool.when_dropped(self, TaskPool.close)
+        with interrupts.held():
+            self._pool = TaskPool(self._program, self._options)
+            self._pool.when_dropped(self, TaskPool.close)
         return self._pool
 
     def map(

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome, Runner
 from unstuck._api.ledger import Ledger
+from unstuck._os import interrupts
 from unstuck._report import pool as words
 from unstuck._report.findings import location
 from unstuck._report.progress import Progress
@@ -200,7 +201,8 @@ class Mapping:
 
     def _submit(self, chunk: Chunk) -> None:
         if self._runner is None:
-            self._runner = self._start_runner(self._job)
+            with interrupts.held():
+                self._runner = self._start_runner(self._job)
         self._running += 1
         self._runner.submit(chunk)
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
 from unstuck._child.tasks import NOT_SENT, PoolProgram, run_all
+from unstuck._os import interrupts
 from unstuck._report.output import Event, write
 from unstuck._report.text import harmless
 from unstuck._runtime.pool import TaskPool
@@ -117,8 +118,9 @@ class Pool(stock.Pool):
         self._feeders = 0
         self._feeders_lock = threading.RLock()
         program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
-        self._engine = TaskPool(program, options)
-        self._engine.when_dropped(self, _terminate)
+        with interrupts.held():
+            self._engine = TaskPool(program, options)
+            self._engine.when_dropped(self, _terminate)
         self._state = stock.RUN
 
     def __del__(self, warn: Any = warnings.warn, running: str = stock.RUN) -> None:

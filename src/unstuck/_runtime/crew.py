@@ -13,7 +13,7 @@ from typing import Any
 from unstuck._child.worker import Identity, Program
 from unstuck._core.death import Death
 from unstuck._core.stall import Stall
-from unstuck._os import limits
+from unstuck._os import interrupts, limits
 from unstuck._os.native import pipes, processes
 from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
@@ -75,7 +75,7 @@ class Crew:
         launcher = self.launcher
         if not isinstance(launcher, SpawnLauncher) or not launcher.needs_importer():
             return
-        with explaining_limits():
+        with interrupts.held(), explaining_limits():
             importer = self._add(
                 launcher.interpreter("Process", as_keeper=True), "the first worker"
             )
@@ -91,6 +91,7 @@ class Crew:
         if importer in self.workers:
             importer.kill()
 
+    @interrupts.held()
     def hire(self, name: str, identity: Identity) -> Worker:
         with explaining_limits():
             return self._add(self.launcher.launch(identity), name)
@@ -157,6 +158,7 @@ class Crew:
             news.append((worker, messages))
         return bool(messages)
 
+    @interrupts.held()
     def _bury(self, worker: Worker) -> Death:
         self._remove(worker)
         worker.link.close()
@@ -212,6 +214,7 @@ class Crew:
         worker.link.post(frames.FINISH)
         worker.link.flush()
 
+    @interrupts.held()
     def close(self, grace: float = GRACE, patient: bool = False) -> None:
         """End every worker. Unless `patient`, those in mid-item get their `grace` in a thread."""
         if self._closed or os.getpid() != self._owner:
@@ -238,6 +241,8 @@ class Crew:
                 return True
             try:
                 while self.workers and time.monotonic() < self._deadline:
+                    if interrupts.is_pending():
+                        break
                     if give_up and time.monotonic() > give_up:
                         return False
                     self._drain()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from unstuck._child.spawned import Preparation
 from unstuck._child.worker import Identity, Program
+from unstuck._os import interrupts
 from unstuck._os.native import memory, processes
 from unstuck._runtime import idle, main_module
 from unstuck._runtime.worker import Worker
@@ -83,9 +84,9 @@ class SpawnLauncher:
             self._stock.pop("init_main_from_name", None)
             self._stock.pop("init_main_from_path", None)
         self.definitions = Definitions(forked=False, importable_main=names or ())
-        with blame.explaining(program, ""):
+        with interrupts.allowed(), blame.explaining(program, ""):
             self._payload = Payload(program, self.definitions)
-        self.definitions.settle()
+            self.definitions.settle()
         self.payload_size = self._payload.size
         self._modules = sorted(self._payload.modules | self.definitions.modules())
         self._environment = dict(os.environ)

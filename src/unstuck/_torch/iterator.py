@@ -7,6 +7,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import sys
 import time
 import weakref
 from collections import deque
@@ -14,6 +15,7 @@ from typing import Any
 
 from unstuck._child import generators
 from unstuck._core.rotation import ReadAhead, Rotation
+from unstuck._os import interrupts
 from unstuck._report.output import paragraph
 from unstuck._runtime.settings import setting
 from unstuck._torch import foresight, private
@@ -110,6 +112,7 @@ class LoaderIterator(private.StockIterator):
             self.stateful,
         )
 
+    @interrupts.held()
     def _make_lanes(self, loader: Any) -> Lanes:
         self._recipe = recipe = self._make_recipe(loader)
         options, meter = self._options, self._meter
@@ -326,8 +329,10 @@ class LoaderIterator(private.StockIterator):
         return [_WorkerHandle(self, pid) for pid in (self._lanes.pids() if self._lanes else [])]
 
     def close(self, at_once: bool = False, patient: bool = False) -> None:
-        lanes, self._lanes = self._lanes, None
-        if lanes and os.getpid() == self._pid:
+        if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
+            return
+        with interrupts.held():
+            lanes, self._lanes = self._lanes, None
             if self._pinner:
                 self._pinner.close()
             self._pending, self._pinner = deque(), None
