@@ -46,6 +46,14 @@ class Worker(_Private, distributed.Worker):
         super().__init__(*arguments, **options)
 
 
+def _kill(members):
+    """The resource tracker ends by itself, once it has removed the nannies' semaphores."""
+    for member in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(member.cmdline()):
+                member.kill()
+
+
 class Cluster:
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -58,7 +66,7 @@ class Cluster:
         paths = [str(Path(__file__).parent), *filter(None, sys.path)]
         process = subprocess.Popen(
             [sys.executable, "-c", "import loopback_cluster as c; c.main()", *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONWARNINGS": "ignore"},
             cwd=self._folder.name,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -79,9 +87,7 @@ class Cluster:
 
     def close(self):
         self.client.close()
-        for member in self.members():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        _kill(self.members())
         for process in self._processes:
             process.communicate()
         self._folder.cleanup()
@@ -105,8 +111,7 @@ async def _serve(role, address=None, count=1, threads=1):
     await asyncio.gather(*[server.start() for server in servers])
     print(servers[0].address, flush=True)
     await asyncio.to_thread(sys.stdin.read)  # it ends with whoever started it, however that ends
-    for child in psutil.Process().children(recursive=True):
-        child.kill()
+    _kill(psutil.Process().children(recursive=True))
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -73,7 +73,7 @@ class Ledger:
                 self._verify_beside_log()
                 is_verified = True
         self._db = db = sqlite3.connect(
-            self.path, _PATIENCE, isolation_level=None, check_same_thread=False
+            self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
         )
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if not db.execute("PRAGMA page_count").fetchone()[0]:
@@ -107,7 +107,7 @@ class Ledger:
         had_index = index.exists()
         address = f"{Path(self.path).as_uri()}?mode=ro"
         try:
-            with contextlib.closing(sqlite3.connect(address, _PATIENCE, uri=True)) as db:
+            with contextlib.closing(sqlite3.connect(address, timeout=_PATIENCE, uri=True)) as db:
                 self._verify(db)
         finally:
             if not had_index:
