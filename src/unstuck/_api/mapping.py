@@ -123,8 +123,12 @@ class Mapping:
                     self._held -= piece.size
                     yield piece.results
                 elif self._running and not fed:
-                    with contextlib.suppress(queue.Empty):
-                        self._take(self._outcomes.get(timeout=_LOOK_EVERY))
+                    try:  # not suppress(): Ctrl-C would land in it, with Empty as its context
+                        outcome = self._outcomes.get(timeout=_LOOK_EVERY)
+                    except queue.Empty:
+                        continue
+                    self._take(outcome)
+                    del outcome
             finished = True
         finally:
             try:
