@@ -21,7 +21,7 @@ def pytest_pyfunc_call():
 
 
 @pytest.fixture
-def leaves_nothing():
+def leaves_nothing(monkeypatch):
     """Fails a test that leaves a process, a thread of ours or a descriptor behind."""
     from multiprocessing import resource_tracker
 
@@ -29,6 +29,7 @@ def leaves_nothing():
 
     if not support.WINDOWS:
         resource_tracker.ensure_running()
+    monkeypatch.setenv("UNSTUCK_NOTICE_AFTER", "3600")  # a loaded machine is no cause for a notice
     me = psutil.Process()
     children, descriptors = set(me.children(recursive=True)), _descriptors()
     yield

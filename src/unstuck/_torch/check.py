@@ -147,7 +147,7 @@ def _trial_loader(loader: Any, report: Report, timeout: float, **options: Any) -
     trial: DataLoader[Any] = DataLoader(
         loader.dataset,
         worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=context_of(loader),
+        multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=2,
         quiet=True,
         on_event=hear,

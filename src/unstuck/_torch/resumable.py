@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 import zlib
 from collections import deque
 from dataclasses import dataclass
@@ -12,15 +13,15 @@ from unstuck._child.digests import digest_of
 from unstuck._core.rotation import Rotation
 from unstuck._report import loader as words
 from unstuck._report.output import paragraph
+from unstuck._torch import private
 from unstuck._torch.bookmark import REACH, Bookmark, LaneBookmark
 from unstuck._torch.draws import Draws
-from unstuck._torch.history import History
+from unstuck._torch.histories import Histories
 from unstuck._torch.inline_state import InlineState
 from unstuck._torch.iterator import LoaderIterator
 from unstuck._torch.journal import Journal
 from unstuck._torch.local import InlineLanes
 from unstuck._torch.options import Options
-from unstuck._torch.processes import ProcessLanes
 from unstuck._torch.recipe import Order
 from unstuck._torch.sampling import Sampling
 from unstuck._torch.ticket import Lanes, Ticket
@@ -35,6 +36,7 @@ class Place:
     bookmark: Bookmark | None = None
     inline: InlineState | None = None
     loaded: dict[str, Any] | None = None  # takes effect at the next iter()
+    rolls_over: bool = False  # a state saved at an epoch's last batch goes on with the next epoch
 
     def __reduce__(self) -> Any:
         return Place, ()  # a copy of a loader starts afresh
@@ -71,6 +73,7 @@ class _Recorder:
 
 class ResumableIterator(LoaderIterator):
     stateful = True
+    _rolling_over: weakref.ref[Any] | None = None
 
     def __init__(self, loader: Any, options: Options, journal: Journal, place: Place) -> None:
         self._place, self._sampling = place, Sampling(loader)
@@ -205,17 +208,26 @@ class ResumableIterator(LoaderIterator):
         pairs = zip(given["epochs"], saved["start"]["epochs"], strict=False)
         is_later = any((now or 0) > (then or 0) for now, then in pairs)
         # Whoever has set a later epoch, or finished this one, wants the next.
-        if saved["finished"] or (is_later and self._is_at_end()):
-            self._go_on(loader, given, saved["finished"])
+        is_at_end = self.yielded == _length(loader)
+        if saved["finished"] or (is_later and is_at_end):
+            sampling.set_epochs(given["epochs"])
+            if saved["finished"]:  # the state took effect when it was loaded
+                sampling.set_random_state(given["random"])
+                sampling.load_samplers(given["own"])
+            self._go_on(loader)
+        elif is_at_end and self._place.rolls_over:
+            self._rolling_over = weakref.ref(loader)  # later, when set_epoch() has been called
 
-    def _is_at_end(self) -> bool:
-        return self._total is not None and self.yielded >= self._total
+    def next_batch(self) -> Any:
+        if self._rolling_over and (loader := self._rolling_over()) is not None:
+            self._go_on(loader)
+        return super().next_batch()
 
-    def _go_on(self, loader: Any, given: dict[str, Any], was_finished: bool) -> None:
-        self._sampling.set_epochs(given["epochs"])
-        if was_finished:  # the state took effect when it was loaded
-            self._sampling.set_random_state(given["random"])
-            self._sampling.load_samplers(given["own"])
+    def next_epoch(self, loader: Any) -> None:
+        self._rolling_over = None
+        super().next_epoch(loader)
+
+    def _go_on(self, loader: Any) -> None:
         if not self._persistent:
             self.close()
         self.next_epoch(loader)
@@ -252,7 +264,7 @@ class ResumableIterator(LoaderIterator):
             )
             recorder.checksum = cursor["checksum"]
         bookmark.cursors = deque([cursor] if cursor else [], REACH * len(bookmark.lanes) + 2)
-        rebuilder = _Histories(lanes, bookmark, draws.count) if bookmark.lanes else None
+        rebuilder = Histories(lanes, bookmark, draws.count) if bookmark.lanes else None
         if self.is_iterable:
             draws.count = saved["count"]
             if rebuilder:
@@ -271,39 +283,13 @@ class ResumableIterator(LoaderIterator):
         return draws
 
 
+def _length(loader: Any) -> int | None:
+    try:
+        return None if private.is_iterable_kind(loader) else len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def _inline_data(place: Place) -> dict[str, Any]:
     assert place.inline and place.bookmark
     return place.inline.to_data(place.bookmark.finished)
-
-
-class _Histories:
-    """Gives each lane the history that the usual recovery then replays."""
-
-    def __init__(self, lanes: Lanes, bookmark: Bookmark, passed: int) -> None:
-        """The first `passed` batches of the epoch will not be added."""
-        assert isinstance(lanes, ProcessLanes)
-        self._lanes, self._saved = lanes, bookmark.lanes
-        for track, lane in zip(lanes.tracks, bookmark.lanes, strict=True):
-            skipped = len(range(track.number, passed, len(bookmark.lanes)))
-            begins_epoch = bookmark.epoch > 0
-            track.history.close()
-            track.history = History(lane.first + (skipped and skipped + begins_epoch))
-            track.marks = LaneBookmark.from_data(lane.to_data()).marks
-            track.ended = lane.ended
-            if begins_epoch and not skipped:
-                self.add(track.number, Ticket(frames.NEW_EPOCH, 0, 0, Order(bookmark.shared_seed)))
-
-    def add(self, number: int, ticket: Ticket) -> None:
-        history, lane = self._lanes.tracks[number].history, self._saved[number]
-        self._lanes.pack(ticket)
-        from_end = lane.length - history.length
-        digest = lane.digests[-from_end] if 0 < from_end <= len(lane.digests) else None
-        history.add((ticket.kind, ticket.flags, ticket.body, digest))
-
-    def add_streams(self, order: Order, persistent: bool) -> None:
-        for track, lane in zip(self._lanes.tracks, self._saved, strict=True):
-            if lane.ended and not persistent:  # it will not be asked again
-                track.marks = LaneBookmark().marks
-                continue
-            while track.history.length < lane.length:
-                self.add(track.number, Ticket(frames.FETCH, 0, 0, order))
