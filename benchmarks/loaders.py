@@ -1,6 +1,7 @@
 """One shuffled epoch under each loader. The consumer reads every byte of every batch."""
 
 import functools
+import itertools
 import warnings
 
 import numpy as np
@@ -70,7 +71,7 @@ def stack_arrays(samples):
     return [np.stack(column) for column in columns]
 
 
-def epoch(make_loader, batch_size):
+def epoch(make_loader, batch_size, epochs=1):
     """Given the dataset, does the imports, and returns what is timed."""
 
     def prepare(dataset):
@@ -78,13 +79,13 @@ def epoch(make_loader, batch_size):
         torch.set_num_threads(1)
 
         def run(first_result):
-            count = 0
-            for batch in load(dataset, batch_size=batch_size):
+            count, loader = 0, load(dataset, batch_size=batch_size)
+            for batch in itertools.chain.from_iterable([loader] * epochs):
                 first_result()
                 for part in batch.values() if isinstance(batch, dict) else batch:
                     torch.as_tensor(part).sum()
                 count += len(part)
-            assert count == len(dataset)
+            assert count == epochs * len(dataset)
 
         return run
 
@@ -109,7 +110,7 @@ def against_peers(title, dataset, batch_size, workers=2, waits=False):
 
 def auto_against_fixed(work, batch_size, counts):
     def fixed(count):
-        return epoch(lambda: ours(num_workers=count, seed_per_item=True), batch_size)
+        return epoch(lambda: ours(num_workers=count, seed_per_item=True), batch_size, epochs=2)
 
     peers = {f"num_workers={count}": fixed(count) for count in ("auto", *counts)}
     return Work(work.title, work.make_input, peers)
@@ -139,5 +140,5 @@ WORKS = {
     ),
 }
 for name, size in {"fashion": 32, "nine": 2, "frames": 64, "jpeg": 32, "uneven": 8}.items():
-    counts = (4, 8, 16) if name == "uneven" else (0, 1, 2, 4)
+    counts = (8, 16, 32) if name == "uneven" else (0, 1, 2)
     WORKS[f"auto-{name}"] = auto_against_fixed(WORKS[name], size, counts)

@@ -13,7 +13,7 @@ class Spell:
     period: float
     waiting: float  # of which, in the loader
     work: float  # reading and collating, wherever that ran
-    cores_used: float  # by the workers and the loop together
+    cores_used: float  # of this rank's share
 
 
 def first_count(cores: int, ranks: int) -> int:
@@ -29,6 +29,6 @@ def next_count(count: int, spell: Spell, cores: float, most: int, may_go_inline:
         return 0
     if spell.waiting > 0.1 * spell.period:
         room = cores / max(spell.cores_used, 0.01)  # above 1 when workers wait for I/O
-        grown = math.ceil(count * min(room, 4.0, spell.period / max(consumer, 1e-9)))
-        return max(count, min(most, grown)) if room > 1.5 else count
+        grown = math.ceil(count * min(room, 8.0, spell.period / max(consumer, 1e-9)))
+        return max(count, min(most, grown)) if room > 2 else count
     return max(1, min(count, math.ceil(1.5 * spell.work / spell.period)))

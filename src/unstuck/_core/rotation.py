@@ -37,7 +37,7 @@ class ReadAhead:
     """How many batches to keep on order: stock's number, and more once the consumer must wait."""
 
     BUDGET = 64 << 20  # bytes
-    _MOST_PER_WORKER = 16
+    _MOST_PER_WORKER = 32
 
     def __init__(self, prefetch: int) -> None:
         self._prefetch = prefetch
@@ -49,6 +49,6 @@ class ReadAhead:
         stock = self._prefetch * workers
         self._largest = max(size, self._largest)
         fits = min(self._MOST_PER_WORKER * workers, self.BUDGET // self._largest)
-        self._window = window = max(stock, min(fits, max(stock, self._window) + 2 * waited))
+        self._window = window = max(stock, min(fits, max(stock, self._window) * (1 + waited)))
         # Orders that go out in groups cost fewer system calls.
         return window - on_order if window - on_order > (window - stock) // 4 else 0

@@ -20,7 +20,7 @@ from unstuck._torch.ticket import Ticket
 from unstuck._wire import frames
 
 MOST_PROCESSES = 32
-_FIRST_SPELL, _LONGEST_SPELL = 0.1, 2.0
+_FIRST_SPELL, _LONGEST_SPELL = 0.08, 2.0
 
 
 def ranks_on_node() -> int:
@@ -77,17 +77,23 @@ class AutoLanes:
         if self._before and now - self._before[0] < self._spell:
             return
         self.report(*self._reported)  # so that the meter knows every worker
-        reading = now, self._cpu_seconds(), meter.batches, meter.waiting, *meter.work()
+        reading = (
+            now,
+            self._cpu_seconds(),
+            psutil.cpu_times().idle,
+            meter.batches,
+            meter.waiting,
+            *meter.work(),
+        )
         if self._before is None:
             self._before = reading
             return
-        seconds, cpu, batches, waiting, work, done = (
+        seconds, cpu, idle, batches, waiting, work, done = (
             after - before for before, after in zip(self._before, reading, strict=True)
         )
         if min(batches, done) >= max(2, self.width):
-            spell = autoscale.Spell(
-                seconds / batches, waiting / batches, work / done, cpu / seconds
-            )
+            used = max(cpu / seconds, self._cores - idle / seconds)  # other jobs count too
+            spell = autoscale.Spell(seconds / batches, waiting / batches, work / done, used)
             self._spell = min(1.5 * self._spell, _LONGEST_SPELL)
             self._resize(
                 autoscale.next_count(
