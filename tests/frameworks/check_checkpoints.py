@@ -1,10 +1,10 @@
 """StatefulDataLoader in Lightning's checkpoints. `run`, beside this file, starts it."""
 
 import pytest
-import torch
-
 import samples
 import support
+import torch
+
 import unstuck
 
 pytestmark = support.needs_fork

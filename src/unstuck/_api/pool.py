@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
 from unstuck._child.tasks import NOT_SENT, PoolProgram, run_all
-from unstuck._os import interrupts
+from unstuck._os import interrupts, threads
 from unstuck._report.output import Event, write
 from unstuck._report.text import harmless
 from unstuck._runtime.pool import TaskPool
@@ -215,7 +215,7 @@ class Pool(stock.Pool):
         # Its own thread, since the input may block or never end.
         feed = threading.Thread(target=self._feed, args=(requests, result), daemon=True)
         feed.name = "unstuck-imap"
-        feed.start()
+        threads.start(feed)
         return result if chunksize == 1 else (item for chunk in result for item in chunk)
 
     def _feed(self, requests: Iterable[Any], result: Any) -> None:

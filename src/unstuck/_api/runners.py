@@ -10,6 +10,7 @@ from typing import Any
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome
 from unstuck._api.options import context_from, worker_count
 from unstuck._child.tasks import PoolProgram, run_some
+from unstuck._os import threads
 from unstuck._report import pool as words
 from unstuck._report import workers as worker_words
 from unstuck._report.output import paragraph
@@ -143,7 +144,7 @@ class ThreadRunner:
 
     def _start(self, number: int) -> _Thread:
         thread = _Thread(number, self._job, self._chunks)
-        thread.start()
+        threads.start(thread)
         return thread
 
     def submit(self, chunk: Chunk) -> None:

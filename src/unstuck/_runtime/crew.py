@@ -13,7 +13,7 @@ from typing import Any
 from unstuck._child.worker import Identity, Program
 from unstuck._core.death import Death
 from unstuck._core.stall import Stall
-from unstuck._os import interrupts, limits
+from unstuck._os import interrupts, limits, threads
 from unstuck._os.native import pipes, processes
 from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
@@ -231,7 +231,7 @@ class Crew:
         if self._finish(None if patient or grace <= _PROMPT else prompt):
             return
         try:
-            threading.Thread(target=self._finish, name="unstuck-close", daemon=True).start()
+            threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
         except RuntimeError:  # the interpreter is exiting
             self._finish()
 

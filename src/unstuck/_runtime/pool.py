@@ -16,6 +16,7 @@ from typing import Any
 from unstuck._child.tasks import IN_INITIALIZER, PoolProgram
 from unstuck._core import dispatch
 from unstuck._core.death import Death
+from unstuck._os import threads
 from unstuck._report import pool as words
 from unstuck._report import workers as worker_words
 from unstuck._report.output import paragraph
@@ -67,7 +68,7 @@ class TaskPool:
         try:
             self._hire()
             exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
-            self._thread.start()
+            threads.start(self._thread)
         except BaseException:
             exits.cancel(self._at_exit)
             self._crew.close(0.0)

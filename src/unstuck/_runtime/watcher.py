@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from unstuck._core import budget
 from unstuck._core.verdict import Finding
-from unstuck._os import limits
+from unstuck._os import limits, threads
+from unstuck._os.native import processes
 from unstuck._report import findings, workers
 from unstuck._report.output import Reporter, paragraph
 from unstuck._runtime.worker import Worker
@@ -18,7 +20,7 @@ from unstuck.errors import Deadlock
 if TYPE_CHECKING:
     from unstuck._runtime.diagnosis import Watch
 
-_SAMPLE_AFTER = 1.0  # seconds of stall
+_SAMPLE_AFTER = 1.0 if processes.CAN_PROVE_DEADLOCK else math.inf  # seconds of stall
 _SAMPLE_EVERY = 0.5
 _EXAM_TAKES = 1.0
 _MOST_EXAMINED = 3
@@ -47,7 +49,7 @@ class _Case:
 
         self.exam = threading.Thread(target=run, name="unstuck-watch", daemon=True)
         try:
-            self.exam.start()
+            threads.start(self.exam)
         except RuntimeError:  # no more threads, or the interpreter is exiting
             run()
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from unstuck._child import generators
+from unstuck._os import threads
 from unstuck._report import workers as worker_words
 from unstuck._runtime.threads import ThreadWatch
 from unstuck._torch import private, raising
@@ -104,12 +105,12 @@ class InlineLanes(_LocalLanes):
 @contextlib.contextmanager
 def _as_in_a_worker() -> Iterator[None]:
     """Training must draw the same numbers as it would beside workers."""
-    restore, threads = generators.hold_global_state(), torch.get_num_threads()
+    restore, count = generators.hold_global_state(), torch.get_num_threads()
     torch.set_num_threads(1)  # a sum split over threads rounds differently
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(count)
         restore()
 
 
@@ -133,7 +134,7 @@ class ThreadLanes(_LocalLanes):
 
     def start(self) -> None:
         for thread in self._threads:
-            thread.start()
+            threads.start(thread)
 
     def _run(self, lane: Lane) -> None:
         fields = self._fields[lane.number]

@@ -18,6 +18,7 @@ from unstuck._os.posix import pipes
 assert sys.platform != "win32"
 
 CAN_SHARE_IMPORTS = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+CAN_PROVE_DEADLOCK = sys.platform == "linux"
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _lifelines: set[int] = set()
 

@@ -17,7 +17,7 @@ import _winapi
 
 from unstuck._os.windows import api, pipes
 
-CAN_SHARE_IMPORTS = False
+CAN_SHARE_IMPORTS = CAN_PROVE_DEADLOCK = False
 _TERMINATED = 0x10000  # the code that multiprocessing's terminate() gives too
 _STATUS_NAMES = {
     0x80000003: "a breakpoint",
