@@ -13,7 +13,7 @@ class Spell:
     period: float
     waiting: float  # of which, in the loader
     work: float  # reading and collating, wherever that ran
-    cores_used: float  # of this rank's share
+    cores_used: float  # by the workers and the loop together
 
 
 def first_count(cores: int, ranks: int) -> int:

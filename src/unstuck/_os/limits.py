@@ -147,3 +147,15 @@ def resident_memory(pid: int) -> int | None:
 def _kilobyte_fields(file: Path) -> dict[str, int]:
     pairs = re.findall(r"(?m)^(\w+):\s+(\d+) kB$", cgroups.read(file))
     return {name: int(value) * 1024 for name, value in pairs}
+
+
+def cpu_demand(pid: int) -> float:
+    """Seconds that a process has run and, on Linux, that its main thread has queued for a core."""
+    import psutil
+
+    queued = cgroups.read(cgroups.PROC / str(pid) / "schedstat").split()[1:2]
+    try:
+        ran: float = sum(psutil.Process(pid).cpu_times()[:2])
+    except psutil.Error:
+        return 0.0
+    return ran + (int(queued[0]) / 1e9 if queued and sys.platform == "linux" else 0.0)

@@ -90,7 +90,9 @@ def made_safe(failure: Failure, doing: str, in_iterator: bool) -> BaseException:
     """Raised as they are, these would end the user's program or loop as if all were well."""
     error = failure.rebuild()
     if isinstance(error, SystemExit):
-        text = paragraph(words.exited(doing, error.code, failure.where))
+        # Not error.code, which tblib's way of pickling drops. Dask installs that.
+        code = error.args[0] if error.args else None
+        text = paragraph(words.exited(doing, code, failure.where))
     elif in_iterator and isinstance(error, StopIteration):
         text = words.stop_iteration(doing)
     else:

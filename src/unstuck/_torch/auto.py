@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from typing import Any
-
-import psutil
 
 from unstuck._core import autoscale, budget
 from unstuck._os import limits
@@ -80,7 +77,6 @@ class AutoLanes:
         reading = (
             now,
             self._cpu_seconds(),
-            psutil.cpu_times().idle,
             meter.batches,
             meter.waiting,
             *meter.work(),
@@ -88,12 +84,13 @@ class AutoLanes:
         if self._before is None:
             self._before = reading
             return
-        seconds, cpu, idle, batches, waiting, work, done = (
+        seconds, cpu, batches, waiting, work, done = (
             after - before for before, after in zip(self._before, reading, strict=True)
         )
         if min(batches, done) >= max(2, self.width):
-            used = max(cpu / seconds, self._cores - idle / seconds)  # other jobs count too
-            spell = autoscale.Spell(seconds / batches, waiting / batches, work / done, used)
+            spell = autoscale.Spell(
+                seconds / batches, waiting / batches, work / done, cpu / seconds
+            )
             self._spell = min(1.5 * self._spell, _LONGEST_SPELL)
             self._resize(
                 autoscale.next_count(
@@ -102,11 +99,8 @@ class AutoLanes:
             )
 
     def _cpu_seconds(self) -> float:
-        total = time.process_time()
-        for pid in self.pids():
-            with contextlib.suppress(psutil.Error):
-                total += sum(psutil.Process(pid).cpu_times()[:2])
-        return total
+        """Queueing counts: workers that a busy machine holds up are not waiting for I/O."""
+        return time.process_time() + sum(map(limits.cpu_demand, self.pids()))
 
     def _most(self) -> int:
         costs = [limits.resident_memory(pid) or 0 for pid in self.pids()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 import math
@@ -12,7 +11,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 from torch.utils import data
 
 from unstuck._child.survey import Survey
@@ -205,10 +203,8 @@ def _surviving(iterator: Iterator[Any]) -> Iterator[Any]:
 
 def _reading(iterator: Any) -> tuple[int, float, float]:
     """The largest worker's own memory, the CPU time of all, and the time."""
-    pids, cpu = [handle.pid for handle in iterator.worker_handles()], 0.0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            cpu += sum(psutil.Process(pid).cpu_times()[:2])
+    pids = [handle.pid for handle in iterator.worker_handles()]
+    cpu = sum(map(limits.cpu_demand, pids))
     return max([limits.private_memory(pid) or 0 for pid in pids], default=0), cpu, time.monotonic()
 
 
