@@ -35,12 +35,12 @@ class _NotUnpickled(TransferError, process.BrokenProcessPool):
 class _Future(QuickFuture):
     """Can be cancelled until a worker really starts it, though it may be sent ahead long before."""
 
-    _sent: tuple[TaskPool, Task] | None = None
+    _sent: _Call | None = None
 
     def cancel(self) -> bool:
         if not (sent := self._sent):
             return super().cancel()
-        if not sent[0].withdraw(sent[1], self._reserve):
+        if not sent.pool.withdraw(sent, self._reserve):
             return False
         try:
             return super().cancel()  # outside the pool's lock, since it runs callbacks
@@ -50,17 +50,18 @@ class _Future(QuickFuture):
     def _reserve(self) -> bool:
         sent, self._sent = self._sent, None
         if sent:
-            sent[1].request = None
+            sent.request = None
         return bool(sent)
 
     def running(self) -> bool:
         sent = self._sent
-        return sent is not None and sent[0].has_started(sent[1])
+        return sent is not None and sent.pool.has_started(sent)
 
 
 class _Call(Task):
-    __slots__ = ("future",)
+    __slots__ = ("future", "pool")
     future: _Future
+    pool: TaskPool
 
     def is_cancelled(self) -> bool:
         return self.request is None
@@ -158,7 +159,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
                 pool = self._open()
             call = _Call((fn, args, kwargs))
             call.future = future = _Future()
-            future._sent = pool, call
+            call.pool, future._sent = pool, call
             pool.submit(call)
         return future  # type: ignore[no-any-return]
 

@@ -6,8 +6,8 @@ rest of the round trip.
 
 from __future__ import annotations
 
+import os
 import threading
-from _thread import RLock
 from concurrent.futures import Future
 from concurrent.futures._base import FINISHED, PENDING
 from typing import Any
@@ -15,22 +15,28 @@ from typing import Any
 _LAZY = {"_condition": threading.Condition, "_waiters": list, "_done_callbacks": list}
 
 
+_first_touch = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_first_touch._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 class QuickFuture(Future[Any]):
     _state = PENDING
     _result = _exception = None
+    _is_watched = False
     __init__ = object.__init__
 
     def __getattr__(self, name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"'Future' object has no attribute {name!r}")
-        return vars(self).setdefault(name, _LAZY[name]())  # atomic, so all threads get the same
+        with _first_touch:
+            self._is_watched = True
+            return vars(self).setdefault(name, _LAZY[name]())
 
     def set_result(self, result: Any) -> None:
-        # Everything that waits, cancels or adds a callback takes the condition first. If nobody
-        # has, a plain lock will do for ever, since nobody waits for a future that is finished.
-        lock = RLock()
-        with lock:
-            if self.__dict__.setdefault("_condition", lock) is lock:
+        # All that waits, cancels or adds a callback takes the condition first.
+        with _first_touch:
+            if not self._is_watched and self._state is PENDING:
                 self._result, self._state = result, FINISHED
                 return
         super().set_result(result)
