@@ -51,9 +51,18 @@ def test_broken_pipe_gives_the_batches_of_four_workers_with_room_for_two():
     assert result(ours) == result(run("broken_pipe", "--room", "4"))
 
 
-def test_wait_or_hung_tells_its_position_and_obeys_the_cap():
+def test_wait_or_hung_tells_its_position():
+    """The job is far longer than a notice takes, and is ended once it has given one."""
+    launcher = [sys.executable, "-m", "unstuck", "run", "--notice-after", "0.3"]
+    command = [*launcher, REPORTS / "wait_or_hung.py", "--texts", "2000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        told = any(re.search(r"working.* item [\d,]+ of [\d,]+", line) for line in process.stderr)
+        process.kill()
+    assert told
+
+
+def test_wait_or_hung_obeys_the_cap():
     size = ["--texts", "100000"]
-    ours = run("wait_or_hung", *size, flags=["--max-workers", "1", "--notice-after", "0.3"])
-    assert re.search(r"working.* item [\d,]+ of [\d,]+", ours.stderr), ours.stderr
+    ours = run("wait_or_hung", *size, flags=["--max-workers", "1"])
     assert "processes 1\n" in ours.stdout
     assert result(ours) == result(run("wait_or_hung", *size))
