@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -16,11 +17,16 @@ from collections.abc import Sequence
 assert sys.platform != "win32"
 
 _READ_SIZE = 120_000  # below malloc's threshold for a mapping of its own
+_LARGEST_WRITE = 1 << 30  # macOS refuses 2 GiB
 _MOST_HANDLES = 200  # Linux takes 253 in one call
 _HANDLE_SPACE = socket.CMSG_SPACE(_MOST_HANDLES * 4)
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the user may have restored SIGPIPE
 _TRUNCATED = int(socket.MSG_CTRUNC)
+# Descriptors cannot go until some are read: Linux counts all that a user has in flight, and
+# macOS does not wait for room in a full buffer.
+_NO_ROOM_FOR_HANDLES = (errno.ETOOMANYREFS, errno.EMSGSIZE)
+_DROPS_SOCKETS_IN_FLIGHT = sys.platform == "darwin"
 
 _open_pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
 
@@ -41,14 +47,22 @@ class Pipe:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, fileno=handle)
         self._socket.setblocking(blocking)
         self._socket.set_inheritable(False)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-        if sys.platform == "darwin":
-            self._socket.setsockopt(socket.SOL_SOCKET, 0x1022, 1)  # SO_NOSIGPIPE
         self.handle = handle
         self.unsent: deque[memoryview | bytes] = deque()
         self._outgoing: list[int] = []
         self._incoming: deque[int] = deque()
+        self._spare: int | None = None
         _open_pipes.add(self)
+
+    def hold_far_end(self, handle: int) -> None:
+        """Call before sending it away. macOS shuts a socket that only a message refers to."""
+        if _DROPS_SOCKETS_IN_FLIGHT:
+            self._spare = os.dup(handle)
+
+    def _close_spare(self) -> None:
+        if self._spare is not None:
+            os.close(self._spare)
+            self._spare = None
 
     def export(self, handles: Sequence[int]) -> list[int]:
         """Send copies with the next bytes, all or none. Returns what the peer gives to claim()."""
@@ -76,24 +90,35 @@ class Pipe:
             while unsent:
                 data = unsent[0]
                 if self._outgoing:
-                    sent = self._send_with_handles(data)
+                    sent = self._send_with_handles(data[:_LARGEST_WRITE])
                 else:
-                    sent = self._socket.send(data, _NO_SIGPIPE)
+                    sent = self._socket.send(data[:_LARGEST_WRITE], _NO_SIGPIPE)
                 if sent == len(data):
                     unsent.popleft()
                 else:
                     unsent[0] = memoryview(data)[sent:]
         except BlockingIOError:
             pass
-        except ConnectionError:  # the peer is gone, which receive() reports
-            unsent.clear()
+        except OSError as error:
+            # macOS says ENOTCONN if the peer leaves during the call.
+            if not isinstance(error, ConnectionError) and error.errno != errno.ENOTCONN:
+                raise
+            unsent.clear()  # the peer is gone, which receive() reports
 
     def _send_with_handles(self, data: memoryview | bytes) -> int:
         handles = self._outgoing[:_MOST_HANDLES]
         if len(self._outgoing) > _MOST_HANDLES:
             data = data[:1]  # all of them must arrive before their message is complete
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", handles))
-        sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+        try:
+            sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+        except OSError as error:
+            if error.errno not in _NO_ROOM_FOR_HANDLES:
+                raise
+            time.sleep(0.002)  # on Linux poll() says that there is room, and callers would spin
+            if self._socket.getblocking():
+                return 0
+            raise BlockingIOError from None
         del self._outgoing[:_MOST_HANDLES]
         for handle in handles:
             os.close(handle)
@@ -107,6 +132,11 @@ class Pipe:
             return None
         except ConnectionError:
             return b""
+        except OSError as error:
+            if error.errno != errno.EMSGSIZE:  # macOS's word for descriptors that do not fit
+                raise
+            data, rights, flags = b"", [], _TRUNCATED
+        self._close_spare()
         for _, _, packed in rights:
             for handle in array.array("i", packed):
                 if not _CLOSE_ON_EXEC:
@@ -131,6 +161,7 @@ class Pipe:
     def close(self) -> None:
         _open_pipes.discard(self)
         self._socket.close()
+        self._close_spare()
         self.unsent.clear()
         while self._incoming:
             os.close(self._incoming.pop())
@@ -141,6 +172,10 @@ class Pipe:
 def pair() -> tuple[Pipe, int]:
     """Our end, and the handle of the child's."""
     ours, theirs = socket.socketpair()
+    for end in (ours, theirs):  # now, since macOS takes no options once the peer has gone
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        if sys.platform == "darwin":
+            end.setsockopt(socket.SOL_SOCKET, 0x1022, 1)  # SO_NOSIGPIPE
     return Pipe(ours.detach(), blocking=False), theirs.detach()
 
 

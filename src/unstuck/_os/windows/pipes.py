@@ -12,12 +12,13 @@ from typing import Any
 
 assert sys.platform == "win32"
 
-import _overlapped
+import _overlapped  # type: ignore[import-not-found]
 import _winapi
 
 _BUFFER = 1 << 18
 _LARGEST_WRITE = 1 << 24
 _REJECT_REMOTE_CLIENTS = 0x8
+_ANY_NUMBER_OF_THREADS = 1 << 30
 _ALARM = 1  # a completion key that no handle can equal: handles are multiples of 4
 
 
@@ -33,6 +34,10 @@ class Pipe:
         self._read: Any = None
         self._ended = False
         self.spare: int | None = None  # our copy of the far end, until the child has taken its own
+        # When a thread ends its writes are cancelled, unless they report to a port and no event.
+        self._port = 0
+        if not blocking:
+            self._port = _overlapped.CreateIoCompletionPort(handle, 0, 0, _ANY_NUMBER_OF_THREADS)
 
     def export(self, handles: Sequence[int]) -> list[int]:
         """Give the peer copies. Returns what the peer gives to claim()."""
@@ -48,15 +53,25 @@ class Pipe:
     def send(self, data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):  # receive() reports it
             for start in range(0, len(data), _LARGEST_WRITE):
-                part = data[start : start + _LARGEST_WRITE]
-                self._writes.append(_winapi.WriteFile(self.handle, part, overlapped=True)[0])
+                self._write(data[start : start + _LARGEST_WRITE])
         self.flush()
+
+    def _write(self, data: bytes) -> None:
+        if self._blocking:
+            write = _winapi.WriteFile(self.handle, data, overlapped=True)[0]
+            with contextlib.suppress(OSError):
+                write.GetOverlappedResult(True)
+        else:
+            operation = _overlapped.Overlapped(0)  # with no event
+            operation.WriteFile(self.handle, data)
+            self._writes.append(operation)
 
     def flush(self) -> None:
         """Let go of the writes that have ended. Their buffers must live until then."""
-        while self._writes and _ended(self._writes[0], math.inf if self._blocking else 0):
-            with contextlib.suppress(OSError):
-                self._writes.popleft().GetOverlappedResult(True)
+        while self._port and _overlapped.GetQueuedCompletionStatus(self._port, 0):
+            pass  # every read and write leaves a note there
+        while self._writes and not self._writes[0].pending:
+            self._writes.popleft()
 
     def receive(self) -> bytes | None:
         """Some bytes; none at the end; None if nothing has come."""
@@ -70,6 +85,7 @@ class Pipe:
         except OSError:
             self._ended = True
             return b""
+        self.flush()
         self._close_spare()
         return bytes(read.getbuffer()) or None
 
@@ -89,15 +105,22 @@ class Pipe:
 
     def close(self) -> None:
         if self.handle:
-            for pending in filter(None, [self._read, *self._writes]):
+            if self._read:
                 with contextlib.suppress(OSError):
-                    pending.cancel()
-                    pending.GetOverlappedResult(True)
+                    self._read.cancel()
+                    self._read.GetOverlappedResult(True)
+            for write in self._writes:
+                with contextlib.suppress(OSError):
+                    write.cancel()
+                while write.pending:
+                    _overlapped.GetQueuedCompletionStatus(self._port, 10)
             self._read, self._ended = None, True
             self._writes.clear()
             self._close_spare()
             _winapi.CloseHandle(self.handle)
-            self.handle = 0
+            if self._port:
+                _winapi.CloseHandle(self._port)
+            self.handle = self._port = 0
 
 
 def _ended(operation: Any, timeout: float) -> bool:
@@ -155,7 +178,8 @@ class Poller:
 
 def _wait_for_any(events: list[int], timeout: float | None) -> None:
     if len(events) <= 62:  # on the main thread Python adds its own event, for Ctrl-C
-        _winapi.WaitForMultipleObjects(events, False, _milliseconds(timeout))
+        with contextlib.suppress(InterruptedError):  # its handler has run, and raised nothing
+            _winapi.WaitForMultipleObjects(events, False, _milliseconds(timeout))
         return
     port = _overlapped.CreateIoCompletionPort(_overlapped.INVALID_HANDLE_VALUE, 0, 0, 1)
     waits = [_overlapped.RegisterWaitWithQueue(e, port, _ALARM, _winapi.INFINITE) for e in events]
