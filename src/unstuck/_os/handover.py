@@ -16,10 +16,7 @@ if sys.platform == "win32":
         """Windows has no exec, so wait for it, and let it end if we are ended."""
         for number in (signal.SIGINT, signal.SIGBREAK):  # the console tells the program too
             signal.signal(number, lambda *_: None)
-        job = api.CreateJobObject(None, None)
-        limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64 bits
-        limits[4] = 0x2000 | 0x1000  # KILL_ON_JOB_CLOSE, and SILENT_BREAKAWAY_OK for its children
-        api.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        job = api.create_job(api.SILENT_BREAKAWAY_OK)  # its children are not ours to end
         program = subprocess.Popen(command, close_fds=False)
         with contextlib.suppress(PermissionError):  # it has ended already
             api.AssignProcessToJobObject(job, program._handle)  # type: ignore[attr-defined]

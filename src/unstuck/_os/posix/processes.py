@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from unstuck._os.child import Child
 from unstuck._os.posix import pipes
 
 assert sys.platform != "win32"
@@ -44,7 +45,7 @@ class Lifeline:
             os.close(self._near_end)
 
 
-class Interpreter:
+class Interpreter(Child):
     """A fresh Python that runs `code`, and finds its end of `pipe` with attach()."""
 
     def __init__(self, command: list[str], code: str, environment: dict[str, str]) -> None:
@@ -59,19 +60,11 @@ class Interpreter:
             ours.callback(self._lifeline.close)
             theirs.callback(os.close, self._lifeline.far_end)
             handles = [far_end, self._lifeline.far_end, tracker]
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [*command, "-c", code, *map(str, handles)], pass_fds=handles, env=environment
             )
             ours.pop_all()
-        self.pid = self._process.pid
-
-    def exit_code(self) -> int | None:
-        return self._process.poll()
-
-    def wait(self, timeout: float | None) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
-        return self._process.returncode
+        super().__init__(process)
 
     def release(self) -> None:
         """Call once the process has ended."""

@@ -11,6 +11,7 @@ assert sys.platform == "win32"
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 HANDLE, DWORD, POINTER = wintypes.HANDLE, wintypes.DWORD, ctypes.c_void_p
+BREAKAWAY_OK, SILENT_BREAKAWAY_OK, _KILL_ON_JOB_CLOSE = 0x800, 0x1000, 0x2000
 
 
 def _call(name: str, result: Any, *arguments: Any) -> Any:
@@ -35,3 +36,12 @@ SetInformationJobObject = _call(
     "SetInformationJobObject", wintypes.BOOL, HANDLE, ctypes.c_int, POINTER, DWORD
 )
 AssignProcessToJobObject = _call("AssignProcessToJobObject", wintypes.BOOL, HANDLE, HANDLE)
+
+
+def create_job(breakaway: int) -> int:
+    """Never closed: the system does that when we end, and then kills every member."""
+    job = CreateJobObject(None, None)
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64 bits
+    limits[4] = _KILL_ON_JOB_CLOSE | breakaway  # LimitFlags
+    SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+    return int(job)

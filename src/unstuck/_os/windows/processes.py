@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import signal
@@ -15,6 +14,7 @@ assert sys.platform == "win32"
 
 import _winapi
 
+from unstuck._os.child import Child
 from unstuck._os.windows import api, pipes
 
 CAN_SHARE_IMPORTS = CAN_PROVE_DEADLOCK = False
@@ -38,15 +38,10 @@ _STATUS_NAMES = {
 
 @functools.cache
 def _job() -> int:
-    """Never closed: the system does that when we end, and then kills every member."""
-    job = api.CreateJobObject(None, None)
-    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64 bits
-    limits[4] = 0x2000 | 0x800  # LimitFlags: KILL_ON_JOB_CLOSE | BREAKAWAY_OK
-    api.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
-    return int(job)
+    return api.create_job(api.BREAKAWAY_OK)
 
 
-class Interpreter:
+class Interpreter(Child):
     """A fresh Python that runs `code`, and finds its end of `pipe` with attach()."""
 
     def __init__(self, command: list[str], code: str, environment: dict[str, str]) -> None:
@@ -55,25 +50,17 @@ class Interpreter:
             # A virtual environment's python.exe is a launcher: its pid is not the interpreter's.
             command = [base, *command[1:]]
             environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
-        self.pipe, self.pipe.spare = pipes.pair()
-        arguments = [*command, "-c", code, str(os.getpid()), str(self.pipe.spare)]
+        self.pipe, far_end = pipes.pair()
+        self.pipe.spare = far_end
+        arguments = [*command, "-c", code, str(os.getpid()), str(far_end)]
         try:
-            self._process = subprocess.Popen(arguments, env=environment)
+            super().__init__(subprocess.Popen(arguments, env=environment))
         except BaseException:
             self.pipe.close()
             raise
-        self.pid = self._process.pid
         self.pipe.peer = self._process._handle  # type: ignore[attr-defined]
         with contextlib.suppress(PermissionError):  # it has ended already
             api.AssignProcessToJobObject(_job(), self.pipe.peer)
-
-    def exit_code(self) -> int | None:
-        return self._process.poll()
-
-    def wait(self, timeout: float | None) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
-        return self._process.returncode
 
     def release(self) -> None:
         """The process's handle goes with this object."""
