@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pytest
 import support
 
 import unstuck
-from unstuck._os.native import pipes
+from unstuck._os import pyspy
+from unstuck._os.native import memory, pipes
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 windows_only = pytest.mark.skipif(not support.WINDOWS, reason="needs Windows")
@@ -79,6 +81,27 @@ def test_pythonw_has_no_stderr_to_report_to(tmp_path):
     options = {"cwd": tmp_path, "env": support.script_environment()}
     subprocess.run([pythonw, "job.py"], creationflags=subprocess.DETACHED_PROCESS, **options)
     assert (tmp_path / "out").read_text() == "None 1 [0, 1, 4]"
+
+
+@windows_only
+def test_a_slot_file_lasts_as_long_as_its_mapping(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    handle = memory.create_slot_file(1 << 16, 0)
+    mapping = memory.map_slot_file(handle, 1 << 16)
+    memory.close(handle)
+    assert mapping.file and list(tmp_path.iterdir())
+    del mapping
+    assert not list(tmp_path.iterdir())
+
+
+@windows_only
+def test_py_spy_is_refused_in_another_language(monkeypatch):
+    said = b"Error: Failed to open process\n\nCaused by:\n    Zugriff verweigert (os error 5)\n"
+    monkeypatch.setattr(pyspy, "program", lambda: "py-spy")
+    monkeypatch.setattr(
+        subprocess, "run", lambda *a, **_: subprocess.CompletedProcess(a, 1, b"", said)
+    )
+    assert pyspy.dump(4, [], timeout=1) == "refused"
 
 
 def end_with(status):

@@ -71,6 +71,12 @@ def test_v1_in_a_container_that_sees_only_its_own_group(tmp_path, limit, availab
     assert cgroups.cpu_quota(cgroups.folders("cpu", proc=proc)) == 0.5
 
 
+@has_cgroups
+def test_a_group_outside_our_namespace_does_not_get_our_limits(tmp_path):
+    proc = machine(tmp_path, "0::/../other", V2, {"cpu.max": "50000 100000"})
+    assert cgroups.folders("cpu", proc=proc) == []
+
+
 def test_this_machine():
     room = limits.memory_room()
     assert 0 < room.available <= room.limit

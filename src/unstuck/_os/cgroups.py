@@ -34,6 +34,8 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
         # A container sees only a subtree, mounted as if it were the whole.
         if found and PurePosixPath(group).is_relative_to(root := _unescape(mount[3])):
             below = PurePosixPath(group).relative_to(root)
+            if ".." in below.parts:  # it lies outside our namespace, whose limits are not its own
+                continue
             return [Path(_unescape(mount[4]), part) for part in (below, *below.parents)]
     return []
 

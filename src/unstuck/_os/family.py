@@ -15,6 +15,7 @@ import psutil
 
 from unstuck._os import cgroups
 from unstuck._os.peek import Memory
+from unstuck._os.probe import threads_tell_cpu_time
 
 _PYTHON = re.compile(r"(?i)(lib)?python[\d.]*[a-z]?(\.exe|\.dll|\.dylib|\.so[\d.]*)?")
 _WORKER_COMMAND = re.compile(r"multiprocessing[.-]|loky|unstuck\._child")
@@ -221,7 +222,7 @@ def _is_program(process: psutil.Process) -> bool:
 def _cpu_seconds(pid: int) -> float:
     try:
         process = psutil.Process(pid)
-        if sys.platform == "win32":
+        if threads_tell_cpu_time():
             return sum(thread.user_time + thread.system_time for thread in process.threads())
         return float(sum(process.cpu_times()[:2]))
     except (psutil.Error, OSError):

@@ -69,6 +69,6 @@ def receiving(handles: list[int]) -> Iterator[None]:
 def portable(handle: int) -> Any:
     """Pickles to an object whose detach() gives a copy of `handle`, once, in another process."""
     if sys.platform == "win32":
-        return reduction.DupHandle(handle, 0xF001F)  # FILE_MAP_ALL_ACCESS
+        return reduction.DupHandle(handle, 0x2 | 0x4)  # FILE_MAP_WRITE | FILE_MAP_READ
     else:  # noqa: RET505
         return reduction.DupFd(handle)

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import operator
 import sys
+import sysconfig
 import types
 from collections.abc import Sequence
 
@@ -29,7 +30,8 @@ _INSTRUCTION = 96 if _VERSION == (3, 10) else 56
 
 def dump(pid: int, threads: Sequence[int]) -> Dump | None:
     """None if it runs another interpreter, or cannot be read."""
-    plain_cpython = sys.implementation.name == "cpython" and "t" not in getattr(sys, "abiflags", "")
+    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")  # Windows has no sys.abiflags
+    plain_cpython = sys.implementation.name == "cpython" and not free_threaded
     if not plain_cpython or _VERSION not in LAYOUTS or sys.maxsize < 2**32:
         return None
     with contextlib.suppress(OSError, ValueError, AttributeError), Memory(pid) as memory:

@@ -28,6 +28,19 @@ def open_probe(pid: int) -> Probe:
         return PortableProbe(pid)
 
 
+def threads_tell_cpu_time() -> bool:
+    """Wine gives the caller's times for any process, but the right ones for threads.
+
+    Elsewhere the process's own are better: they include threads that no sample has seen.
+    """
+    if sys.platform == "win32":
+        from unstuck._os.windows_memory import under_wine
+
+        return under_wine()
+    else:  # noqa: RET505
+        return False
+
+
 class PortableProbe:
     """Windows and macOS show CPU time and whether a process is stopped, but not its waits."""
 
@@ -44,14 +57,15 @@ class PortableProbe:
                 return None
             state: ThreadState = "stopped" if status == psutil.STATUS_STOPPED else "unknown"
             if sys.platform == "win32":
-                # Wine gives the caller's times for any process, but the right ones for threads.
                 times = {t.id: t.user_time + t.system_time for t in process.threads()}
+            else:
+                # macOS shows the threads of another process to root only.
+                times = dict.fromkeys(range(process.num_threads()), 0.0)
+            if threads_tell_cpu_time():
                 self._thread_cpu.update(times)  # those that have ended still count
                 cpu = sum(self._thread_cpu.values())
             else:
-                # macOS shows the threads of another process to root only.
                 cpu = sum(process.cpu_times()[:2])
-                times = dict.fromkeys(range(process.num_threads()), 0.0)
         except (psutil.Error, OSError):
             return None
         threads = tuple(ThreadSample(id, state, seconds) for id, seconds in times.items())

@@ -24,7 +24,12 @@ from unstuck._os.stacks import own_frames
 
 _PROGRAM = "py-spy.exe" if sys.platform == "win32" else "py-spy"
 _NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
-_REFUSED = re.compile(r"(?i)permission denied|not permitted|access is denied|requires root")
+# Windows words its errors in the user's language, so go by the number of ERROR_ACCESS_DENIED.
+_REFUSED = re.compile(
+    r"(?i)\(os error 5\)|access is denied"
+    if sys.platform == "win32"
+    else r"(?i)permission denied|not permitted|requires root"
+)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import shutil
 import sys
@@ -64,5 +65,6 @@ def entry_may_grow(entry: str) -> bool:
     return largest == 0 or current < largest
 
 
+@functools.cache
 def under_wine() -> bool:
     return hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")

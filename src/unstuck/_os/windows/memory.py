@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from typing import Any
 
 assert sys.platform == "win32"
 
@@ -46,9 +47,11 @@ def map_slot_file(handle: int, size: int, publish: bool = False) -> Mapping:
     if publish:  # the name lasts as long as the handle
         return Mapping(section, size)
     try:
-        return Mapping(section, size)
+        mapping = Mapping(section, size)
     finally:
         close(section)
+    mapping.file = duplicate(handle)  # or the worker's death would delete its last words
+    return mapping
 
 
 def as_descriptor(handle: int) -> int:
@@ -78,7 +81,7 @@ def _slot_name(pid: int) -> str:
 class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
-    address = 0
+    address = file = 0
     _unmap = api.UnmapViewOfFile  # still here while the interpreter shuts down
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
@@ -88,6 +91,8 @@ class Mapping:
     def prefault(self, size: int, writing: bool) -> None:
         """Windows has no call that does this for pages not yet touched."""
 
-    def __del__(self) -> None:
+    def __del__(self, close: Any = close) -> None:
         if self.address:
             self._unmap(self.address)
+        if self.file:
+            close(self.file)
