@@ -130,7 +130,7 @@ def test_a_log_gets_an_occasional_line_and_json(tmp_path, monkeypatch, capfd):
     assert lines[0]["message"] in capfd.readouterr().err
 
 
-@support.needs_signals
+@support.linux_only
 def test_a_terminal_gets_a_bar_and_notices_go_above_it(tmp_path):
     import pty
     import subprocess

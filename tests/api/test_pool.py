@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import multiprocessing.pool
 import multiprocessing.util
+import signal
 
 import chores
 import pytest
@@ -106,3 +107,29 @@ def test_a_callback_that_raises_stops_nothing(capfd):
 def test_maxtasksperchild():
     with unstuck.Pool(1, maxtasksperchild=1) as pool:
         assert len(set(pool.map(chores.pid, range(3), chunksize=1))) == 3
+
+
+@support.needs_signals
+def test_ctrl_c_still_ends_the_program_by_sigint_after_an_import_at_exit(tmp_path):
+    """Python forgets the interrupt at any eval(), and ending a stuck worker imports psutil."""
+    source = """
+        import atexit, os, sys, time
+        atexit.register(lambda: print("psutil" in sys.modules))
+        import unstuck
+
+        def stuck():
+            open("begun", "w").close()
+            time.sleep(3600)
+
+        if __name__ == "__main__":
+            pool = unstuck.Pool(1)
+            pool.apply_async(stuck)
+            while not os.path.exists("begun"):
+                time.sleep(0.001)
+            for name in [name for name in sys.modules if name.startswith("psutil")]:
+                del sys.modules[name]
+            raise KeyboardInterrupt
+    """
+    done = support.run_script(tmp_path, source, check=False)
+    assert done.stdout == "True\n"
+    assert done.returncode == -signal.SIGINT

@@ -340,7 +340,9 @@ def test_nothing_outlives_a_killed_parent(tmp_path, method):
 
 
 @support.needs_signals
-@pytest.mark.parametrize(("method", "moment"), [("fork", "training"), ("spawn", "waiting")])
+@pytest.mark.parametrize(
+    ("method", "moment"), [(support.METHODS[0], "training"), ("spawn", "waiting")]
+)
 def test_ctrl_c_gives_one_traceback(tmp_path, method, moment):
     process = support.start_script(tmp_path, STUCK, method, moment)
     for _ in range(1 + (moment == "training")):

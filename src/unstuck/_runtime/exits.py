@@ -49,3 +49,14 @@ def _end(last_stage: int) -> None:
         if last_stage == CREWS:
             idle.end_all()
             _hooked_in = 0  # a worker that is reused has run its finalizers, and goes on
+        if ending_by_interrupt():
+            _remind_of_interrupt()
+
+
+def _remind_of_interrupt() -> None:
+    """Python ends by SIGINT only if the last source text that it ran raised KeyboardInterrupt.
+
+    An import during our clean-up may have run another, and a shell's loop would then go on.
+    """
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
