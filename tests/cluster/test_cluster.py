@@ -1,10 +1,12 @@
 """map on a real scheduler and real workers. Functions are local, so that they travel by value."""
 
+import asyncio
 import ctypes
 import itertools
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 
@@ -402,6 +404,179 @@ def test_from_no_workers_to_no_scheduler(tmp_path, events):
     assert before == list(range(len(before)))
     assert list(unstuck.map(slow, range(len(before) + 99)[:400], resume=file))[:31] == before[:31]
     assert all(ran.lines().count(str(number)) == 1 for number in range(31))
+
+
+def test_a_worker_without_unstuck_is_an_error_and_lives_on(client):
+    def hide():
+        sys.hidden, sys.modules["unstuck._cluster.work"] = (
+            __import__("unstuck._cluster.work", fromlist=["_"]),
+            None,
+        )
+
+    before = pids(client)
+    client.run(hide)
+    try:
+        with pytest.raises(unstuck.StartError, match="the Dask worker cannot import unstuck"):
+            list(unstuck.map(abs, range(9), client=client))
+    finally:
+        client.run(lambda: sys.modules.update({"unstuck._cluster.work": sys.hidden}))
+    assert pids(client) == before
+
+
+class Loads:
+    """Calls `action` when it is unpickled, and is `abs` from then on."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __call__(self, number):
+        raise AssertionError("it was not pickled")
+
+    def __reduce__(self):
+        return lambda action: action() or abs, (self.action,)
+
+
+def test_a_slow_loading_function_is_reported_but_not_timed_out(client, tmp_path):
+    gate = tmp_path / "go"
+
+    def hear(event):
+        if "loading" in event["message"]:
+            gate.touch()
+
+    slow = Loads(lambda: wait_until(gate.exists) and None)
+    options = {"timeout": 1, "notice_after": 1.5, "quiet": True, "on_event": hear}
+    assert list(unstuck.map(slow, [-1], client=client, **options)) == [1]
+
+
+def test_a_function_that_exits_while_it_loads_costs_no_worker(client):
+    before = pids(client)
+    with pytest.raises(unstuck.TransferError, match="could not be unpickled on a Dask worker"):
+        list(unstuck.map(Loads(lambda: sys.exit(2)), [1], client=client))
+    assert pids(client) == before
+
+
+def test_workers_keep_no_function_of_an_earlier_map(client):
+    def kept(_):
+        return len(sys.modules["unstuck._cluster.work"]._jobs)
+
+    for _ in range(4):
+        assert list(unstuck.map(kept, [0], client=client)) == [1]
+        wait_until(lambda: held(client) == (0, 0))
+
+
+def test_a_map_that_is_left_while_its_function_travels_leaves_nothing(client):
+    def delay_opening(dask_scheduler):
+        handlers, gate = dask_scheduler.handlers, asyncio.Event()
+        real = handlers["unstuck_open"]
+
+        async def held_up(**arguments):
+            dask_scheduler.gate = gate
+            await gate.wait()
+            handlers["unstuck_open"] = real
+            real(**arguments)
+
+        handlers["unstuck_open"] = held_up
+
+    def items():
+        yield 1
+        wait_until(lambda: ask(lambda dask_scheduler: hasattr(dask_scheduler, "gate")))
+        raise KeyboardInterrupt
+
+    ask = client.run_on_scheduler
+    list(unstuck.map(abs, [1], client=client))
+    ask(delay_opening)
+    with pytest.raises(KeyboardInterrupt):
+        list(unstuck.map(abs, items(), client=client))
+    ask(lambda dask_scheduler: dask_scheduler.gate.set())
+    wait_until(lambda: held(client) == (0, 0))
+    client.sync(client.scheduler.unstuck_open, job="j", client="gone", function=b"", may_repeat=1)
+    assert held(client) == (0, 0)
+
+
+def test_a_worker_that_has_gone_is_granted_no_claim(client):
+    future, ask = client.submit(int, key="chunk"), client.scheduler
+    list(unstuck.map(abs, [future.result()], client=client))
+    client.sync(ask.unstuck_open, job="j", client=client.id, function=b"", may_repeat=False)
+    facts = {"worker": "gone", "address": f"tcp://{HOST}:1", "host": "", "pid": 0, "thread": 0}
+    facts |= {"alone": True, "offset": None, "loading": False}
+    granted = client.sync(ask.unstuck_claim, job="j", key="chunk", facts=facts, finished=[])
+    client.sync(ask.unstuck_end, job="j")
+    future.release()
+    assert not granted
+
+
+def test_a_scheduler_that_has_dropped_the_client_counts_as_lost(client):
+    def drop(dask_scheduler, name):
+        dask_scheduler.plugins["unstuck-map"].remove_client(dask_scheduler, name)
+
+    results = unstuck.map(abs, itertools.count(), client=client)
+    next(results)
+    client.run_on_scheduler(drop, name=client.id)
+    with pytest.raises(unstuck.WorkerError, match=r"the connection to .* was lost"):
+        list(results)
+
+
+def test_a_map_outlives_the_main_thread(cluster, client, tmp_path):
+    script = """
+        import sys, threading, distributed, unstuck
+        client = distributed.Client(sys.argv[1])
+        results = unstuck.map(abs, range(100), client=client)
+        next(results)
+        def go_on():
+            threading.main_thread().join()
+            print(sum(results))
+        threading.Thread(target=go_on).start()
+    """
+    assert support.run_script(tmp_path, script, cluster.address).stdout == "4950\n"
+
+
+def test_a_restart_of_the_cluster_is_an_error(client):
+    results = unstuck.map(time.sleep, [0] + [0.5] * 999, client=client, quiet=True)
+    next(results)
+    client.restart()
+    with pytest.raises(unstuck.WorkerError, match="restart"):
+        list(results)
+
+
+def test_workers_without_nannies(tmp_path):
+    """One story, since each cluster takes seconds to start."""
+    gate = tmp_path / "go"
+
+    def stuck(number):
+        wait_until(lambda: number or gate.exists())
+        time.sleep(0.1)
+        return number
+
+    class Deadly(distributed.WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            support.kill()
+
+    with Cluster() as cluster:
+        client = cluster.client
+        workers = [cluster.add_workers(1, nanny=False) for _ in range(2)]
+        # No chunk waits for the thread that an item keeps.
+        results = unstuck.map(
+            stuck, range(30), client=client, timeout=1, on_error="skip", quiet=True
+        )
+        assert list(results) == list(range(1, 30))
+        assert "timed out" in results.skipped[0].cause
+        gate.touch()
+        wait_until(lambda: held(client) == (0, 0))
+
+        # A chunk that kills workers as it arrives is not sent for ever.
+        client.run_on_scheduler(
+            lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 0)
+        )
+        for address in client.nthreads():
+            client.submit(int, workers=[address], key=address).result()
+        wait_until(
+            lambda: not any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values())
+        )
+        client.register_plugin(Deadly())
+        with pytest.raises(unstuck.WorkerError, match="lost before they begin to work on item 0"):
+            list(unstuck.map(abs, [1], client=client))
+        for worker in workers:
+            worker.wait(support.PATIENCE)
 
 
 def test_a_wrong_client_is_refused_at_once_without_importing_dask(tmp_path):

@@ -45,6 +45,10 @@ async def restart(client: Client, claim: Claim) -> bool:
     return bool(await _ask(client, claim, _kill, claim.pid, nanny=True))
 
 
+async def abandon(client: Client, name: str, key: str, claim: Claim) -> None:
+    await _ask(client, claim, work.abandon, claim.address, name, key)
+
+
 async def _ask(
     client: Client, claim: Claim, function: Callable[..., Any], *arguments: Any, nanny: bool = False
 ) -> Any:

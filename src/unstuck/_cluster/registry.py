@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
+from distributed.scheduler import WorkerState
 
 _MOST_REPEATS = 8  # of a chunk whose results are lost on their way
 
@@ -26,6 +27,8 @@ class Claim:
     thread: int
     alone: bool  # whether no other chunk could run in that process
     offset: int | None  # the item that it is on, if it is claimed item by item
+    loading: bool  # the function, which no timeout covers
+    number: int = 0  # among its map's claims
     seconds: float = 0.0  # since it was made
     finished: bool = False  # but its results are still on the worker
     lost: bool = False  # the worker is gone
@@ -42,6 +45,7 @@ class _Job:
     client: str
     function: bytes
     may_repeat: bool
+    begun: int = 0
     claims: dict[str, tuple[Claim, float]] = field(default_factory=dict)
 
 
@@ -54,14 +58,18 @@ class Registry(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._jobs: dict[str, _Job] = {}
-        for method in (self.open, self.function, self.claim, self.survey, self.end):
+        for method in (self.open, self.jobs, self.function, self.claim, self.survey, self.end):
             scheduler.handlers[f"unstuck_{method.__name__}"] = method
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self._jobs = {name: job for name, job in self._jobs.items() if job.client != client}
 
     def open(self, job: str, client: str, function: bytes, may_repeat: bool) -> None:
-        self._jobs[job] = _Job(client, function, may_repeat)
+        if client in self._scheduler.clients:  # it may have gone while the function was on its way
+            self._jobs[job] = _Job(client, function, may_repeat)
+
+    def jobs(self) -> list[str]:
+        return list(self._jobs)
 
     def end(self, job: str) -> None:
         self._jobs.pop(job, None)
@@ -74,13 +82,15 @@ class Registry(SchedulerPlugin):
         would die with it."""
         new = Claim(**facts)
         while (found := self._jobs.get(job)) and key in self._scheduler.tasks:
+            if self._worker(new) is None:  # it died while it waited here, and so began nothing
+                return False
             claims = self._claims(found)
             own = {name: claim for name, claim in claims.items() if claim.worker == new.worker}
             for name in own.keys() & finished:
                 own[name].finished = True
             if (old := claims.get(key)) is None:
                 new.repeats_left = _MOST_REPEATS * found.may_repeat
-            elif key in own and new.offset:
+            elif key in own and (new.offset or old.loading):
                 new.repeats_left = old.repeats_left
             elif old.is_blameless:
                 new.repeats_left = old.repeats_left - 1
@@ -88,23 +98,32 @@ class Registry(SchedulerPlugin):
                 return False
             # Results that may not be made again must be fetched before an item can kill them.
             if found.may_repeat or not any(claim.finished for claim in own.values()):
+                new.number = found.begun = found.begun + 1
                 found.claims[key] = new, time.monotonic()
                 return True
             await asyncio.sleep(0.002)
         return False
 
-    def survey(self, job: str) -> dict[str, Any]:
-        claims = self._claims(self._jobs[job])
-        threads = sum(worker.nthreads for worker in self._scheduler.workers.values())
-        return {"threads": threads, "claims": {key: vars(claim) for key, claim in claims.items()}}
+    def survey(self, job: str) -> dict[str, Any] | None:
+        if (found := self._jobs.get(job)) is None:
+            return None
+        return {
+            "threads": sum(worker.nthreads for worker in self._scheduler.workers.values()),
+            "begun": found.begun,
+            "claims": {key: vars(claim) for key, claim in self._claims(found).items()},
+        }
+
+    def _worker(self, claim: Claim) -> WorkerState | None:
+        worker = self._scheduler.workers.get(claim.address)
+        return worker if worker and worker.server_id == claim.worker else None
 
     def _claims(self, job: _Job) -> dict[str, Claim]:
         """Brought up to date."""
         tasks, now = self._scheduler.tasks, time.monotonic()
         job.claims = {key: entry for key, entry in job.claims.items() if key in tasks}
         for key, (claim, since) in job.claims.items():
-            worker = self._scheduler.workers.get(claim.address)
+            worker = self._worker(claim)
             claim.seconds = now - since
-            claim.lost = worker is None or worker.server_id != claim.worker
+            claim.lost = worker is None
             claim.finished |= not claim.lost and worker in (tasks[key].who_has or ())
         return {key: claim for key, (claim, _) in job.claims.items()}

@@ -50,32 +50,40 @@ class _Job:
     finished: deque[str] = field(default_factory=lambda: deque(maxlen=64))
     used: float = 0.0
     _turn: threading.Condition = field(default_factory=threading.Condition)
-    _suspects: int = 0
+    _suspects: set[str] = field(default_factory=set)
 
     @contextlib.contextmanager
     def admit(self, key: str, suspect: bool) -> Iterator[memoryview]:
         """A suspect runs alone, or its neighbours would share the blame for the next death."""
         with self._turn:
-            self._suspects += suspect
+            if suspect:
+                self._suspects.add(key)
             self._turn.wait_for(lambda: not (self.running if suspect else self._suspects))
             fields = self.running[key] = slot.blank_fields()
         try:
             yield fields
         finally:
             with self._turn:
-                del self.running[key]
-                self._suspects -= suspect
+                self.dismiss(key)
                 self.used = time.monotonic()
-                self._turn.notify_all()
+
+    def dismiss(self, key: str) -> None:
+        with self._turn:
+            self.running.pop(key, None)
+            self._suspects.discard(key)
+            self._turn.notify_all()
 
 
 _jobs: dict[tuple[str, str], _Job] = {}  # by worker too: a process may hold several
+_jobs_lock = threading.Lock()
 
 
 def run_chunk(name: str, key: str, data: bytes, suspect: bool) -> bytes | None:
     """A pickled Answer; None if it may not run. A `suspect` was on a worker that was lost."""
     worker = get_worker()
-    job = _jobs.setdefault((worker.address, name), _Job())
+    with _jobs_lock:
+        job = _jobs.setdefault((worker.address, name), _Job())
+        job.used = time.monotonic()
     try:
         with job.admit(key, suspect) as fields:
             claim = functools.partial(_claim, worker, name, key, job)
@@ -88,7 +96,9 @@ def run_chunk(name: str, key: str, data: bytes, suspect: bool) -> bytes | None:
         worker.loop.add_callback(worker.loop.call_later, _KEPT_FOR + 1, _drop_idle_jobs)
 
 
-def _claim(worker: Worker, name: str, key: str, job: _Job, offset: int | None) -> None:
+def _claim(
+    worker: Worker, name: str, key: str, job: _Job, offset: int | None, loading: bool
+) -> None:
     facts = {
         "worker": worker.id,
         "address": worker.address,
@@ -97,6 +107,7 @@ def _claim(worker: Worker, name: str, key: str, job: _Job, offset: int | None) -
         "thread": threading.get_ident(),
         "alone": offset is not None or worker.state.nthreads == 1,
         "offset": offset,
+        "loading": loading,
     }
     ask = worker.scheduler.unstuck_claim
     if not sync(worker.loop, ask, job=name, key=key, facts=facts, finished=list(job.finished)):
@@ -109,28 +120,32 @@ def _answer(
     job: _Job,
     data: bytes,
     fields: memoryview,
-    claim: Callable[[int | None], None],
+    claim: Callable[[int | None, bool], None],
     suspect: bool,
 ) -> Answer:
-    claim(0 if suspect else None)
+    first, loading = 0 if suspect else None, job.function is None
+    claim(first, loading)
     with job.loading:
         if job.function is None:
+            _drop_ended_jobs(worker)
             payload = sync(worker.loop, worker.scheduler.unstuck_function, job=name)
             if payload is None:
                 raise _Refused
             try:
                 job.function = pickle.loads(payload)
-            except Exception as error:
+            except BaseException as error:  # a SystemExit would end the worker
                 return Answer([], failure_of(error), trouble="function")
+    if loading:
+        claim(first, False)
     function = job.function
     try:
         items = pickle.loads(data)
-    except Exception as error:
+    except BaseException as error:
         return Answer([], failure_of(error), trouble="item")
 
     def claiming_each(item: Any) -> Any:
         if offset := fields[slot.TICKS] - 1:
-            claim(offset)
+            claim(offset, False)
         return function(item)
 
     results: list[Any] = []
@@ -163,9 +178,25 @@ def _pickled(answer: Answer) -> bytes:
 
 
 def _drop_idle_jobs() -> None:
-    for name, job in list(_jobs.items()):
-        if not job.running and job.used and time.monotonic() - job.used > _KEPT_FOR:
-            del _jobs[name]
+    with _jobs_lock:
+        for name, job in list(_jobs.items()):
+            if not job.running and time.monotonic() - job.used > _KEPT_FOR:
+                del _jobs[name]
+
+
+def _drop_ended_jobs(worker: Worker) -> None:
+    """Or maps that follow each other quickly would pile up their functions."""
+    with _jobs_lock:
+        known = {name for address, name in _jobs if address == worker.address}
+    for name in known.difference(sync(worker.loop, worker.scheduler.unstuck_jobs)):
+        with _jobs_lock:
+            _jobs.pop((worker.address, name), None)
+
+
+def abandon(address: str, name: str, key: str) -> None:
+    """No other chunk is to wait for this one, which may never end."""
+    if job := _jobs.get((address, name)):
+        job.dismiss(key)
 
 
 def offset_of(address: str, name: str, key: str) -> int | None:

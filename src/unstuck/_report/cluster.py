@@ -14,7 +14,7 @@ _SAME_SOFTWARE = "help: the scheduler and the workers need the modules that this
 def not_a_client(given: object) -> str:
     return (
         f"client must be a distributed.Client, not {given!r:.60}\n"
-        "  help: pip install 'unstuck[dask]', and pass Client(address) or cluster.get_client()"
+        "  help: pass Client(address) or cluster.get_client(); the extra [dask] installs them"
     )
 
 
@@ -26,8 +26,19 @@ def who(address: str, host: str, pid: int) -> str:
     return f"the Dask worker {address} (pid {pid} on {host})"
 
 
-def not_installed(error: ImportError) -> list[str]:
-    return [f"the Dask scheduler cannot import unstuck: {error}", _SAME_SOFTWARE]
+def not_installed(role: str, error: ImportError) -> list[str]:
+    return [f"the Dask {role} cannot import unstuck: {error}", _SAME_SOFTWARE]
+
+
+def never_begun(doing: str) -> list[str]:
+    return [
+        f"Dask's workers keep being lost before they begin to work {doing}",
+        "help: their logs have the cause; it may be an item too large for them, or other tasks",
+    ]
+
+
+def loading(function: object) -> str:
+    return f"loading {name_of(function)}"
 
 
 def function_not_loaded(function: object, cause: str) -> list[str]:
