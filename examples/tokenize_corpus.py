@@ -1,8 +1,8 @@
 """Train SentencePiece on a multilingual corpus, and encode it with progress and resume.
 
 The corpus is the Debian Administrator's Handbook (Raphaël Hertzog, Roland Mas and its translators)
-in 26 languages, Persian among them: `apt-get install debian-handbook`. Any folder of HTML or text
-files will do. Press Ctrl-C while it encodes, and run it again: it goes on from there.
+in 26 languages, Persian among them: `apt-get install debian-handbook`. Any folder of .html or .txt
+files in UTF-8 will do. Press Ctrl-C while it encodes, and run it again: it goes on from there.
 """
 
 import argparse
@@ -20,16 +20,24 @@ import unstuck
 HANDBOOK = Path("/usr/share/doc/debian-handbook/html")
 BLOCK_TAG = re.compile(r"</?(?:div|p|li|h\d|pre|title|dt|dd|tr)\b[^>]*>")
 TAG = re.compile(r"<[^>]*>")
+GAP = re.compile(r"<br\b[^>]*>|<(script|style)\b.*?</\1>", re.DOTALL)
+
+
+def read_text(path):
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{path} is not UTF-8 ({error}): save it as UTF-8") from None
 
 
 def read_paragraphs(folder):
     paragraphs = []
     for path in sorted(Path(folder).rglob("*")):
-        if path.suffix == ".html":
-            blocks = BLOCK_TAG.split(path.read_text(encoding="utf-8-sig"))
+        if path.suffix.lower() == ".html":
+            blocks = BLOCK_TAG.split(GAP.sub(" ", read_text(path)))
             blocks = [html.unescape(TAG.sub("", block)) for block in blocks]
-        elif path.suffix == ".txt":
-            blocks = path.read_text(encoding="utf-8-sig").splitlines()
+        elif path.suffix.lower() == ".txt":
+            blocks = read_text(path).splitlines()
         else:
             continue
         paragraphs += filter(None, (" ".join(block.split()) for block in blocks))

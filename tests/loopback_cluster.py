@@ -15,6 +15,7 @@ import distributed
 import psutil
 
 HOST = "127.0.0.1"
+_SCHEDULER_FILE = "scheduler.json"
 _CONFIG = {
     # A worker that is killed comes back without importing Dask again.
     "distributed.worker.multiprocessing-method": "spawn" if os.name == "nt" else "forkserver",
@@ -22,7 +23,7 @@ _CONFIG = {
 }
 
 
-def _refuse_other_hosts(event, arguments):
+def refuse_other_hosts(event, arguments):
     is_use = event in ("socket.bind", "socket.connect", "socket.sendto")
     if is_use and isinstance(arguments[1], tuple) and arguments[1][0] != HOST:
         raise RuntimeError(f"{event} to {arguments[1]}, which is not {HOST}")
@@ -30,7 +31,7 @@ def _refuse_other_hosts(event, arguments):
 
 class _Private:
     def __init__(self, *arguments, **options):
-        sys.addaudithook(_refuse_other_hosts)
+        sys.addaudithook(refuse_other_hosts)
         super().__init__(*arguments, host=HOST, protocol="tcp", dashboard=False, **options)
 
     def start_http_server(self, *_, **__):
@@ -60,6 +61,7 @@ class Cluster:
         self._processes = []
         self.scheduler = self._start("scheduler")
         self.address = self.scheduler.stdout.readline().strip()
+        self.scheduler_file = Path(self._folder.name, _SCHEDULER_FILE)
         self.client = distributed.Client(self.address, timeout=120, set_as_default=False)
 
     def _start(self, *arguments):
@@ -102,7 +104,7 @@ class Cluster:
 async def _serve(role, address=None, count=1, threads=1):
     options = {"nthreads": int(threads), "memory_limit": 0, "local_directory": os.getcwd()}
     if role == "scheduler":
-        servers = [Scheduler(port=0)]
+        servers = [Scheduler(port=0, scheduler_file=_SCHEDULER_FILE)]
     elif role == "worker":
         servers = [Worker(address, **options)]
     else:
@@ -116,7 +118,7 @@ async def _serve(role, address=None, count=1, threads=1):
 
 
 def main():
-    sys.addaudithook(_refuse_other_hosts)
+    sys.addaudithook(refuse_other_hosts)
     logging.disable(logging.WARNING)
     dask.config.set(_CONFIG)
     asyncio.run(_serve(*sys.argv[1:]))

@@ -1,6 +1,7 @@
 """The manual's code samples and the examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ import support
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A sample that needs a cluster or a framework is fenced as `py`.
 SAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
@@ -18,11 +18,53 @@ SAMPLES = [
 ]
 
 
+def run_on_a_cluster(folder, code):
+    from loopback_cluster import Cluster
+
+    guard = "import sys, loopback_cluster; sys.addaudithook(loopback_cluster.refuse_other_hosts)\n"
+    with Cluster() as cluster:
+        cluster.add_workers(1, nanny=False)
+        where = cluster.scheduler_file if "scheduler_file" in code else cluster.address
+        return support.run_script(folder, guard + code, where)
+
+
+def run_as_two_ranks(folder, code):
+    """They meet through a file, since torch's TCP store listens on every address."""
+    if support.WINDOWS:
+        pytest.skip("needs a loopback interface that gloo can be given by name")
+    ranks = []
+    for rank in range(2):
+        (folder / str(rank)).mkdir()
+        store = f"file://{folder}/store?rank={rank}&world_size=2"
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        ranks.append(support.start_script(folder / str(rank), code, store, **loopback))
+    try:
+        first, second = map(support.finish, ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+    assert first.returncode == second.returncode == 0, first.stderr + second.stderr
+    assert first.stdout == second.stdout != ""
+    return first
+
+
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_sample_runs(tmp_path, code):
     for module in {"torch", "distributed", "sklearn", "joblib"} & set(re.findall(r"\w+", code)):
         pytest.importorskip(module)
-    assert "Traceback" not in support.run_script(tmp_path, code).stderr
+    run = support.run_script
+    if "Client(" in code:
+        assert re.findall(r"Client\((?:scheduler_file=)?(.*?)\)", code) == ["sys.argv[1]"]
+        run = run_on_a_cluster
+    elif "init_process_group" in code:
+        assert 'init_process_group("gloo", init_method=sys.argv[1])' in code
+        run = run_as_two_ranks
+    assert "Traceback" not in run(tmp_path, code).stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_sample_is_fenced_so_that_it_would_not_run(page):
+    assert set(re.findall(r"(?im)^.*(?:```|~~~) *py.*", page.read_text("utf-8"))) <= {"```python"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,3 +102,14 @@ def test_the_corpus_is_encoded_as_by_a_serial_run_and_resumed(tmp_path):
         done = example("tokenize_corpus.py", "--corpus", tmp_path, folder=tmp_path)
         assert "the ids equal a serial run's" in done.stdout
         assert not done.stderr
+
+
+def test_the_corpus_is_read_whatever_its_names_and_markup(tmp_path):
+    pytest.importorskip("sentencepiece")
+    read = runpy.run_path(ROOT / "examples" / "tokenize_corpus.py")["read_paragraphs"]
+    (tmp_path / "A.HTML").write_text("<style>p {}</style><p>one<br/>two</p>")
+    (tmp_path / "B.TXT").write_text("café", encoding="utf-8-sig")
+    assert read(tmp_path) == ["one two", "café"]
+    (tmp_path / "c.txt").write_text("café", encoding="cp1252")
+    with pytest.raises(SystemExit, match=r"c\.txt is not UTF-8"):
+        read(tmp_path)
