@@ -11,7 +11,7 @@ import threading
 
 from unstuck._child import generators
 from unstuck._child.fingerprint import fingerprints
-from unstuck._child.survey import Survey, family, users_modules
+from unstuck._child.survey import Survey, is_generator, users_modules
 
 _BUDGET = 100_000
 
@@ -63,11 +63,13 @@ def why_not_fork(descriptors_before: set[int]) -> str | None:
         if type(place.value) in (int, str) and place.value in (os.getpid(), str(os.getpid())):
             return f"{place.path} holds the process id"
     reseeded = {id(generator) for generator in generators.global_generators().values()}
-    suspects = [place.value for place in survey.places] + gc.get_objects()
+    suspects = gc.get_objects()
+    suspects += [place.value for place in survey.places]
     for kind in {id(type(suspect)): type(suspect) for suspect in suspects}.values():
         if kind.__module__ == "multiprocessing.synchronize":
             return "an import made a lock"
-        if family(kind) == "generator" and any(
+        # Not family(), whose cache would keep an entry for each of the thousands of types.
+        if is_generator(kind) and any(
             type(s) is kind and id(s) not in reseeded and _matters(s) for s in suspects
         ):
             return "an import made a random generator"

@@ -18,7 +18,7 @@ from typing import Any
 
 from unstuck._child import reuse
 from unstuck._child.worker import IDLE_LIFE, Port, flush_streams, prepare_for_faults, run_as_child
-from unstuck._os.native import processes
+from unstuck._os.native import memory, processes
 from unstuck._wire import frames
 from unstuck._wire.link import Link
 
@@ -102,6 +102,7 @@ def _keep(port: Port, preparation: Preparation, sentinel: int, descriptors: set[
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             faulthandler.disable()
             os.close(port.log)
+            memory.return_free_heap()
             Keeper(port.link, preparation.parent, sentinel, None).run(mask)
 
 

@@ -67,11 +67,20 @@ def users_modules() -> dict[str, types.ModuleType]:
     }
 
 
+def _lineage(kind: type) -> set[str]:
+    return {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+
+
+def is_generator(kind: type) -> bool:
+    names = _lineage(kind)
+    return bool(names & _GENERATORS) and "random.SystemRandom" not in names
+
+
 @per_type
 def family(kind: type) -> str:
     """What sort of leaf a type is: "generator", "array", "tensor", "handle", "opaque" or ""."""
-    names = {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
-    if names & _GENERATORS and "random.SystemRandom" not in names:
+    names = _lineage(kind)
+    if is_generator(kind):
         return "generator"
     if "numpy.ndarray" in names:
         return "array"

@@ -13,7 +13,6 @@ import weakref
 from collections import deque
 from typing import Any
 
-from unstuck._child import generators
 from unstuck._core.rotation import ReadAhead, Rotation
 from unstuck._os import interrupts
 from unstuck._report.output import paragraph
@@ -71,7 +70,6 @@ class LoaderIterator(private.StockIterator):
         must_repeat = self._options.seed_per_item or self.stateful
         self._in_order = must_repeat or getattr(loader, "in_order", True)
         self._meter.workers = loader.num_workers
-        generators.global_generators()  # or each forked worker would import numpy.random
         try:
             self._open(loader)
         except BaseException:

@@ -7,6 +7,7 @@ import pickle
 from collections import deque
 from typing import Any
 
+from unstuck._child import generators
 from unstuck._core import budget, recovery
 from unstuck._core.death import Death
 from unstuck._os import limits
@@ -65,6 +66,8 @@ class ProcessLanes:
         self._memory_kills = self._ticks = 0
         self._may_recycle = True
         program = LoaderProgram(**vars(recipe), forked=context.get_start_method() == "fork")
+        if program.forked:
+            generators.global_generators()  # or each worker would import numpy.random
         self._crew = Crew(
             program, context, self._reporter, options.notice_after, self._doing, reusable=True
         )
