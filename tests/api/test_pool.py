@@ -1,3 +1,4 @@
+import concurrent.futures
 import itertools
 import multiprocessing
 import multiprocessing.pool
@@ -133,3 +134,14 @@ def test_ctrl_c_still_ends_the_program_by_sigint_after_an_import_at_exit(tmp_pat
     done = support.run_script(tmp_path, source, check=False)
     assert done.stdout == "True\n"
     assert done.returncode == -signal.SIGINT
+
+
+def test_every_thread_that_waits_for_one_result_gets_it(tmp_path):
+    with unstuck.Pool(1) as pool, concurrent.futures.ThreadPoolExecutor(4) as threads:
+        result = pool.apply_async(support.wait_until, [(tmp_path / "go").exists])
+        waits = [threads.submit(result.get, limit) for limit in (None, None, 600, 600)]
+        for limit in (-1, 0, 0.01):
+            with pytest.raises(multiprocessing.TimeoutError):
+                result.get(limit)
+        (tmp_path / "go").touch()
+        assert [wait.result() for wait in waits] == [True] * 4

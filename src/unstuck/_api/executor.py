@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import multiprocessing
 import threading
@@ -67,14 +68,21 @@ class _Call(Task):
         return self.request is None
 
     def succeed(self, value: Any, seconds: float) -> None:
-        self._settle(self.future.set_result, value)
+        future = self.future
+        self.request = future._sent = None
+        try:  # noqa: SIM105 (suppress() costs as much as all the rest)
+            future.set_result(value)
+        except futures.InvalidStateError:  # cancelled, or set by its owner, at this very moment
+            pass
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         from_worker = isinstance(error.__cause__, process._RemoteTraceback)
         if type(error) is TransferError and self.seat and not from_worker:  # an unreadable result
             error, cause = _NotUnpickled(*error.args), error.__cause__
             error.__cause__ = cause
-        self._settle(self.future.set_exception, error)
+        self.request = self.future._sent = None
+        with contextlib.suppress(futures.InvalidStateError):
+            self.future.set_exception(error)
 
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         error = super().error_for(stage, failure)
@@ -88,13 +96,6 @@ class _Call(Task):
         # Stock's own type, whose `tb` some programs read.
         error.__cause__ = process._RemoteTraceback(str(error.__cause__))  # type: ignore[arg-type]
         return error
-
-    def _settle(self, setter: Callable[[Any], None], outcome: Any) -> None:
-        self.request = self.future._sent = None
-        try:
-            setter(outcome)
-        except futures.InvalidStateError:  # cancelled, or set by its owner, at this very moment
-            return
 
 
 class ProcessPoolExecutor(process.ProcessPoolExecutor):

@@ -12,6 +12,7 @@ from multiprocessing import pool as stock
 from typing import Any, TypeVar
 
 from unstuck._api.options import pool_options, worker_count
+from unstuck._api.quick_result import QuickResult
 from unstuck._child.tasks import NOT_SENT, PoolProgram, run_all
 from unstuck._os import interrupts, threads
 from unstuck._report.output import Event, write
@@ -46,7 +47,7 @@ class _Part(Task):
     def __init__(
         self, request: Any, result: Any, index: int, after: Callable[[], None] | None = None
     ) -> None:
-        super().__init__(request)
+        Task.__init__(self, request)
         self.result, self.index, self.after = result, index, after
 
     def succeed(self, value: Any, seconds: float) -> None:
@@ -148,7 +149,7 @@ class Pool(stock.Pool):
         error_callback: _OnError = None,
     ) -> stock.AsyncResult[_Result]:
         self._check_running()
-        result: stock.AsyncResult[_Result] = _Stock.ApplyResult(
+        result: stock.AsyncResult[_Result] = QuickResult(
             self, callback and _guarded(callback), error_callback and _guarded(error_callback)
         )
         self._engine.submit(_Part((func, args, kwds), result, 0))

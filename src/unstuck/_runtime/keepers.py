@@ -30,6 +30,7 @@ class KeeperHandle:
             pipe, far_end = pipes.pair()
             on_failure.callback(pipe.close)
             handles.callback(memory.close, far_end)
+            pipe.hold_far_end(far_end)
             worker_slot, slot_handle = Slot.create()
             handles.callback(memory.close, slot_handle)
             self.tell(frames.FORK, [far_end, slot_handle])

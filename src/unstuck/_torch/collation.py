@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from unstuck._wire.parcel import INLINE_LIMIT
 def collating_into(outbox: Outbox) -> Iterator[None]:
     """For a worker process. It reaches any collate function that calls torch's."""
 
+    owner = threading.get_ident()  # the outbox is not for a dataset's own threads
+
     def allocate(size: int) -> Any:
         buffer = outbox.scratch(size) if size > INLINE_LIMIT else None
         on_heap: Any = torch.UntypedStorage
@@ -25,7 +28,7 @@ def collating_into(outbox: Outbox) -> Iterator[None]:
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
-        if not _is_ordinary(first):
+        if not _is_ordinary(first) or threading.get_ident() != owner:
             return private.stock_stack(batch, collate_fn_map=collate_fn_map)
         # As in torch's workers, the result is contiguous and has the first sample's type.
         shape, size = (len(batch), *first.shape), len(batch) * first.nbytes

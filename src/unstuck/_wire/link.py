@@ -55,14 +55,17 @@ class Link:
         if not posted:
             return
         self._posted = []
+        if self.inbox.released or self.outbox.forgotten:
+            self._post_block_news()
+            posted, self._posted = self._posted + posted, []
+        self.pipe.send(b"".join(posted))
+
+    def _post_block_news(self) -> None:
         if released := self.inbox.released:
             self._post_numbers(frames.RELEASE, [released.popleft() for _ in range(len(released))])
         if self.outbox.forgotten:
             self._post_numbers(frames.FORGET, self.outbox.forgotten)
             self.outbox.forgotten = []
-        if self._posted:
-            posted, self._posted = self._posted + posted, []
-        self.pipe.send(b"".join(posted))
 
     def _post_numbers(self, kind: int, numbers: list[int]) -> None:
         self.post(kind, body=array.array("q", numbers).tobytes())

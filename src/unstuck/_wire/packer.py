@@ -20,6 +20,7 @@ from unstuck._wire.parcel import Packed, Span
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
+_SMALL_PICKLE = 200
 _FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
@@ -113,13 +114,18 @@ class Packer(pickle.Pickler):
     def pack(self, thing: object) -> Packed:
         if self._registered != len(_FORKING_REDUCERS) + len(copyreg.dispatch_table):
             self._refresh()
-        written = self._written
+        written, is_small = self._written, False
         try:
             self.dump(thing)
-            return Packed(written[0] if len(written) == 1 else b"".join(written), self._spans or ())
+            stream = written[0] if len(written) == 1 else b"".join(written)
+            is_small = len(stream) < _SMALL_PICKLE
+            return Packed(stream, self._spans or ())
         finally:
             written.clear()
-            self.memo = {}  # clear_memo() would keep, and wipe each time, its largest table ever
+            if is_small:
+                self.clear_memo()
+            else:  # clear_memo() would keep, and wipe each time, its largest table ever
+                self.memo = {}
             if self._spans:
                 self._spans = []
 

@@ -7,6 +7,7 @@ inline, offset, length) for each part. The first part is the pickle.
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 import struct
 import zlib
@@ -19,6 +20,7 @@ from unstuck._wire import arena
 from unstuck._wire.frames import Damaged
 
 INLINE_LIMIT = 24_000
+_LONG_COPY = 8 << 20
 _ALIGN = 64  # as torch aligns its own; some kernels round differently on other addresses
 _PADDING = bytes(_ALIGN)
 _WHOLLY_DIGESTED = 4096
@@ -170,7 +172,10 @@ def arrange(
 def copy_into(address: int, pieces: list[bytes | memoryview]) -> None:
     for piece in pieces:
         end = address + len(piece)
-        ALL_MEMORY[address:end] = piece
+        if len(piece) > _LONG_COPY and isinstance(piece, memoryview) and not piece.readonly:
+            ctypes.memmove(address, address_of(piece), len(piece))  # lets go of the GIL
+        else:
+            ALL_MEMORY[address:end] = piece
         address = end
 
 

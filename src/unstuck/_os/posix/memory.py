@@ -7,7 +7,10 @@ import ctypes
 import mmap
 import os
 import sys
+import time
 from pathlib import Path
+
+from unstuck._os.views import ALL_MEMORY
 
 assert sys.platform != "win32"
 
@@ -17,8 +20,12 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's
+_HUGE_PAGE = 2 << 20
+_SLOW_HUGE_PAGE = 0.002  # seconds
 _SLOT_NAME = "unstuck-slot"
+_CAN_COPY_ON_WRITE = sys.platform != "darwin"  # macOS maps shm_open's objects only as shared
 
 close = os.close
 duplicate = os.dup
@@ -29,7 +36,7 @@ def create(size: int) -> int:
     if sys.platform == "linux":
         return _sized(_memfd("unstuck"), size)
     else:  # noqa: RET505 (mypy follows platforms only through else)
-        import _posixshmem
+        import _posixshmem  # type: ignore[import-not-found]
 
         name = f"/unstuck{os.urandom(8).hex()}"  # macOS allows 31 characters
         handle = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
@@ -79,6 +86,12 @@ def named_room() -> int | None:
     return None
 
 
+def return_free_heap() -> None:
+    """glibc keeps what is freed, and each fork that reused such a page would copy it."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
+
+
 def _memfd(name: str) -> int:
     # Interpreters built against an old glibc, as conda's are, lack os.memfd_create.
     handle = int(_libc.memfd_create(name.encode(), 1))  # MFD_CLOEXEC
@@ -102,6 +115,28 @@ def _last_error() -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def _map(handle: int, size: int, flags: int, at: int | None = None) -> int:
+    address: int = _libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle, 0)
+    if address == -1:
+        raise _last_error()
+    return address
+
+
+def _map_aligned(handle: int, size: int) -> int:
+    """Only at a multiple of their size can huge pages be mapped whole."""
+    size += -size % mmap.PAGESIZE
+    room = _map(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE)
+    gap = -room % _HUGE_PAGE
+    try:
+        _map(handle, size, mmap.MAP_SHARED | _MAP_FIXED, room + gap)
+    except OSError:
+        _libc.munmap(room, size + _HUGE_PAGE)
+        raise
+    _libc.munmap(room, gap)
+    _libc.munmap(room + gap + size, _HUGE_PAGE - gap)
+    return room + gap
+
+
 class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
@@ -109,16 +144,35 @@ class Mapping:
     _unmap = _libc.munmap  # still here while the interpreter shuts down
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
-        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle, 0)
-        if address == -1:
-            raise _last_error()
-        self.address, self.size = address, size
+        self.size = size
+        if private and not _CAN_COPY_ON_WRITE:
+            original = Mapping(handle, size)
+            self.address = _map(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANON)
+            ctypes.memmove(self.address, original.address, size)
+        elif not private and size >= _HUGE_PAGE and sys.platform == "linux":
+            self.address = _map_aligned(handle, size)
+        else:
+            self.address = _map(handle, size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
 
     def prefault(self, size: int, writing: bool) -> None:
         """One call instead of a fault for each page. Kernels before 5.14 decline, harmlessly."""
         if sys.platform == "linux":
+            if writing:
+                self._ask_for_huge_pages(size)
             _libc.madvise(self.address, size, _POPULATE_WRITE if writing else _POPULATE_READ)
+
+    def _ask_for_huge_pages(self, size: int) -> None:
+        """One that lies ready is ten times as quick to fill, map and free as small pages are.
+
+        One that the kernel must compact memory for, or fetch from a hypervisor, is slower, so the
+        first such ends the asking. So does the refusal of a kernel before 6.1.
+        """
+        for address in range(self.address, self.address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
+            ALL_MEMORY[address] = ALL_MEMORY[address]  # none is made where there is no page yet
+            started = time.thread_time()
+            refused = _libc.madvise(address, _HUGE_PAGE, _COLLAPSE)
+            if refused or time.thread_time() - started > _SLOW_HUGE_PAGE:
+                return
 
     def __del__(self) -> None:
         if self.address:

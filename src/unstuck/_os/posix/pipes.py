@@ -81,7 +81,15 @@ class Pipe:
         return self._incoming.popleft()
 
     def send(self, data: bytes) -> None:
-        self.unsent.append(data)
+        sent = 0
+        if not (self.unsent or self._outgoing):
+            try:
+                sent = self._socket.send(data, _NO_SIGPIPE)
+            except OSError:  # flush() meets it again, and knows what to do
+                sent = 0
+            if sent == len(data):
+                return
+        self.unsent.append(memoryview(data)[sent:])
         self.flush()
 
     def flush(self) -> None:

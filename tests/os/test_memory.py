@@ -1,0 +1,43 @@
+"""Shared memory, by each of the ways that it is mapped."""
+
+import mmap
+
+import psutil
+import pytest
+import support
+
+from unstuck._os.native import memory
+from unstuck._os.views import ALL_MEMORY
+
+
+def bytes_of(mapping):
+    return ALL_MEMORY[mapping.address : mapping.address + mapping.size]
+
+
+@support.linux_only
+@pytest.mark.parametrize("size", [2 << 20, (5 << 20) + 1, (8 << 20) - mmap.PAGESIZE])
+def test_a_large_block_is_aligned_for_huge_pages_shared_and_wholly_unmapped(size):
+    me = psutil.Process()
+    handle, before = memory.create(size), me.memory_info().vms
+    for _ in range(20):
+        ours, theirs = memory.Mapping(handle, size), memory.Mapping(handle, size)
+        bytes_of(ours)[0] = bytes_of(ours)[-1] = 7
+        ours.prefault(size, writing=True)
+        assert ours.address % (2 << 20) == 0
+        assert bytes_of(theirs) == b"\7" + bytes(size - 2) + b"\7"
+        del ours, theirs
+    memory.close(handle)
+    assert me.memory_info().vms - before < 20 << 20
+
+
+@pytest.mark.parametrize("as_on_macos", [False, True])
+def test_writes_to_a_private_mapping_stay_its_own(monkeypatch, as_on_macos):
+    if as_on_macos:
+        monkeypatch.setattr(memory, "_CAN_COPY_ON_WRITE", False, raising=False)
+    handle = memory.create(1 << 16)
+    shared = memory.Mapping(handle, 1 << 16)
+    bytes_of(shared)[:2] = b"ab"
+    private = memory.Mapping(handle, 1 << 16, private=True)
+    memory.close(handle)
+    bytes_of(private)[0] = ord("x")
+    assert (bytes_of(shared)[:2], bytes_of(private)[:2]) == (b"ab", b"xb")
