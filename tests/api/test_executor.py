@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
@@ -339,3 +340,41 @@ def test_nothing_outlives_a_killed_parent(tmp_path):
     process.kill()
     support.finish(process)
     support.wait_until(lambda: not any(support.is_running(member.pid) for member in family))
+
+
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_workers_share_the_parents_resource_tracker(tmp_path, method):
+    """One of their own would unlink the parent's shared memory when they end."""
+    source = """
+        import multiprocessing, os, sys, unstuck
+        from multiprocessing import resource_tracker
+
+        def tracker():
+            return os.fstat(resource_tracker.getfd()).st_ino
+
+        if __name__ == "__main__":
+            ours = tracker()
+            with unstuck.ProcessPoolExecutor(1, multiprocessing.get_context(sys.argv[1])) as pool:
+                assert pool.submit(tracker).result() == ours
+    """
+    if support.WINDOWS:
+        pytest.skip("Windows has no resource tracker")
+    support.run_script(tmp_path, source, method)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="stock hangs too")
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_a_worker_that_keeps_a_stock_executor_ends(tmp_path, method):
+    source = """
+        import concurrent.futures, multiprocessing, sys, unstuck
+        context, kept = multiprocessing.get_context(sys.argv[1]), []
+
+        def task():
+            kept.append(concurrent.futures.ProcessPoolExecutor(1, context))
+            return kept[0].submit(abs, -1).result()
+
+        if __name__ == "__main__":
+            with unstuck.ProcessPoolExecutor(1, context) as pool:
+                print(pool.submit(task).result())
+    """
+    assert support.run_script(tmp_path, source, method).stdout == "1\n"

@@ -89,7 +89,7 @@ class Keeper:
     def _fork(self, pipe: int, slot_handle: int) -> None:
         worker_slot, keeper = Slot(slot_handle), os.getpid()
         try:
-            pid = os.fork()
+            pid = processes.fork()
         except OSError as error:
             os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
             self._announce(pipe, worker_slot, 1)

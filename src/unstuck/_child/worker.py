@@ -171,10 +171,7 @@ def run_as_child(port: Port, sentinel: int, work: Callable[[], None]) -> int:
         prepare_for_faults(port, identity.parent_pid)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             processes.handle_interrupt(lambda: port.on_interrupt(), restart_calls=False)
-        try:
-            work()
-        finally:
-            util._exit_function()  # type: ignore[attr-defined]
+        work()
 
     context: Any = multiprocessing.get_context(identity.method)
     process = context.Process(target=run)
@@ -182,7 +179,10 @@ def run_as_child(port: Port, sentinel: int, work: Callable[[], None]) -> int:
     if identity.method != "fork":
         # These would clear the finalizers that the imports have just registered.
         process._after_fork = lambda: None
-    return int(process._bootstrap(sentinel))
+    try:
+        return int(process._bootstrap(sentinel))
+    finally:  # newer Pythons leave this to atexit, after the threads that end executors
+        util._exit_function()  # type: ignore[attr-defined]
 
 
 def flush_streams() -> None:

@@ -98,7 +98,7 @@ def fork_keeper(program: Program) -> KeeperHandle:
         # A signal that reached the child before it was ready would run the user's program there.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        pid = os.fork()
+        pid = processes.fork()
         if pid == 0:
             try:
                 control = Link(pipes.Pipe(far_end, blocking=True))

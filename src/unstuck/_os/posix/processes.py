@@ -81,6 +81,19 @@ def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
     return pipes.Pipe(handle, blocking=True), lifeline
 
 
+def fork() -> int:
+    """As multiprocessing forks. Newer Pythons take the resource tracker from any other child,
+    and the one that it then starts would unlink the parent's shared memory when it ends."""
+    intent = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_fork_intent", None)
+    if intent is None:
+        return os.fork()
+    intent.preserve_fd = True
+    try:
+        return os.fork()
+    finally:
+        intent.preserve_fd = False
+
+
 def die_with(lifeline: int) -> None:
     """End this process when the lifeline closes, whatever it is doing."""
     if sys.platform == "linux":
