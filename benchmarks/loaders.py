@@ -110,7 +110,7 @@ def against_peers(title, dataset, batch_size, workers=2, waits=False):
 
 def auto_against_fixed(work, batch_size, counts):
     def fixed(count):
-        return epoch(lambda: ours(num_workers=count, seed_per_item=True), batch_size, epochs=2)
+        return epoch(lambda: ours(num_workers=count, seed_per_item=True), batch_size, epochs=5)
 
     peers = {f"num_workers={count}": fixed(count) for count in ("auto", *counts)}
     return Work(work.title, work.make_input, peers)

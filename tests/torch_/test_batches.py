@@ -82,6 +82,11 @@ def test_every_kind_of_array_arrives_the_same_and_writable(side):
     assert all(tensor.data_ptr() % 64 == 0 for tensor in batch["dtypes"])
 
 
+def test_a_big_endian_array_arrives_as_torch_can_take_it():
+    array = one(lambda: np.arange(10_000, dtype=">f4"))
+    assert torch.equal(torch.from_numpy(array), torch.arange(10_000.0))
+
+
 def special(side):
     tagged = grid(side).as_subclass(Tagged)
     tagged.tag = "kept"

@@ -33,6 +33,12 @@ def test_a_sound_loader_is_measured_and_left_as_it_was():
     assert "<table>" in report._repr_html_()
 
 
+def test_an_error_that_the_loader_would_outlast_is_no_finding(tmp_path):
+    flaky = samples.Faulty(samples.Noisy(), 5, samples.raise_value_error, support.Fuse(tmp_path))
+    assert not kinds(unstuck.check(unstuck.DataLoader(flaky, 4, retry_on=ValueError)))
+    assert flaky.fuse.blown
+
+
 class Unsharded(data.IterableDataset):
     def __iter__(self):
         return iter(range(64))

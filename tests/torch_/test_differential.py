@@ -176,6 +176,23 @@ def test_batches_are_pinned_off_the_consumers_thread(monkeypatch):
     assert all(batch.pinned_in.startswith("unstuck-pin") for batch in batches)
 
 
+def test_pinning_goes_on_in_a_thread_after_the_main_one_has_returned(tmp_path):
+    source = """
+        import threading, torch, unstuck
+        torch.accelerator.is_available = lambda: True
+        torch.Tensor.pin_memory = lambda self: -self
+
+        def train(batches):
+            threading.main_thread().join()
+            print(sum(batch.item() for batch in batches))
+
+        if __name__ == "__main__":
+            batches = iter(unstuck.DataLoader(range(10), num_workers=1, pin_memory=True))
+            threading.Thread(target=train, args=[batches]).start()
+    """
+    assert support.run_script(tmp_path, source).stdout == "-45\n"
+
+
 class Pinnable:
     def __init__(self, numbers):
         self.numbers = numbers

@@ -75,6 +75,10 @@ def test_generators(rng, draw, expected):
     assert warnings_of(Draws(rng, draw)) == ["repeated_generator"] * expected
 
 
+def test_seed_per_item_does_not_hide_a_repeated_generator():
+    assert warnings_of(samples.OwnGenerator(), seed_per_item=True) == ["repeated_generator"]
+
+
 def test_a_generator_seeded_for_each_worker_is_sound():
     assert warnings_of(samples.OwnGenerator(), worker_init_fn=samples.seed_own_generator) == []
 

@@ -1,8 +1,11 @@
 """The options that act on single items, and those that leave results as they are."""
 
+import itertools
 import os
+import random
 import threading
 
+import numpy as np
 import pytest
 import samples
 import support
@@ -11,6 +14,7 @@ from samples import Faulty, epochs, stock
 from torch.utils import data
 
 import unstuck
+from unstuck._core import autoscale
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 
@@ -75,6 +79,44 @@ def test_without_skipping_item_timeout_raises_with_the_line():
         list(loader)
 
 
+def test_item_timeout_also_ends_a_batch_that_is_being_repeated(tmp_path):
+    class GoesStale(samples.Noisy):
+        def __getitem__(self, index):
+            if index == 20:
+                (tmp_path / "stale").touch()
+            if (tmp_path / "stale").exists():
+                samples.hang()
+            return index
+
+    loader = unstuck.DataLoader(GoesStale(), 4, num_workers=1, on_error="skip", item_timeout=2)
+    with pytest.raises(unstuck.Timeout, match=r"(?s)repeating its batch.*in hang"):
+        list(loader)
+
+
+class FailsByChance(samples.Noisy):
+    def __getitem__(self, index):
+        if random.random() < 0.05:
+            raise ValueError("the crop is empty")
+        return index
+
+
+class BatchesFailByChance(FailsByChance):
+    __getitems__ = FaultyBatches.__getitems__
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [data.Subset(FailsByChance(), range(320)), BatchesFailByChance(320)],
+    ids=["subset", "getitems"],
+)
+def test_items_that_fail_by_chance_are_skipped_behind_getitems(dataset):
+    samples.seed_all()
+    loader = unstuck.DataLoader(dataset, 32, on_error="skip", quiet=True)
+    got = torch.cat(list(loader)).tolist()
+    assert loader.skipped
+    assert sorted(got + [skip.index for skip in loader.skipped]) == list(range(320))
+
+
 def flaky_mount():
     raise OSError("stale file handle")
 
@@ -85,6 +127,14 @@ def test_a_passing_error_is_retried_with_the_same_random_numbers(tmp_path, worke
     got = epochs(unstuck.DataLoader(dataset, 4, num_workers=workers, retry_on=OSError))
     assert dataset.fuse.blown == 2
     assert got == stock(samples.Noisy(), batch_size=4, num_workers=workers)
+
+
+def test_a_retry_winds_the_datasets_own_generator_back_and_names_a_subsets_item(tmp_path, events):
+    flaky = Faulty(samples.OwnGenerator(), 3, flaky_mount, support.Fuse(tmp_path))
+    subset = data.Subset(flaky, range(1, 9))
+    got = epochs(unstuck.DataLoader(subset, 4, retry_on=OSError, on_event=events.append))
+    assert [event["index"] for event in events] == [2]
+    assert got == stock(data.Subset(samples.OwnGenerator(), range(1, 9)), batch_size=4)
 
 
 def test_a_passing_error_that_stays_is_raised():
@@ -140,6 +190,53 @@ def test_seed_per_item_gives_the_same_at_any_count(kind):
     assert len(values) == len(runs[0]) == 48
 
 
+class DrawsLate(data.Sampler):
+    """Shares its generator with training, so how far ahead it is read shows in its indices."""
+
+    def __iter__(self):
+        return (int(torch.randint(96, ())) for _ in range(150))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 4},
+        {"num_workers": 2, "prefetch_factor": 50},
+        {"num_workers": 2, "persistent_workers": True},
+    ],
+    ids=str,
+)
+def test_seed_per_item_gives_the_same_however_the_workers_are_set_up(tmp_path, options):
+    def run(**options):
+        dataset = samples.Tallied(samples.Noisy(), support.Tally(tmp_path), pause=0.001)
+        return train(
+            unstuck.DataLoader(dataset, sampler=DrawsLate(), seed_per_item=True, **options)
+        )
+
+    assert run(**options) == run()
+
+
+def test_seed_per_item_stacks_in_the_main_process_as_a_worker_does():
+    mixed = [torch.tensor(0.1), torch.tensor(0.1, dtype=torch.float64)]
+    inline, worker = (
+        epochs(unstuck.DataLoader(mixed, 2, num_workers=count, seed_per_item=True))
+        for count in (0, 1)
+    )
+    assert inline == worker
+
+
+@pytest.mark.parametrize("drawn", [0, 1, 2, 700])
+def test_reading_in_the_main_process_leaves_numpys_stream_and_its_spare_normal(drawn):
+    def rest(read):
+        np.random.seed(0)
+        np.random.randn(drawn)
+        read()
+        return np.random.randn(3).tolist()
+
+    loader = unstuck.DataLoader(samples.Noisy(4), seed_per_item=True)
+    assert rest(lambda: list(loader)) == rest(lambda: None)
+
+
 def test_seed_per_item_survives_a_kill_with_no_replay(tmp_path):
     tally, fuse = support.Tally(tmp_path), support.Fuse(tmp_path)
     dataset = Faulty(samples.Tallied(samples.Noisy(), tally), 53, support.kill, fuse)
@@ -159,6 +256,57 @@ def test_auto_adds_workers_for_reads_that_wait(tmp_path):
     assert isinstance(loader.num_workers, int)
     assert torch.cat(list(loader)).tolist() == list(range(400))
     assert len(list(tally.folder.iterdir())) > usable_cores()
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    """Makes "auto" change between the main process and two workers whenever it may."""
+    counts = []
+
+    def see(tuner, spell, most, may_go_inline):
+        tuner.count = 0 if tuner.count and may_go_inline else 2
+        tuner.spell_seconds = 0.0
+        counts.append(tuner.count)
+
+    monkeypatch.setattr(autoscale, "_FIRST_SPELL", 0.0)
+    monkeypatch.setattr(autoscale.Tuner, "see", see)
+    return counts
+
+
+def test_auto_loses_nothing_when_it_moves_in_and_out_of_the_main_process(restless):
+    got = train(unstuck.DataLoader(samples.Noisy(1000), num_workers="auto"))
+    assert (0, 2) in itertools.pairwise(restless)
+    assert got == train(unstuck.DataLoader(samples.Noisy(1000), seed_per_item=True))
+
+
+class OpensLazily(samples.Noisy):
+    def __init__(self, first):
+        super().__init__(1000)
+        self.first, self.opened_in = first, None
+
+    def __getitem__(self, index):
+        if index >= self.first:
+            self.opened_in = self.opened_in or os.getpid()
+        return self.opened_in in (None, os.getpid())
+
+
+class AsksWhoItIs(samples.Noisy):
+    def __getitem__(self, index):
+        return data.get_worker_info() is not None
+
+
+@pytest.mark.parametrize("dataset", [OpensLazily(0), AsksWhoItIs(1000)], ids=["opens", "asks"])
+def test_auto_keeps_a_dataset_that_needs_a_worker_out_of_the_main_process(restless, dataset):
+    assert all(unstuck.DataLoader(dataset, num_workers="auto"))
+    assert set(restless) == {2}
+
+
+def test_auto_makes_no_workers_from_a_dataset_that_the_main_process_has_opened(restless):
+    dataset = OpensLazily(100)
+    loader = unstuck.DataLoader(dataset, num_workers="auto")
+    assert all(list(loader))
+    assert dataset.opened_in == os.getpid()
+    assert all(list(loader))
 
 
 class Meets(data.Dataset):
@@ -183,6 +331,40 @@ def test_threads_keep_the_order_and_each_has_its_worker_info():
 def test_threads_shard_a_stream_as_processes_do():
     ours = unstuck.DataLoader(samples.Stream(), worker_method="thread", **OPTIONS)
     assert indices_of(ours) == indices_of(unstuck.DataLoader(samples.Stream(), **OPTIONS))
+
+
+class Range(data.IterableDataset):
+    start, step = 0, 1
+
+    def __iter__(self):
+        return iter(range(self.start, 20, self.step))
+
+
+def pick_shard(number):
+    info = data.get_worker_info()
+    inner = info.dataset.datasets[0]
+    inner.start, inner.step = inner.start + number, inner.step * info.num_workers
+
+
+def test_each_thread_may_set_its_own_dataset_up():
+    dataset = data.ChainDataset([Range()])
+    loader = unstuck.DataLoader(
+        dataset, None, num_workers=2, worker_init_fn=pick_shard, worker_method="thread"
+    )
+    assert [list(loader), list(loader)] == [list(range(20))] * 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "options"),
+    [
+        ("UNSTUCK_WORKER_METHOD", "thread", {"num_workers": "auto"}),
+        ("UNSTUCK_WORKER_METHOD", "thread", {"num_workers": 1, "item_timeout": 600}),
+        ("UNSTUCK_SEED_PER_ITEM", "1", {"num_workers": 1, "worker_method": "thread"}),
+    ],
+)
+def test_a_variable_gives_way_to_an_argument(monkeypatch, variable, value, options):
+    monkeypatch.setenv(variable, value)
+    assert list(unstuck.DataLoader(range(3), None, **options)) == [0, 1, 2]
 
 
 def test_threads_name_errors_and_stalls(events):

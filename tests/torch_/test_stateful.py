@@ -189,6 +189,15 @@ def test_with_seed_per_item_it_resumes_at_another_count():
 
 
 @support.needs_fork
+def test_with_seed_per_item_and_a_generator_it_resumes_with_persistent_workers():
+    def make():
+        options = {"num_workers": 4, "persistent_workers": True, "seed_per_item": True}
+        return simple(400, generator=torch.Generator(), **options)
+
+    assert_resumes(make, every=120)
+
+
+@support.needs_fork
 def test_a_resumed_run_can_be_saved_and_resumed_again_with_bad_items():
     def make():
         dataset = samples.Faulty(samples.Noisy(200), {3, 90}, support.crash)
@@ -233,6 +242,27 @@ def state_after(loader, count):
 def test_a_state_that_does_not_fit_is_refused_with_the_difference(options, named):
     with pytest.raises(unstuck.ResumeError, match=named):
         simple(**options).load_state_dict(state_after(simple(), 3))
+
+
+def test_another_prefetch_factor_is_refused_only_where_it_would_move_the_sampler():
+    def resume(**options):
+        state = state_after(simple(num_workers=1, **options), 21)
+        simple(num_workers=1, prefetch_factor=4, **options).load_state_dict(state)
+
+    resume()
+    with pytest.raises(unstuck.ResumeError, match="prefetch_factor was 2 and is now 4"):
+        resume(generator=torch.Generator())
+
+
+def test_a_peek_through_another_iterator_does_not_move_the_saved_place():
+    loader = simple(num_workers=1)
+    batches = iter(loader)
+    list(itertools.islice(batches, 10))
+    next(iter(loader))
+    next(batches)
+    resumed = simple(num_workers=1)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(map(bits, resumed)) == list(map(bits, batches))
 
 
 def test_a_newer_or_foreign_state_is_refused():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import io
 import pickle
 import random
@@ -11,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unstuck._os.views import ALL_MEMORY
+
+_MT19937_BYTES = 4 * (624 + 1)  # its words, and the position in them
 
 
 def get_state(generator: Any) -> bytes:
@@ -63,13 +66,33 @@ def set_global_state(states: dict[str, bytes]) -> None:
 def hold_global_state() -> Callable[[], None]:
     """Returns what puts it back. Quicker than the two above, as nothing is made portable."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
-    states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state(False)
+    pythons, torchs = random.getstate(), torch.get_rng_state()
+    restore_numpy = _hold_numpy(numpy.random) if numpy else None
 
     def restore() -> None:
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        if numpy:
-            numpy.random.set_state(states[2])
+        random.setstate(pythons)
+        torch.set_rng_state(torchs)
+        if restore_numpy:
+            restore_numpy()
+
+    return restore
+
+
+def _hold_numpy(module: Any) -> Callable[[], None]:
+    """get_state() and set_state() take 60 µs each, which is more than a small batch does."""
+    bits: Any = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
+    if type(bits) is not module.MT19937:
+        return functools.partial(module.set_state, module.get_state(legacy=False))
+    address = bits.ctypes.state_address
+    words = bytes(live := ALL_MEMORY[address : address + _MT19937_BYTES])
+    normal = module.standard_normal()
+    was_spare = bytes(live) == words  # they are made in pairs, and the second is kept
+
+    def restore() -> None:
+        live[:] = words
+        module.set_bit_generator(bits)  # forgets any spare
+        if was_spare:
+            module.set_state(module.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 
     return restore
 

@@ -151,11 +151,14 @@ def _kilobyte_fields(file: Path) -> dict[str, int]:
 
 def cpu_demand(pid: int) -> float:
     """Seconds that a process has run and, on Linux, that its main thread has queued for a core."""
-    import psutil
+    if sys.platform == "linux":  # importing psutil would hold up a loop for 20 ms
+        ticks = cgroups.read(cgroups.PROC / str(pid) / "stat").rpartition(")")[2].split()[11:13]
+        queued = cgroups.read(cgroups.PROC / str(pid) / "schedstat").split()[1:2]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(int, queued)) / 1e9
+    else:  # noqa: RET505
+        import psutil
 
-    queued = cgroups.read(cgroups.PROC / str(pid) / "schedstat").split()[1:2]
-    try:
-        ran: float = sum(psutil.Process(pid).cpu_times()[:2])
-    except psutil.Error:
-        return 0.0
-    return ran + (int(queued[0]) / 1e9 if queued and sys.platform == "linux" else 0.0)
+        try:
+            return float(sum(psutil.Process(pid).cpu_times()[:2]))
+        except psutil.Error:
+            return 0.0

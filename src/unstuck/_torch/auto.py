@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from typing import Any
@@ -10,6 +11,7 @@ from unstuck._core import autoscale, budget
 from unstuck._os import limits
 from unstuck._torch.journal import Journal
 from unstuck._torch.local import InlineLanes
+from unstuck._torch.marks import Footprints
 from unstuck._torch.options import Options
 from unstuck._torch.processes import ProcessLanes
 from unstuck._torch.recipe import Recipe
@@ -17,7 +19,6 @@ from unstuck._torch.ticket import Ticket
 from unstuck._wire import frames
 
 MOST_PROCESSES = 32
-_FIRST_SPELL, _LONGEST_SPELL = 0.08, 2.0
 
 
 def ranks_on_node() -> int:
@@ -33,16 +34,16 @@ class AutoLanes:
     def __init__(self, recipe: Recipe, options: Options, context: Any, journal: Journal) -> None:
         self._arguments = recipe, options, context, journal.meter
         self._journal, self._meter = journal, journal.meter
-        self._cores = max(1.0, limits.usable_cores() / ranks_on_node())
-        # The main process can be neither killed nor set up as a worker.
-        guarded = options.skip or options.item_timeout or options.max_memory or options.timeout
-        self._may_go_inline = not (guarded or recipe.worker_init_fn)
+        cores = min(max(1.0, limits.usable_cores() / ranks_on_node()), MOST_PROCESSES)
+        self._tuner = journal.tuner = journal.tuner or autoscale.Tuner(cores)
+        self._footprints: Footprints | None = None
         self._inline = InlineLanes(recipe, options, journal.meter)
         self._processes: ProcessLanes | None = None
-        self._spell = _FIRST_SPELL
         self._before: tuple[float, ...] | None = None
         self._next_look = 0.0
         self._reported: tuple[int, int | None] = 0, None
+        self._began, self._start_up = time.perf_counter(), 0.0
+        self._submitted = self._settled_at = self._meter.batches
         self.width = 0
 
     @property
@@ -51,52 +52,63 @@ class AutoLanes:
 
     def start(self) -> None:
         self._inline.start()
-        remembered = self._journal.auto_count
-        first = autoscale.first_count(limits.usable_cores(), ranks_on_node())
-        self._resize(min(first, MOST_PROCESSES) if remembered is None else remembered)
+        self._resize()
 
-    def _resize(self, count: int) -> None:
+    def _resize(self) -> None:
         """Fewer processes take effect in the next epoch: idle ones cost only their memory."""
-        self._journal.auto_count = count
-        if count and self._processes is None:
+        if self._tuner.count and self._processes is None and self._has_left_footprints():
+            self._tuner.count = 0
+        if not (count := self._tuner.count):
+            self._footprints = self._footprints or Footprints(self._inline.lanes[0])
+        elif self._processes is None:
             self._processes = ProcessLanes(*self._arguments)
             self._processes.start(count)
         while self._processes and self._processes.width < count and self._processes.add_process():
             pass
-        self._meter.workers = self.width = self._processes.width if self._processes and count else 0
+        width = self._processes.width if self._processes and count else 0
+        if bool(width) != bool(self.width):  # what is on order still goes the old way
+            self._settled_at = self._submitted
+        self._meter.workers = self.width = width
         self._before = None
+
+    def _has_left_footprints(self) -> bool:
+        """Workers made from now on would share what reading here has opened."""
+        if self._footprints and self._footprints.are_left():
+            self._journal.must_stay_inline = True
+        return self._journal.must_stay_inline
 
     def _adjust(self) -> None:
         meter, now = self._meter, time.perf_counter()
-        self._next_look = now + self._spell / 4
+        self._next_look = now + self._tuner.spell_seconds / 4
         if self._processes and not self._processes.has_warmed_up():
             return
-        if self._before and now - self._before[0] < self._spell:
+        if meter.batches < self._settled_at:
+            return
+        if self._before and now - self._before[0] < self._tuner.spell_seconds:
             return
         self.report(*self._reported)  # so that the meter knows every worker
         reading = (
             now,
             self._cpu_seconds(),
             meter.batches,
+            meter.looping,
             meter.waiting,
             *meter.work(),
         )
         if self._before is None:
             self._before = reading
             return
-        seconds, cpu, batches, waiting, work, done = (
+        seconds, cpu, batches, looping, waiting, work, done = (
             after - before for before, after in zip(self._before, reading, strict=True)
         )
         if min(batches, done) >= max(2, self.width):
+            start_up = self._start_up / (self._reported[1] or math.inf)
             spell = autoscale.Spell(
-                seconds / batches, waiting / batches, work / done, cpu / seconds
+                looping / batches, waiting / batches, work / done, cpu / seconds, start_up
             )
-            self._spell = min(1.5 * self._spell, _LONGEST_SPELL)
-            self._resize(
-                autoscale.next_count(
-                    self.width, spell, self._cores, self._most(), self._may_go_inline
-                )
-            )
+            fits_inline = bool(self._processes and self._processes.fits_inline)
+            self._tuner.see(spell, self._most(), fits_inline)
+            self._resize()
 
     def _cpu_seconds(self) -> float:
         """Queueing counts: workers that a busy machine holds up are not waiting for I/O."""
@@ -110,7 +122,10 @@ class AutoLanes:
     def submit(self, ticket: Ticket) -> None:
         if ticket.kind == frames.NEW_EPOCH:
             ticket.outcome = frames.RESULT
-        elif self.width and self._processes:
+            self._submitted = self._settled_at = self._meter.batches  # a break leaves some unread
+            return
+        self._submitted += 1
+        if self.width and self._processes:
             self._processes.submit(ticket)
         else:
             self._inline.submit(ticket)
@@ -129,6 +144,7 @@ class AutoLanes:
         self._owner(wanted).wait(wanted, timeout)
 
     def batch_of(self, ticket: Ticket) -> Any:
+        self._start_up = self._start_up or time.perf_counter() - self._began
         return self._owner(ticket).batch_of(ticket)
 
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
@@ -144,6 +160,7 @@ class AutoLanes:
         self._inline.report(done, total)
 
     def close(self, at_once: bool, patient: bool) -> None:
+        self._has_left_footprints()
         self._inline.close(at_once, patient)
         if self._processes:
             self._processes.close(at_once, patient)

@@ -141,7 +141,10 @@ def _trial_loader(loader: Any, report: Report, timeout: float, **options: Any) -
         if event["kind"] in _HAZARDS:
             report.add(event["kind"], [event["message"]])
 
-    options = {"collate_fn": loader.collate_fn, "num_workers": 2, **options}
+    passing = loader.retry_on if isinstance(loader, DataLoader) else ()
+    options = {"collate_fn": loader.collate_fn, "num_workers": 2, "retry_on": passing, **options}
+    if passing:  # an error that the loader would outlast is not a bad item
+        options["retries"] = loader.retries
     trial: DataLoader[Any] = DataLoader(
         loader.dataset,
         worker_init_fn=loader.worker_init_fn,

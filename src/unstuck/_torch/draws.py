@@ -16,8 +16,8 @@ _STAND_INS = 8
 class Draws:
     """Draws only when asked: a sampler may share a generator with training."""
 
-    def __init__(self, indices: Iterator[Any], recipe: Recipe, epoch: int) -> None:
-        self.indices, self._recipe, self._epoch = indices, recipe, epoch
+    def __init__(self, indices: Iterator[Any], recipe: Recipe, seed: int) -> None:
+        self.indices, self._recipe, self._seed = indices, recipe, seed
         self.count = self.items = 0
         self.spare: tuple[Any, ...] = ()
         self.after_draw: Callable[[Ticket], None] | None = None
@@ -50,7 +50,7 @@ class Draws:
         order = Order(indices[:] if type(indices) is list else indices)
         if self._recipe.detailed:
             members = self._members(order)
-            order = Order(order.indices, self._epoch, self.items, self.spare)
+            order = Order(order.indices, self._seed, self.items, self.spare)
             self.items += len(members)
             if self._recipe.skip:
                 self.spare = (*members[:2], *self.spare)[:_STAND_INS]

@@ -112,13 +112,23 @@ class Host:
             overdue,
         )
 
+    def _batch_size(self, request: Ticket | Step) -> int:
+        """A step's indices are packed, so the batches that wait behind it speak for it."""
+        waiting = [ticket for track in self.tracks for ticket in track.waiting]
+        tickets = [request] if isinstance(request, Ticket) else waiting
+        return max((len(t.order.indices) for t in tickets if t.kind == frames.FETCH), default=1)
+
     def end_if_overdue(self, worker: Worker, limit: float) -> None:
-        ticket = self.expected[0] if self._has_begun(worker) else None
+        """A batch that is being repeated counts too: what it reads may have gone stale since."""
+        request = self.expected[0] if self._has_begun(worker) else None
         in_item = worker.fields[slot.PHASE] == slot.WORKING and not worker.doomed
-        if not (in_item and isinstance(ticket, Ticket) and ticket.kind == frames.FETCH):
+        if not (in_item and request and request.kind == frames.FETCH):
             return
-        in_getitems = self._place(worker) == IN_BATCH and self._recipe.batched
-        if worker.stall.seconds > limit * (len(ticket.order.indices) if in_getitems else 1):
+        if self._place(worker) == IN_BATCH and self._recipe.batched:  # inside __getitems__
+            limit_now = limit * self._batch_size(request)
+        else:
+            limit_now = limit
+        if worker.stall.seconds > limit_now:
             progress, what = worker.progress(), f"{worker.name}, {self.describe(worker)},"
             finding = examine_now(worker)
             if worker.progress() == progress:

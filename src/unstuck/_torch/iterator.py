@@ -88,7 +88,7 @@ class LoaderIterator(private.StockIterator):
 
     def _new_draws(self) -> Draws:
         self._journal.skips_this_epoch = 0
-        return Draws(self.indices, self._recipe, self._epoch)
+        return Draws(self.indices, self._recipe, self.base_seed)
 
     def _make_recipe(self, loader: Any) -> Recipe:
         options = self._options
@@ -108,6 +108,7 @@ class LoaderIterator(private.StockIterator):
             options.seed_per_item,
             options.max_memory,
             self.stateful,
+            options.auto and not (options.needs_a_worker or self.worker_init_fn),
         )
 
     @interrupts.held()
@@ -145,15 +146,15 @@ class LoaderIterator(private.StockIterator):
         self._pending: deque[Ticket] = deque()
         self._last = self._reported = self._began = _clock()
         self._epoch_ended = False
+        is_predictable = foresight.is_predictable(self.index_sampler)
+        is_bound = options.seed_per_item and not is_predictable
+        self._most_pending = _FIXED_LOOKAHEAD if is_bound else math.inf
         if options.seed_per_item:
             draws.draw_up_to(self.yielded + _FIXED_LOOKAHEAD)
         for _ in range(window):
             self._order()
         lanes.flush()
-        # Other samplers may be endless.
-        self._total = (
-            len(self.index_sampler) if foresight.is_predictable(self.index_sampler) else None
-        )
+        self._total = len(self.index_sampler) if is_predictable else None  # others may be endless
         lanes.report(self.yielded, self._total)
 
     def _can_read_ahead(self, loader: Any) -> bool:
@@ -171,7 +172,7 @@ class LoaderIterator(private.StockIterator):
 
     def _order(self) -> bool:
         """Give the next batch to its lane."""
-        ticket = self._draws.take()
+        ticket = self._draws.take() if len(self._pending) < self._most_pending else None
         lane = self._rotation.choose() if ticket else None
         if ticket is None or lane is None:  # the sampler, or every stream, has ended
             return False
@@ -219,8 +220,9 @@ class LoaderIterator(private.StockIterator):
         if lanes is None:
             return None
         pending = self._pending
-        if not pending and not lanes.width:
+        if not pending and (self._inline or self._options.auto):  # with no workers, none is ahead
             self._order()
+            lanes.flush()
         while pending:
             waited = not pending[0].outcome
             ticket = self._await(lanes, started) if waited or self._pinner else pending[0]
@@ -305,6 +307,8 @@ class LoaderIterator(private.StockIterator):
             self._start(loader)
             return
         try:
+            if self._options.seed_per_item:  # a new seed, as without persistent workers
+                self.open(loader)
             self._restart_sampler(loader)
             self._epoch += 1
             self._interrupted = False

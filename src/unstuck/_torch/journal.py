@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from unstuck._core.autoscale import Tuner
 from unstuck._report import loader as words
 from unstuck._runtime.skips import Skip, check_skips, record_skip
 from unstuck._torch import raising
@@ -19,7 +20,8 @@ class Journal:
         self.skipped: list[Skip] = []
         self.skips_this_epoch = 0
         self.may_read_ahead = may_read_ahead
-        self.auto_count: int | None = None
+        self.tuner: Tuner | None = None
+        self.must_stay_inline = False
         self.warned: set[tuple[str, str]] = set()
 
     def enter(self, ticket: Ticket, notes: dict[str, Any], batched: bool, options: Options) -> None:

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from unstuck._child import generators
+from unstuck._child.survey import Survey
 from unstuck._torch import private
 from unstuck._torch.recipe import IN_BATCH, IN_COLLATE, IN_SETUP, Order, Recipe
 from unstuck._wire import slot
@@ -40,6 +42,7 @@ class Lane:
         self.is_inline = False  # then globals and random state are the whole program's
         self.setup_error: Exception | None = None
         self._by_batch = False
+        self._generators: list[Any] = []  # those that a retry winds back
         self._slowest = [_SLOW_NS] * SLOWEST_KEPT
 
     def seed(self) -> None:
@@ -68,9 +71,10 @@ class Lane:
             self.dataset = private.seed_datapipe(self.dataset, shared_seed)
             if self.recipe.iterable and not self.setup_error:
                 self.stream = iter(self.dataset)
-            self._by_batch = self.recipe.batched and bool(
-                getattr(self.dataset, "__getitems__", None)
-            )
+            if self.recipe.retry_on:
+                own = [p.value for p in Survey({"dataset": self.dataset}).of_family("generator")]
+                self._generators = [*generators.global_generators().values(), *own]
+            self._by_batch = self.recipe.batched and _reads_whole_batches(self.dataset)
         except Exception as error:
             self.setup_error = error
 
@@ -182,23 +186,30 @@ class Lane:
             raise TooManyErrors("every item of this batch failed, and so did each of its stand-ins")
         if good and min(good) >= len(indices):
             self.notes["stand_in"] = min(good)
-        if self._by_batch:  # what it returns need not be a list that could be joined
-            self._fields[TASK_TICKS] = self._fields[TICKS]
-            return self._attempt(
-                self.dataset.__getitems__, [candidates[at] for at in good], order, 0
-            )
+        if self._by_batch:
+            return self._read_together([candidates[at] for at in good], [*good.values()], order)
         return list(good.values()) if recipe.batched else good.popitem()[1]
 
-    def _read_alone(self, index: Any) -> None:
-        self.dataset.__getitems__([index])
+    def _read_alone(self, index: Any) -> Any:
+        return self.dataset.__getitems__([index])
+
+    def _read_together(self, indices: list[Any], singles: list[Any], order: Order) -> Any:
+        """What __getitems__ returns may depend on the whole batch, and need not be a list."""
+        self._fields[TASK_TICKS] = self._fields[TICKS]
+        try:
+            return self._attempt(self.dataset.__getitems__, indices, order, 0)
+        except Exception:  # by chance, since each was read alone
+            if not (self.recipe.skip and all(type(single) is list for single in singles)):
+                raise
+        return [item for single in singles for item in single]
 
     def _attempt(self, read: Callable[[Any], Any], index: Any, order: Order, offset: int) -> Any:
         """A retry draws the random numbers that the first attempt drew."""
         recipe = self.recipe
         if recipe.seed_per_item:
-            _seed_item(recipe.base_seed, order.epoch, order.first + offset)
+            _seed_item(order.seed, order.first + offset)
         rewinds = recipe.retry_on and self.owns_random_state
-        random_state = generators.get_global_state() if rewinds else {}
+        states = [(g, generators.get_state(g)) for g in self._generators] if rewinds else []
         for attempt in itertools.count():
             try:
                 item = read(index)
@@ -208,10 +219,19 @@ class Lane:
                     raise
                 self.notes.setdefault("retried", []).append((offset, error))
                 time.sleep(min(0.05 * 2**attempt, 5.0))
-                generators.set_global_state(random_state)
+                for generator, state in states:
+                    generators.set_state(generator, state)
         if self.after_item:
             self.after_item()
         return item
+
+
+def _reads_whole_batches(dataset: Any) -> bool:
+    """A Subset has __getitems__ even if all that it does is to read item by item."""
+    methods = ("__getitem__", "__getitems__")
+    while all(getattr(type(dataset), n, None) is getattr(Subset, n, None) for n in methods):
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
 
 
 def _seed_torch(seed: int) -> None:
@@ -228,10 +248,10 @@ def _seed_torch(seed: int) -> None:
             sys.tracebacklimit = limit
 
 
-def _seed_item(base_seed: int, epoch: int, position: int) -> None:
+def _seed_item(base_seed: int, position: int) -> None:
     # The finalizer of SplitMix64: neighbouring places get unrelated seeds.
     mask = (1 << 64) - 1
-    seed = base_seed + ((epoch << 44) + position + 1) * 0x9E3779B97F4A7C15 & mask
+    seed = base_seed + (position + 1) * 0x9E3779B97F4A7C15 & mask
     seed = (seed ^ seed >> 30) * 0xBF58476D1CE4E5B9 & mask
     seed = (seed ^ seed >> 27) * 0x94D049BB133111EB & mask
     seed ^= seed >> 31

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import queue
 import threading
 import time
@@ -11,12 +12,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from unstuck._child import generators
+from unstuck._child.survey import family
 from unstuck._os import threads
 from unstuck._report import workers as worker_words
 from unstuck._runtime.threads import ThreadWatch
 from unstuck._torch import private, raising
+from unstuck._torch.collation import stacking_into
 from unstuck._torch.lane import Exhausted, Lane
 from unstuck._torch.options import Options
 from unstuck._torch.recipe import Recipe
@@ -104,21 +108,43 @@ class InlineLanes(_LocalLanes):
 
 @contextlib.contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    """Training must draw the same numbers as it would beside workers."""
+    """The batch must be a worker's, and training must draw as it would beside workers."""
     restore, count = generators.hold_global_state(), torch.get_num_threads()
     torch.set_num_threads(1)  # a sum split over threads rounds differently
     try:
-        yield
+        with stacking_into(None):
+            yield
     finally:
         torch.set_num_threads(count)
         restore()
 
 
+def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
+    """Of a dataset and those that it wraps: a worker may set attributes, as to pick its shard."""
+    if id(thing) not in copies:
+        copies[id(thing)] = thing
+        # One that refuses is shared. So is one with a finalizer, which would close what both hold.
+        if hasattr(thing, "__dict__") and not (family(type(thing)) or hasattr(thing, "__del__")):
+            with contextlib.suppress(Exception):
+                twin = copy.copy(thing)
+                if vars(twin) is vars(thing):
+                    return thing
+                for name, value in list(vars(twin).items()):
+                    if isinstance(value, Dataset):
+                        vars(twin)[name] = _shallow_copy(value, copies)
+                    elif type(value) in (list, tuple) and value and isinstance(value[0], Dataset):
+                        vars(twin)[name] = type(value)(_shallow_copy(v, copies) for v in value)
+                copies[id(thing)] = twin
+    return copies[id(thing)]
+
+
 class ThreadLanes(_LocalLanes):
-    """A thread for each lane. They share the dataset and the random state."""
+    """A thread for each lane. They share the dataset's contents and the random state."""
 
     def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
         super().__init__(recipe, options, meter, recipe.lanes)
+        for lane in self.lanes:
+            lane.dataset = _shallow_copy(recipe.dataset, {})
         self._orders = [queue.SimpleQueue[Ticket | None]() for _ in self.lanes]
         self._answered = threading.Event()
         self._current: list[Ticket | None] = [None] * recipe.lanes

@@ -33,6 +33,23 @@ def has_state(thing: object) -> bool:
     return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+class Footprints:
+    """Tells whether reading leaves anything behind in a dataset, such as a file opened lazily."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._before = self._look()
+
+    def _look(self) -> dict[str, int]:
+        survey = survey_lane(self._lane)
+        reseeded = set(map(id, generators.global_generators().values()))
+        survey.places = [place for place in survey.places if id(place.value) not in reseeded]
+        return fingerprints(survey)
+
+    def are_left(self) -> bool:
+        return self._look() != self._before
+
+
 class Marker:
     """Make it once the lane is set up: what differs from then on is state that has moved."""
 

@@ -43,6 +43,11 @@ class Options:
     auto: bool
 
     @property
+    def needs_a_worker(self) -> bool:
+        """The main process cannot be killed."""
+        return bool(self.skip or self.item_timeout or self.max_memory or self.timeout)
+
+    @property
     def act_in_process(self) -> bool:
         """Whether they change anything for a loader with no workers."""
         return self.skip or self.seed_per_item or bool(self.retry_on)
@@ -58,6 +63,11 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
         raise OptionError(f"retry_on must be exception types, not {given['retry_on']!r}")
     if loader.num_workers > settings.MOST_WORKERS:
         raise OptionError(f"num_workers must be at most {settings.MOST_WORKERS}")
+    # A variable is meant for whichever loaders it can apply to; an argument is checked below.
+    needs_processes = auto or any(given[n] for n in ("item_timeout", "max_memory", "seed_per_item"))
+    method = given["worker_method"] or ("process" if needs_processes else None)
+    per_item = given["seed_per_item"]
+    per_item = False if per_item is None and method == "thread" and loader.num_workers else per_item
     options = Options(
         settings.reporter("DataLoader", given["quiet"], given["on_event"]),
         settings.notice_after(given["notice_after"]),
@@ -65,13 +75,12 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
         getattr(loader, "prefetch_factor", None) or 2,
         setting("retries", given["retries"], 2),
         retry_on,
-        # A variable is meant for whichever loaders it can apply to; an argument is checked below.
         setting("on_error", given["on_error"]) == "skip" and not iterable,
         setting("max_errors", given["max_errors"], 100),
         setting("item_timeout", given["item_timeout"]),
         setting("max_memory", given["max_memory"]),
-        (auto or setting("seed_per_item", given["seed_per_item"], False)) and not iterable,
-        setting("worker_method", given["worker_method"]) == "thread" and loader.num_workers > 0,
+        (auto or setting("seed_per_item", per_item, False)) and not iterable,
+        setting("worker_method", method) == "thread" and loader.num_workers > 0,
         auto,
     )
     _refuse_conflicts(given, options, iterable, loader.num_workers)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import queue
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from unstuck._os import threads
 from unstuck._torch.ticket import Lanes, Ticket
 from unstuck._wire import frames
 
@@ -15,7 +18,13 @@ from unstuck._wire import frames
 class Pinner:
     def __init__(self, lanes: Lanes, pin: Callable[[Any], Any]) -> None:
         self._lanes, self._pin = lanes, pin
-        self._thread = ThreadPoolExecutor(1, "unstuck-pin", _use_device, (_current_device(),))
+        self._queue = queue.SimpleQueue[tuple[Ticket, Future[Any]] | None]()
+        self._closed = False
+        # Not an executor: those refuse work once the main thread has returned.
+        device = _current_device()
+        threads.start(
+            threading.Thread(target=self._run, args=(device,), name="unstuck-pin", daemon=True)
+        )
 
     def begin(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
@@ -24,13 +33,22 @@ class Pinner:
                 and not ticket.pinned
                 and ticket.kind == frames.FETCH
             ):
-                ticket.pinned = self._thread.submit(self._run, ticket)
+                ticket.pinned = Future()
+                self._queue.put((ticket, ticket.pinned))
 
-    def _run(self, ticket: Ticket) -> Any:
-        return self._pin(self._lanes.batch_of(ticket))
+    def _run(self, device: int | None) -> None:
+        while (job := self._queue.get()) and not self._closed:
+            try:
+                _use_device(device)
+                device = None
+                job[1].set_result(self._pin(self._lanes.batch_of(job[0])))
+            except BaseException as error:
+                job[1].set_exception(error)
+            del job  # or it would keep the last batch
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._closed = True
+        self._queue.put(None)
 
 
 def _current_device() -> int | None:

@@ -56,7 +56,7 @@ class ProcessLanes:
         self._recipe, self._options, self._context, self._meter = recipe, options, context, meter
         self._reporter = options.reporter
         self.tracks = [Track(number) for number in range(recipe.lanes)]
-        self.is_waiting = False
+        self.is_waiting = self.fits_inline = False
         self._judge = Judge(self._reporter, recipe.dataset, recipe.lanes)
         self._identities: dict[int, Any] = {}
         self._hosts: list[Host] = []
@@ -246,6 +246,7 @@ class ProcessLanes:
         if notes:
             ticket.notes = (ticket.notes or {}) | notes
             self._judge.hear(ticket.lane, notes)
+            self.fits_inline = notes.get("fits_inline", self.fits_inline)
             if "outgrown" in notes:
                 self._recycle(host, notes["outgrown"])
 

@@ -18,7 +18,7 @@ from unstuck._child.worker import Port
 from unstuck._torch import hazards, private
 from unstuck._torch.collation import collating_into
 from unstuck._torch.lane import Exhausted, Lane
-from unstuck._torch.marks import Marker, survey_lane
+from unstuck._torch.marks import Footprints, Marker, survey_lane
 from unstuck._torch.recipe import (
     DETAILED,
     FLAT,
@@ -66,6 +66,7 @@ class _Server:
         self._markers: dict[int, Marker] = {}
         self._observers: dict[int, hazards.Observer] = {}
         self._tenancy: Tenancy | None = None
+        self._footprints: Footprints | None = None
         self._cap = MemoryCap(program.max_memory) if program.max_memory else None
 
     def serve(self) -> None:
@@ -93,26 +94,24 @@ class _Server:
             if self._tenancy:
                 self._tenancy.switch_to(number, None)
             lane = self._lanes[number] = Lane(number, recipe, self._port.fields)
-            if program.seed_per_item:  # nothing carries over, so nothing needs restoring
-                lane.seed()
-                lane.become_worker(private.set_worker_info)
-                lane.begin_epoch()
-            else:
-                self._open_with_state(lane, saved)
+            self._open_lane(lane, saved)
         self._link.post(frames.RESULT)
 
-    def _open_with_state(self, lane: Lane, saved: dict[str, Any] | None) -> None:
+    def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
         survey = survey_lane(lane)
         inherited = hazards.open_files(survey) if self._program.forked else []
         lane.seed()
         lane.become_worker(private.set_worker_info)
         if lane.recipe.worker_init_fn:
             survey = survey_lane(lane)
-        marker = self._markers[lane.number] = Marker(lane, survey)
+        if not lane.recipe.seed_per_item:  # else nothing carries over, so nothing needs restoring
+            self._markers[lane.number] = Marker(lane, survey)
+        elif lane.recipe.may_go_inline and "get_worker_info" not in survey.names:
+            self._footprints = Footprints(lane)
         if saved:
             # A state that will not load gives other digests, and the parent tries another way.
             with contextlib.suppress(Exception):
-                marker.restore(saved)
+                self._markers[lane.number].restore(saved)
             return
         if lane.recipe.lanes > 1:
             self._observers[lane.number] = hazards.Observer(lane, survey, inherited)
@@ -170,6 +169,8 @@ class _Server:
             return
         if marker and (marker.is_due() or kind == frames.END):
             lane.notes["mark"] = marker.take(boundary=kind == frames.END)
+        if self._footprints and kind == frames.RESULT:
+            lane.notes["fits_inline"], self._footprints = not self._footprints.are_left(), None
         if self._cap and (excess := self._cap.excess()):
             lane.notes["outgrown"] = excess
             fields[slot.STOP] = 1

@@ -33,6 +33,7 @@ class Recipe:
     seed_per_item: bool = False
     max_memory: int | None = None
     stateful: bool = False
+    may_go_inline: bool = False  # "auto" would read in the main process, if the dataset fits
 
     @property
     def detailed(self) -> bool:
@@ -41,7 +42,7 @@ class Recipe:
 
 class Order(NamedTuple):
     indices: Any
-    epoch: int = 0  # of these workers; each new set of workers has a new base seed instead
+    seed: int = 0  # the epoch's
     first: int = 0  # the place of its first item in the epoch
     spare: tuple[Any, ...] = ()  # stand-ins, for a batch with no good item
     dropped: frozenset[int] = frozenset()  # offsets that kill or stall their worker

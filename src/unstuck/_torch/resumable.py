@@ -135,7 +135,7 @@ class ResumableIterator(LoaderIterator):
         return bookmark
 
     def _recorded_draws(self, bookmark: Bookmark) -> tuple[Draws, _Recorder]:
-        draws = Draws(self._sampling.reachable(self.indices), self._recipe, self._epoch)
+        draws = Draws(self._sampling.reachable(self.indices), self._recipe, self.base_seed)
         recorder = _Recorder(self._sampling, bookmark, draws)
         draws.after_draw = None if self.is_iterable else recorder
         return draws, recorder
@@ -155,6 +155,7 @@ class ResumableIterator(LoaderIterator):
     def _delivered(self, ticket: Ticket) -> None:
         assert self._bookmark
         self._bookmark.note(ticket)
+        self._place.bookmark = self._bookmark  # a peek through another iterator may have taken it
         if self._bookmark.inline and self._place.inline and ticket.outcome != frames.END:
             self._place.inline.note(ticket.answer if ticket.outcome == frames.RESULT else None)
 

@@ -24,7 +24,9 @@ _NAMES = {
     "threads": "the use of threads",
     "persistent": "persistent_workers",
     "skip": 'on_error="skip"',
+    "prefetch": "prefetch_factor",
 }
+_MAY_NOT_MATTER = ("workers", "prefetch")  # then they are None
 
 
 @dataclass
@@ -84,7 +86,7 @@ def decode(state: Any, config: dict[str, Any]) -> dict[str, Any]:
         if version != VERSION or zlib.crc32(data) != state["checksum"] or not isinstance(own, list):
             raise ValueError("its checksum or version is wrong")
         content: dict[str, Any] = put_back(load_plain(data))
-        found = {name: content["config"][name] for name in config}
+        found = {name: content["config"].get(name) for name in config}
     except Exception as error:
         raise ResumeError(
             f"this state is damaged: {error}\n  help: use another checkpoint"
@@ -92,7 +94,7 @@ def decode(state: Any, config: dict[str, Any]) -> dict[str, Any]:
     if differences := [
         f"{_NAMES[name]} was {found[name]} and is now {now}"
         for name, now in config.items()
-        if found[name] != now and not (name == "workers" and None in (found[name], now))
+        if found[name] != now and not (name in _MAY_NOT_MATTER and None in (found[name], now))
     ]:
         raise ResumeError(
             f"this state does not fit the loader: {'; '.join(differences)}\n"

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from unstuck._torch import private, saved
+from unstuck._torch import foresight, private, saved
 from unstuck._torch.loader import DataLoader
 from unstuck._torch.options import Options
 from unstuck._torch.resumable import Place, ResumableIterator
@@ -29,7 +29,7 @@ class StatefulDataLoader(DataLoader[_Item]):
     def _options(self) -> Options:
         options = super()._options()
         if options.threads and private.is_iterable_kind(self):
-            raise OptionError("a stream cannot be resumed on threads: they share one dataset")
+            raise OptionError("a stream cannot be resumed on threads: they share their state")
         return options
 
     @property
@@ -45,6 +45,7 @@ class StatefulDataLoader(DataLoader[_Item]):
         options, iterable = self._options(), private.is_iterable_kind(self)
         dataset: Any = self.dataset
         sampler = private.index_sampler(self)
+        is_independent = iterable or options.seed_per_item or foresight.is_predictable(sampler)
         return {
             "iterable": iterable,
             "length": len(dataset) if not iterable and hasattr(dataset, "__len__") else None,
@@ -56,6 +57,8 @@ class StatefulDataLoader(DataLoader[_Item]):
             "threads": options.threads,
             "persistent": self.persistent_workers,
             "skip": options.skip,
+            # It decides how far a sampler has drawn from its generator.
+            "prefetch": None if is_independent else options.prefetch,
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,8 +17,9 @@ _NUMPY_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 comple
 
 def reduce_array(array: Any, attach: Attach) -> Any:
     dtype = array.dtype
-    if dtype.hasobject or array.nbytes < _SMALL_ARRAY or dtype.kind not in "biufcmMSUV":
-        return array.__reduce__()  # unlike protocol 5, this gives a writable array
+    is_plain = dtype.kind in "biufcmMSUV" and dtype.isnative and not dtype.hasobject
+    if not is_plain or array.nbytes < _SMALL_ARRAY:
+        return array.__reduce__()  # unlike protocol 5, this gives a writable, native array
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     if not (array.flags.c_contiguous or order == "F"):
         array = array.copy()
