@@ -9,6 +9,11 @@ from statistics import median
 
 PACKAGES = ["torch", "torchdata", "spdl-core", "grain", "loky", "joblib", "mpire", "pebble"]
 CHARTED = ["fashion", "nine", "frames", "jpeg", "uneven", "threads", "submit", "arrays"]
+STARTS = {
+    "start": "on Linux; a dataset of 5,000 paths",
+    "start-large": "on Linux; 50,000 paths",
+    "start-wine": "under Wine; 5,000 paths",
+}
 
 
 def machine():
@@ -74,12 +79,13 @@ def auto(result):
 
 def start(result, where):
     first, later = ratios(result, "first epoch"), ratios(result, "later epoch")
+    memory = ratios(result, "memory")
     rows = [
         [
             name,
             f"{spread(figures['first epoch'])}, {first[name]:.1f}x",
             f"{spread(figures['later epoch'])}, {later[name]:.0f}x",
-            megabytes(median(figures["memory"])),
+            f"{megabytes(median(figures['memory']))}, {1 / memory[name]:.3f} of torch's",
         ]
         for name, figures in result.items()
     ]
@@ -133,7 +139,7 @@ def scale(result):
 
 def section(name, result):
     if name.startswith("start"):
-        return start(result, "under Wine" if name == "start-wine" else "on Linux")
+        return start(result, STARTS[name])
     special = {"import": imports, "shared": shared, "scale": scale}
     return special.get(name, auto if name.startswith("auto") else against_peers)(result)
 

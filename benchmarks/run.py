@@ -49,10 +49,11 @@ def measure(name, arguments):
     rounds = arguments.rounds
     if name in WORKS:  # in a process of its own, which holds only this work's data and imports
         return script("run.py", "--work", name, "--rounds", str(rounds))
-    if name in ("start", "start-wine"):
+    if name.startswith("start"):
+        paths = "50000" if name == "start-large" else "5000"
         python = arguments.wine if name == "start-wine" else sys.executable
         return interleaved(
-            ["torch", "unstuck"], rounds, lambda p: script("start_up.py", p, python=python)
+            ["torch", "unstuck"], rounds, lambda p: script("start_up.py", p, paths, python=python)
         )
     if name == "import":
         return interleaved(["concurrent.futures.process", "unstuck"], 5 * rounds, import_time)
@@ -85,6 +86,7 @@ def main():
     for name in [
         *WORKS,
         "start",
+        "start-large",
         *["start-wine"] * bool(arguments.wine),
         "import",
         "shared",

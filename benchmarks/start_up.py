@@ -10,9 +10,9 @@ import torch
 
 
 class Noise(torch.utils.data.Dataset):
-    def __init__(self):
+    def __init__(self, paths):
         # As any real dataset does, it outgrows a pipe's buffer, so stock starts workers in turn.
-        self.paths = [f"images/{number:08}.jpg" for number in range(50_000)]
+        self.paths = [f"images/{number:08}.jpg" for number in range(paths)]
 
     def __len__(self):
         return 64
@@ -27,7 +27,7 @@ def memory():
     return sum(p.memory_full_info().pss if psutil.LINUX else p.memory_info().rss for p in family)
 
 
-def main(peer):
+def main(peer, paths):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     loader_class = (
         __import__("unstuck").DataLoader if peer == "unstuck" else torch.utils.data.DataLoader
@@ -35,7 +35,8 @@ def main(peer):
     figures = {}
     for epoch in ("first epoch", "later epoch"):
         started = time.perf_counter()
-        batches = iter(loader_class(Noise(), 4, num_workers=4, multiprocessing_context="spawn"))
+        dataset = Noise(paths)
+        batches = iter(loader_class(dataset, 4, num_workers=4, multiprocessing_context="spawn"))
         next(batches)
         figures[epoch] = time.perf_counter() - started
         for _ in range(3):  # one from each worker, so that all have done their imports
@@ -46,4 +47,4 @@ def main(peer):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

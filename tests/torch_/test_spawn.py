@@ -204,3 +204,35 @@ def test_workers_that_meet_at_a_barrier_cannot_share_a_process(monkeypatch):
     dataset.barrier = multiprocessing.Barrier(2)
     with pytest.raises(unstuck.NotRepeatable, match=r"dataset\.barrier is a barrier"):
         list(unstuck.DataLoader(dataset, num_workers=2))
+
+
+@pytest.mark.parametrize("forkable", [True, False] if sys.platform == "linux" else [False])
+def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tmp_path, forkable):
+    source = """
+        import os, random, sys, psutil, support, unstuck
+        from unstuck._child import spawned
+        from unstuck._runtime import idle
+
+        # In place of a minute. Workers import this script too.
+        idle._USABLE_FOR, spawned.IDLE_LIFE = 0.5, 1.0
+        if sys.argv[1] == "True":
+            from unstuck._child import keeper
+            keeper.IDLE_LIFE = 1.0
+        else:
+            made_at_import = random.Random()
+
+        def whose(_):
+            return os.getppid() if sys.argv[1] == "True" else os.getpid()
+
+        def epoch():
+            options = {"collate_fn": whose, "multiprocessing_context": "spawn"}
+            return next(iter(list(unstuck.DataLoader([0], num_workers=1, **options))))
+
+        if __name__ == "__main__":
+            first = epoch()
+            assert first != os.getpid()
+            support.wait_until(lambda: idle._keeper or idle.worker_count())
+            support.wait_until(lambda: not support.is_running(first))
+            assert epoch() != first
+    """
+    support.run_script(tmp_path, source, forkable)

@@ -8,7 +8,10 @@ from typing import Any, Literal, Protocol
 
 from unstuck._core.chunks import ChunkSizer
 from unstuck._core.frames import Frame
+from unstuck._report import pool as words
 from unstuck._report.output import Reporter
+from unstuck._runtime.task import made_safe
+from unstuck._wire.failure import Failure
 
 
 @dataclass
@@ -66,3 +69,19 @@ class Runner(Protocol):
 
     def close(self, finished: bool) -> None:
         """Unless `finished`, what is pending is dropped."""
+
+
+def describe(chunk: Chunk, offset: int, function: object) -> str:
+    name, count = words.name_of(function), len(chunk.items)
+    if offset >= 0 or count == 1:
+        return f"on item {chunk.start + max(0, offset)} ({name})"
+    return f"on items {chunk.start} to {chunk.start + count - 1} ({name})"
+
+
+def fault_from(
+    failure: Failure | None, chunk: Chunk, offset: int, function: object
+) -> Fault | None:
+    if failure is None:
+        return None
+    error = made_safe(failure, describe(chunk, offset, function), in_iterator=True)
+    return Fault("raised", error, offset, failure.where)

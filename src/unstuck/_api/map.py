@@ -12,7 +12,8 @@ from unstuck._api.chunks import MapJob, Runner
 from unstuck._api.ledger import Ledger
 from unstuck._api.mapping import MapIterator, Mapping, Policy
 from unstuck._api.options import check_context, worker_count
-from unstuck._api.runners import ProcessRunner, ThreadRunner
+from unstuck._api.process_runner import ProcessRunner
+from unstuck._api.thread_runner import ThreadRunner
 from unstuck._child.digests import digest_of
 from unstuck._child.tasks import PoolProgram
 from unstuck._report import pool as words

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import contextlib
-import functools
 import itertools
 import marshal
 import mmap
@@ -17,10 +16,10 @@ from typing import Any
 from unstuck._child import generators
 from unstuck._child.survey import SCALARS, Survey, family
 from unstuck._os.views import ALL_MEMORY
+from unstuck._wire.packer import CACHED_FUNCTION
 from unstuck._wire.parcel import digest
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-_CACHED_FUNCTION = type(functools.cache(len))
 _LONGEST_FLAT = 4096
 _WHOLE_ARRAY = 1 << 17
 
@@ -54,7 +53,7 @@ def fingerprint(value: Any) -> int:
         return _of_bytes(memoryview(value).cast("B"))
     if kind is itertools.count or _is_numpy_scalar(kind):
         return zlib.crc32(repr(value).encode())
-    if kind is _CACHED_FUNCTION:
+    if kind is CACHED_FUNCTION:
         return int(value.cache_info().currsize)
     if kind is types.FunctionType:
         return zlib.crc32(value.__code__.co_code)

@@ -49,12 +49,11 @@ def main() -> None:
     if preparation.hide_hash_seed:
         del os.environ["PYTHONHASHSEED"]
     prepare_for_faults(port, preparation.parent)
-    descriptors = reuse.open_descriptors() if preparation.as_keeper else set()
     signal.signal(signal.SIGINT, interrupt)
-    _import(port, preparation)
     if preparation.as_keeper:
-        _keep(port, preparation, sentinel, descriptors)
+        _keep(port, preparation, sentinel)
     else:
+        _import(port, preparation)
         sys.exit(run_as_child(port, sentinel, lambda: _work(port, preparation)))
 
 
@@ -91,11 +90,14 @@ def _stderr_in_log(port: Port) -> Iterator[None]:
             os.write(2, printed.encode())
 
 
-def _keep(port: Port, preparation: Preparation, sentinel: int, descriptors: set[int]) -> None:
+def _keep(port: Port, preparation: Preparation, sentinel: int) -> None:
     if sys.platform == "linux":
+        from unstuck._child import forkable
         from unstuck._child.keeper import Keeper
 
-        obstacle = reuse.why_not_fork(descriptors)
+        descriptors = forkable.open_descriptors()
+        _import(port, preparation)
+        obstacle = forkable.why_not_fork(descriptors)
         port.ready(pickle.dumps((obstacle, reuse.users_files())))
         if obstacle is None:
             processes.outlive(sentinel)

@@ -14,7 +14,7 @@ from unstuck._core.conclusion import conclude
 from unstuck._core.job import Job
 from unstuck._os import family, pyspy
 from unstuck._report import jobs
-from unstuck._runtime.survey import Survey
+from unstuck._runtime.job_watch import JobWatch
 
 _DEFAULT_SECONDS = 2.5
 _LISTING_SECONDS = 0.3
@@ -59,8 +59,8 @@ def run(options: argparse.Namespace) -> int:
         command = family.short_command(pid) if refusal == "not python" else ""
         screen.write(f"unstuck: {jobs.refused(pid, refusal, command, python)}", sys.stderr)
         return 1
-    survey, answered = Survey(pid, options.seconds), False
-    while job := survey.look():
+    watch, answered = JobWatch(pid, options.seconds), False
+    while job := watch.look():
         conclusion, answered = conclude(job), True
         variables = _variables(job) if options.locals else {}
         if options.json:

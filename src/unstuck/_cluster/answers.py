@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import pickle
 
-from unstuck._api.chunks import Chunk, Fault, Outcome
-from unstuck._api.runners import describe, fault_from
+from unstuck._api.chunks import Chunk, Fault, Outcome, describe, fault_from
 from unstuck._cluster.work import Answer
 from unstuck._report import cluster as words
 from unstuck._report import pool as pool_words

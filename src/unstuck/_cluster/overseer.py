@@ -8,8 +8,7 @@ from typing import Any
 
 from distributed import Client
 
-from unstuck._api.chunks import Fault, MapJob
-from unstuck._api.runners import describe
+from unstuck._api.chunks import Fault, MapJob, describe
 from unstuck._cluster import inquiry, work
 from unstuck._cluster.flights import Flight, Flights
 from unstuck._cluster.registry import Claim

@@ -43,7 +43,6 @@ class ThreadSample:
     state: ThreadState
     cpu: float = 0.0  # seconds so far
     wakeups: int | None = None  # voluntary context switches so far
-    preemptions: int | None = None
     wait: Wait | None = None
 
 

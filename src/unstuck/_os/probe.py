@@ -34,7 +34,7 @@ def threads_tell_cpu_time() -> bool:
     Elsewhere the process's own are better: they include threads that no sample has seen.
     """
     if sys.platform == "win32":
-        from unstuck._os.windows_memory import under_wine
+        from unstuck._os.windows.commit import under_wine
 
         return under_wine()
     else:  # noqa: RET505

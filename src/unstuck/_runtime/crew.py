@@ -19,8 +19,9 @@ from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
 from unstuck._runtime import exits, idle
 from unstuck._runtime.launchers import SpawnLauncher, launcher_for
+from unstuck._runtime.memory_watch import MemoryWatch
 from unstuck._runtime.start_errors import explained, explaining_limits, start_error
-from unstuck._runtime.watcher import MemoryWatch, Watcher
+from unstuck._runtime.watcher import Watcher
 from unstuck._runtime.worker import Worker
 from unstuck._wire import frames, slot
 from unstuck._wire.link import Message

@@ -6,54 +6,40 @@ import contextlib
 import itertools
 import math
 import os
-import pickle
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from unstuck._child.tasks import IN_INITIALIZER, PoolProgram
+from unstuck._child.tasks import PoolProgram
 from unstuck._core import dispatch
 from unstuck._core.death import Death
 from unstuck._os import threads
-from unstuck._report import pool as words
-from unstuck._report import workers as worker_words
-from unstuck._report.output import paragraph
 from unstuck._runtime import exits, settings
+from unstuck._runtime.courier import Courier
 from unstuck._runtime.crew import Crew
-from unstuck._runtime.launchers import new_identity
-from unstuck._runtime.seat import PoolOptions, Seat
-from unstuck._runtime.start_errors import memory_cause, start_error
+from unstuck._runtime.roster import Roster
+from unstuck._runtime.seat import PoolOptions
 from unstuck._runtime.task import Task
 from unstuck._runtime.worker import Worker, WorkerHandle
-from unstuck._wire import frames, parcel, slot
-from unstuck._wire.failure import RemoteTraceback
-from unstuck._wire.link import Message
-from unstuck._wire.packer import Packer
-from unstuck.errors import StartError, WorkerDied, WorkerError
-
-_START_ATTEMPTS = 3
+from unstuck._wire import slot
+from unstuck.errors import WorkerError
 
 
 class TaskPool:
     def __init__(self, program: PoolProgram, options: PoolOptions) -> None:
         """Forks here, on the caller's thread, as stock does."""
-        self._options, self._initializer = options, program.initializer
-        self.size = settings.worker_count(options.size)
+        self._options, size = options, settings.worker_count(options.size)
         self.broken: BaseException | None = None
-        self.accepts_work = True
         self.done = 0
         self.total: int | None = None
         self.counts_tasks = True  # else its front end numbers them, and sets `done` and `total`
         self._dispatch = dispatch.Dispatch[Task]()
-        self._seats: dict[Worker, Seat] = {}
-        self._numbers, self._names = itertools.count(), itertools.count()
-        self._lock, self._fence = threading.RLock(), slot.Fence()
-        self._is_deciding = self._wants_work = self._hire_lazily = False
+        self._numbers, self._lock = itertools.count(), threading.RLock()
+        self._is_deciding = self._wants_work = False
         self._abort: tuple[BaseException, str] | None = None
-        self._ended: list[tuple[Callable[..., None], Any, Any]] = []
-        self._bad_starts = self._ticks = 0
+        self._ticks = 0
         self._pid = os.getpid()
         self._crew = Crew(
             program,
@@ -63,10 +49,14 @@ class TaskPool:
             self._doing,
             wakeable=True,
         )
-        self._packer = Packer(self._crew.launcher.definitions, copy_tensors=False)
+        self._courier = Courier(self._crew, self._dispatch)
+        self._roster = Roster(
+            self._crew, self._dispatch, self._courier, options, size, program.initializer
+        )
+        self._seats = self._roster.seats
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
         try:
-            self._hire()
+            self._roster.hire()
             exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
             threads.start(self._thread)
         except BaseException:
@@ -75,6 +65,14 @@ class TaskPool:
             raise
 
     # Any thread may call these.
+
+    @property
+    def size(self) -> int:
+        return self._roster.size
+
+    @property
+    def accepts_work(self) -> bool:
+        return self._roster.accepts_work
 
     def submit(self, task: Task) -> None:
         if self.counts_tasks:
@@ -104,7 +102,7 @@ class TaskPool:
         """Call `cancel` if the task has not started, even if it has been sent ahead."""
         with self._lock:
             if task.seat is not None and not self._is_deciding:
-                self._take_back(task.seat)
+                self._courier.take_back(task.seat)
             cancelled = task.seat is None and cancel()
         self._crew.wake()
         return cancelled
@@ -129,7 +127,7 @@ class TaskPool:
 
     def close(self) -> None:
         """End once every task is done."""
-        self.accepts_work = False
+        self._roster.accepts_work = False
         self._crew.wake()
 
     def abort(self, error: BaseException, how: str) -> None:
@@ -173,13 +171,13 @@ class TaskPool:
                         self._turn(ready)
                     finally:
                         self._is_deciding = False
-                self._tell_front_ends()
+                self._courier.tell_front_ends()
                 busy = any(seat.held for seat in self._seats.values())
                 if not self.accepts_work and not busy and not self._dispatch.queue:
                     if not self._seats:
                         return
                     for seat in self._seats.values():  # still watched: an exit can hang too
-                        self._dismiss(seat)
+                        self._roster.dismiss(seat)
                 ready = self._crew.wait(self._patience(busy))
             self.broken, how = self._abort
         except BaseException as error:
@@ -192,23 +190,25 @@ class TaskPool:
         now = time.monotonic()
         for worker, heard in news:
             if isinstance(heard, Death):
-                self._mourn(self._seats.pop(worker), heard)
+                self._roster.mourn(worker, heard)
             else:
-                self._hear(self._seats[worker], heard, now)
+                answered = self._courier.hear(self._seats[worker], heard, now)
+                self.done += answered * self.counts_tasks
+                self._roster.heard(self._seats[worker], answered)
         if self._crew.ticks != self._ticks:
             self._ticks = self._crew.ticks
             self._look(now)
         for seat in self._dispatch.crowded(now):
-            self._take_back(seat)
-        self._hire()
+            self._courier.take_back(seat)
+        self._roster.hire()
         for seat, count in self._dispatch.offers():
-            self._send(seat, count, now)
+            self._courier.send(seat, count, now)
 
     def _patience(self, busy: bool) -> float | None:
         seats = self._seats.values()
         has_room = any(self._dispatch.room(seat) > 0 for seat in seats)
         self._wants_work = has_room or len(self.workers()) < self.size
-        if self._dispatch.queue and (has_room or self._is_short_handed()):
+        if self._dispatch.queue and (has_room or self._roster.is_short_handed()):
             return 0
         if any(len(seat.held) > 1 for seat in seats):
             some_idle = any(seat.open and not seat.held for seat in seats)
@@ -217,166 +217,6 @@ class TaskPool:
             return min(self._crew.tick, (self._options.timeout or math.inf) / 8)
         return None
 
-    def _tell_front_ends(self) -> None:
-        ended, self._ended = self._ended, []
-        ended.reverse()
-        while ended:  # each result is let go of as soon as it has been handed over
-            tell, outcome, detail = ended.pop()
-            tell(outcome, detail)
-
-    def _is_short_handed(self) -> bool:
-        staying = [seat for seat in self._seats.values() if not seat.leaving]
-        # A worker that is leaving counts, or a cap would be passed, unless it takes its time.
-        going = [s for s in self._seats.values() if s.leaving and s.worker.stall.seconds < 1.0]
-        if len(staying) + len(going) >= self.size:
-            return False
-        if self._options.on_demand or self._hire_lazily or not self.accepts_work:
-            return len(self._dispatch.queue) > sum(not seat.held for seat in staying)
-        return True
-
-    def _hire(self) -> None:
-        options = self._options
-        while self._is_short_handed():
-            kind = "PoolWorker" if options.daemon else "Process"
-            identity = new_identity(options.context, options.daemon, kind)
-            worker = self._crew.hire(f"worker {next(self._names)}", identity)
-            self._seats[worker] = seat = Seat(worker, options)
-            self._dispatch.seats.append(seat)
-
-    def _send(self, seat: Any, count: int, now: float) -> None:
-        link, queue = seat.worker.link, self._dispatch.queue
-        pack, definitions = self._packer.pack, self._crew.launcher.definitions
-        # Most tasks call the same function as the last, so it is named only once.
-        current, name = object(), None
-        for _ in range(count):
-            try:
-                task = queue.popleft()
-            except IndexError:
-                break
-            if task.is_cancelled():
-                continue
-            try:
-                request = task.request
-                if task.kind == frames.CALL:
-                    if request[0] is not current:
-                        name, current = self._packer.by_name(request[0]), request[0]
-                        link.post(frames.FUNCTION, body=name or b"")
-                    if name:
-                        request = request[1:]
-                packed = pack(request)
-                if definitions.wanted or definitions.count != seat.worker.definitions:
-                    definitions.settle()
-                    self._crew.define(seat.worker)
-            except BaseException as error:
-                self._ended.append((task.fail, task.unsendable(error), None))
-                continue
-            self._dispatch.give(seat, task, now)
-            task.seat = seat
-            link.post_packed(task.kind, task.serial, task.number, packed)
-            if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
-                task.size = packed.size()
-                break  # the other workers should not wait while more are copied for this one
-        link.flush()
-
-    def _take_back(self, seat: Any) -> None:
-        fields = seat.worker.fields
-        if seat.held and seat.held[-1].serial > fields[slot.TASK]:
-            fields[slot.REVOKED] = seat.sent
-            self._fence()
-            for task in self._dispatch.take_back(seat, fields[slot.TASK]):
-                task.seat = None
-
-    def _hear(self, seat: Seat, messages: list[Message], now: float) -> None:
-        held, ended = seat.held, self._ended
-        count = nanoseconds = 0
-        for kind, serial, took, body in messages:
-            if kind >= frames.RESULT:
-                task = held.popleft()
-                count, nanoseconds = count + 1, nanoseconds + took
-                try:
-                    if kind == frames.ERROR:
-                        ended.append((task.fail, task.error_for(*pickle.loads(body)), None))
-                    elif type(body) is bytes:
-                        ended.append((task.succeed, pickle.loads(body), took / 1e9))
-                    else:
-                        task.size += body.size
-                        ended.append((task.succeed, body.load(), took / 1e9))
-                except BaseException as error:
-                    ended.append((task.fail, task.unreadable(error), None))
-            elif kind == frames.READY:
-                seat.open, self._bad_starts = not seat.leaving, 0
-            elif kind == frames.NOTE:
-                lines = words.recycled(seat.worker.name, serial)
-                self._options.reporter.say("recycle", lines, shown=False, memory=serial)
-                seat.quota = -math.inf
-            elif held and held[0].serial == serial:  # declined, though it seemed to have begun
-                held[0].seat = None
-                seat.quota += 1
-                self._dispatch.queue.appendleft(held.popleft())
-        if count:
-            self.done += count * self.counts_tasks
-            self._hire_lazily = False
-            self._dispatch.measured(seat, count, nanoseconds / 1e9, now)
-        if seat.quota <= 0 and (not held or seat.quota < 0):
-            self._take_back(seat)
-            self._dismiss(seat)
-
-    def _dismiss(self, seat: Seat) -> None:
-        if not seat.leaving:
-            seat.leaving, seat.open = True, False
-            self._crew.dismiss(seat.worker)
-
-    def _mourn(self, seat: Seat, death: Death) -> None:
-        worker = seat.worker
-        self._dispatch.seats.remove(seat)
-        if not worker.ready:
-            self._note_bad_start(worker, death)
-            return
-        running, offset = seat.running(), seat.offset()
-        for task in self._dispatch.take_back(seat, running.serial if running else 0):
-            task.seat = None
-        facts = {"worker": worker.name, **worker_words.death_facts(death)}
-        if running is None:
-            if not (seat.leaving or worker.doomed):
-                self._hire_lazily = True  # or workers that die when idle would be forked for ever
-                lines = words.replaced(worker.name, death, "while idle", again=False)
-                self._options.reporter.say("death", lines, **facts)
-            return
-        doing = running.describe(offset)
-        running.attempts += 1
-        error = seat.overdue or worker.verdict
-        if error is None and running.attempts <= self._options.retries:
-            self._options.reporter.say(
-                "death", words.replaced(worker.name, death, doing, True), **facts
-            )
-            running.seat = None
-            self._dispatch.queue.appendleft(running)
-            return
-        if error is None:
-            lines = words.task_died(worker.name, death, doing, running.attempts, running.function())
-            if running.kind == frames.CALL:  # map says for itself what it does about it
-                self._options.reporter.say("death", lines, shown=False, **facts)
-            error = WorkerDied(paragraph(lines))
-            error.exitcode, error.where = death.code, death.where
-        self._ended.append((running.fail, error, offset))
-
-    def _note_bad_start(self, worker: Worker, death: Death) -> None:
-        stage, failure = worker.failure or (0, None)
-        if failure and stage == IN_INITIALIZER:
-            error = failure.blend(
-                StartError, words.initializer_failed(self._initializer, failure.message)
-            )
-            raise error from RemoteTraceback(failure.trace)
-        if (cause := memory_cause(worker, death)) and self.size > 1:
-            self.size -= 1
-            self._options.reporter.warn_once(
-                "fewer_processes", words.fewer_workers(self.size, cause)
-            )
-            return
-        self._bad_starts += 1
-        if failure or worker.verdict or self._bad_starts >= _START_ATTEMPTS * self.size:
-            raise start_error(worker, death)
-
     def _look(self, now: float) -> None:
         submitted = (
             self.done + len(self._dispatch.queue) + sum(len(s.held) for s in self._seats.values())
@@ -384,23 +224,24 @@ class TaskPool:
         self._crew.publish(self.done, submitted if self.counts_tasks else self.total)
         for seat in self._seats.values():
             if seat.look(now):
-                self._take_back(seat)
+                self._courier.take_back(seat)
                 seat.end_overdue()
 
     def _doing(self, worker: Worker) -> str | None:
         return self._seats[worker].doing() if worker in self._seats else None
 
     def _shut(self, how: str) -> None:
-        self.accepts_work = False
+        self._roster.accepts_work = False
         try:
             with self._lock:
-                seats, self._seats = self._seats, {}
+                seats = self._seats.copy()
+                self._seats.clear()
                 for worker, seat in seats.items():
                     worker.fields[slot.STOP] = 1
                     if how == "terminate" and (seat.held or not worker.ready):
                         worker.kill(gently=True)
                     self._dispatch.take_back(seat, 0)
-            self._tell_front_ends()
+            self._courier.tell_front_ends()
             if self.broken:
                 self._fail_queued(self.broken)
         finally:

@@ -1,4 +1,4 @@
-"""Watches workers: notices for stalls, an end to deadlocks, a word before memory runs out."""
+"""Watches workers: notices for stalls, and an end to deadlocks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from unstuck._core import budget
 from unstuck._core.verdict import Finding
-from unstuck._os import limits, threads
+from unstuck._os import threads
 from unstuck._os.native import processes
 from unstuck._report import findings, workers
 from unstuck._report.output import Reporter, paragraph
@@ -124,31 +123,3 @@ def examine_now(worker: Worker) -> Finding | None:
     watch.look()
     finding = watch.conclude()
     return finding if finding.stacks else watch.finding()
-
-
-class MemoryWatch:
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._readings: dict[int, list[budget.Reading]] = {}
-        self._next = time.monotonic() + 0.5
-        self._told = False
-
-    def look(self, now: float, crew: Sequence[Worker]) -> None:
-        if now < self._next or self._told:
-            return
-        room, readings = limits.memory_room(), {}
-        if budget.is_low(room.available, room.limit):
-            for worker in crew:
-                private = worker.ready and limits.private_memory(worker.pid)
-                if private:
-                    reading = budget.Reading(now, private, limits.resident_memory(worker.pid) or 0)
-                    readings[worker.pid] = [*self._readings.get(worker.pid, [])[-20:], reading]
-        self._readings = readings
-        if found := budget.find_climb(readings, room.available):
-            pid, climb = found
-            name = next(worker.name for worker in crew if worker.pid == pid)
-            lines = workers.climbing(name, pid, climb, room)
-            self._reporter.say("memory", lines, pid=pid, available=room.available, **vars(climb))
-            self._told = True
-        # Reading a large process's pages is slow; keep it to a few hundredths of the time.
-        self._next = now + max(0.25 if readings else 0.5, 30 * (time.monotonic() - now))

@@ -9,8 +9,8 @@ from typing import Any
 
 from unstuck._core import autoscale, budget
 from unstuck._os import limits
+from unstuck._torch.inline import InlineLanes
 from unstuck._torch.journal import Journal
-from unstuck._torch.local import InlineLanes
 from unstuck._torch.marks import Footprints
 from unstuck._torch.options import Options
 from unstuck._torch.processes import ProcessLanes

@@ -20,17 +20,16 @@ from unstuck._runtime.settings import setting
 from unstuck._torch import foresight, private
 from unstuck._torch.auto import MOST_PROCESSES, AutoLanes
 from unstuck._torch.draws import Draws
+from unstuck._torch.inline import InlineLanes
 from unstuck._torch.journal import Journal
-from unstuck._torch.local import InlineLanes, ThreadLanes
 from unstuck._torch.options import Options
 from unstuck._torch.pinning import Pinner
 from unstuck._torch.processes import ProcessLanes
 from unstuck._torch.recipe import Order, Recipe
+from unstuck._torch.threads import ThreadLanes
 from unstuck._torch.ticket import Lanes, Ticket
 from unstuck._wire import frames
 from unstuck.errors import Timeout, WorkerError
-
-__all__ = ["Journal", "LoaderIterator", "context_of"]
 
 # With seed_per_item, indices are drawn this far ahead whatever the count of workers, so that a
 # sampler which shares a generator with training gives the same ones.

@@ -13,7 +13,8 @@ from unstuck._report.output import Event
 from unstuck._report.stats import Stats
 from unstuck._runtime.skips import Skip
 from unstuck._torch import private
-from unstuck._torch.iterator import Journal, LoaderIterator, context_of
+from unstuck._torch.iterator import LoaderIterator, context_of
+from unstuck._torch.journal import Journal
 from unstuck._torch.options import Options, options_of
 from unstuck.errors import OptionError
 

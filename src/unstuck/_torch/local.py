@@ -1,26 +1,11 @@
-"""Runs lanes inside the user's process: on threads, or on the consumer's own thread."""
+"""What the two ways of running lanes inside the user's process have in common."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import queue
-import threading
-import time
-from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset
-
-from unstuck._child import generators
-from unstuck._child.survey import family
-from unstuck._os import threads
 from unstuck._report import workers as worker_words
-from unstuck._runtime.threads import ThreadWatch
-from unstuck._torch import private, raising
-from unstuck._torch.collation import stacking_into
+from unstuck._torch import raising
 from unstuck._torch.lane import Exhausted, Lane
 from unstuck._torch.options import Options
 from unstuck._torch.recipe import Recipe
@@ -31,7 +16,7 @@ from unstuck._wire.failure import Failure
 from unstuck._wire.packer import Packer, Peer
 
 
-def _answer(lane: Lane, fields: memoryview, ticket: Ticket) -> int:
+def answer(lane: Lane, fields: memoryview, ticket: Ticket) -> int:
     """Returns the outcome, which is to be set last: another thread may be looking."""
     fields[slot.TASK] += 1
     try:
@@ -50,7 +35,7 @@ def _answer(lane: Lane, fields: memoryview, ticket: Ticket) -> int:
     return frames.RESULT
 
 
-class _LocalLanes:
+class LocalLanes:
     def __init__(self, recipe: Recipe, options: Options, meter: Meter, count: int) -> None:
         self._recipe, self._options, self._meter = recipe, options, meter
         self._fields = [slot.blank_fields() for _ in range(count)]
@@ -61,13 +46,13 @@ class _LocalLanes:
         pass
 
     def batch_of(self, ticket: Ticket) -> Any:
-        answer, ticket.answer = ticket.answer, None
+        outcome, ticket.answer = ticket.answer, None
         if ticket.outcome == frames.RESULT:
-            return answer
+            return outcome
         doing = raising.describe(self._recipe, ticket, ticket.place)
-        raising.warn_if_ending(answer, doing, None, self._options.reporter)
-        answer.__notes__ = [*getattr(answer, "__notes__", []), f"It was raised {doing}."]
-        raise answer
+        raising.warn_if_ending(outcome, doing, None, self._options.reporter)
+        outcome.__notes__ = [*getattr(outcome, "__notes__", []), f"It was raised {doing}."]
+        raise outcome
 
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
         return worker_words.timed_out("DataLoader", limit, "timeout", None)
@@ -81,132 +66,3 @@ class _LocalLanes:
     def close(self, at_once: bool, patient: bool) -> None:
         while self._fields:
             self._meter.retire(self._fields.pop())
-
-
-class InlineLanes(_LocalLanes):
-    """Reads each batch when it is wanted."""
-
-    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
-        super().__init__(recipe, options, meter, 1)
-        self.waiting: deque[Ticket] = deque()
-        self.width = 0
-
-    def start(self) -> None:
-        self.lanes[0].begin_epoch()
-        if error := self.lanes[0].setup_error:
-            raise error
-
-    def submit(self, ticket: Ticket) -> None:
-        self.waiting.append(ticket)
-
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
-        if wanted and not wanted.outcome:
-            ticket = self.waiting.popleft()
-            with _as_in_a_worker() if self._recipe.seed_per_item else contextlib.nullcontext():
-                ticket.outcome = _answer(self.lanes[0], self._fields[0], ticket)
-
-
-@contextlib.contextmanager
-def _as_in_a_worker() -> Iterator[None]:
-    """The batch must be a worker's, and training must draw as it would beside workers."""
-    restore, count = generators.hold_global_state(), torch.get_num_threads()
-    torch.set_num_threads(1)  # a sum split over threads rounds differently
-    try:
-        with stacking_into(None):
-            yield
-    finally:
-        torch.set_num_threads(count)
-        restore()
-
-
-def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
-    """Of a dataset and those that it wraps: a worker may set attributes, as to pick its shard."""
-    if id(thing) not in copies:
-        copies[id(thing)] = thing
-        # One that refuses is shared. So is one with a finalizer, which would close what both hold.
-        if hasattr(thing, "__dict__") and not (family(type(thing)) or hasattr(thing, "__del__")):
-            with contextlib.suppress(Exception):
-                twin = copy.copy(thing)
-                if vars(twin) is vars(thing):
-                    return thing
-                for name, value in list(vars(twin).items()):
-                    if isinstance(value, Dataset):
-                        vars(twin)[name] = _shallow_copy(value, copies)
-                    elif type(value) in (list, tuple) and value and isinstance(value[0], Dataset):
-                        vars(twin)[name] = type(value)(_shallow_copy(v, copies) for v in value)
-                copies[id(thing)] = twin
-    return copies[id(thing)]
-
-
-class ThreadLanes(_LocalLanes):
-    """A thread for each lane. They share the dataset's contents and the random state."""
-
-    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
-        super().__init__(recipe, options, meter, recipe.lanes)
-        for lane in self.lanes:
-            lane.dataset = _shallow_copy(recipe.dataset, {})
-        self._orders = [queue.SimpleQueue[Ticket | None]() for _ in self.lanes]
-        self._answered = threading.Event()
-        self._current: list[Ticket | None] = [None] * recipe.lanes
-        self._closed = False
-        self._threads = [
-            threading.Thread(
-                target=self._run, args=(lane,), name=f"worker {lane.number}", daemon=True
-            )
-            for lane in self.lanes
-        ]
-        self._watch = ThreadWatch(options.reporter, options.notice_after)
-        self.width = recipe.lanes
-
-    def start(self) -> None:
-        for thread in self._threads:
-            threads.start(thread)
-
-    def _run(self, lane: Lane) -> None:
-        fields = self._fields[lane.number]
-        private.allocate_batches_with(torch.UntypedStorage)
-        lane.owns_random_state = False
-        lane.become_worker(private.set_thread_worker_info)
-        lane.begin_epoch()
-        while (ticket := self._orders[lane.number].get()) and not self._closed:
-            self._current[lane.number] = ticket
-            try:
-                ticket.outcome = _answer(lane, fields, ticket)
-            except BaseException as error:  # such as SystemExit, which would only end this thread
-                ticket.answer, ticket.place = error, lane.place_of_error()
-                ticket.outcome = frames.ERROR
-            self._current[lane.number] = ticket = None
-            self._answered.set()
-
-    def submit(self, ticket: Ticket) -> None:
-        self._orders[ticket.lane].put(ticket)
-
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
-        self.is_waiting = True
-        self._answered.wait(min(timeout, self._watch.tick))
-        self.is_waiting = False
-        self._answered.clear()
-        if self._watch.is_due():
-            for lane, thread in zip(self.lanes, self._threads, strict=True):
-                self._watch.look(thread, self._fields[lane.number], self._doing(lane))
-
-    def _doing(self, lane: Lane) -> str | None:
-        ticket = self._current[lane.number]
-        if ticket and ticket.kind == frames.FETCH:
-            return raising.describe(self._recipe, ticket, lane.place_of_error())
-        return None if self._orders[lane.number].empty() else "in its set-up"
-
-    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
-        thread, doing = self._threads[ticket.lane], self._doing(self.lanes[ticket.lane])
-        where = self._watch.whereabouts(thread)
-        return [*super().explain_wait(ticket, limit), f"{thread.name} is {doing}", *where]
-
-    def close(self, at_once: bool, patient: bool) -> None:
-        self._closed = True
-        for orders in self._orders:
-            orders.put(None)
-        deadline = time.monotonic() + (0.0 if at_once else 0.4)
-        for thread in self._threads:
-            if thread.ident and thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
-        super().close(at_once, patient)

@@ -8,19 +8,18 @@ from collections import deque
 from typing import Any
 
 from unstuck._child import generators
-from unstuck._core import budget, recovery
+from unstuck._core import budget
 from unstuck._core.death import Death
 from unstuck._os import limits
 from unstuck._report import loader as words
 from unstuck._report import workers as worker_words
-from unstuck._report.output import paragraph
 from unstuck._runtime import settings
 from unstuck._runtime.crew import GRACE, Crew
 from unstuck._runtime.launchers import new_identity
 from unstuck._runtime.start_errors import memory_cause, start_error
 from unstuck._runtime.watcher import examine_now
 from unstuck._runtime.worker import Worker
-from unstuck._torch import raising
+from unstuck._torch import raising, replays
 from unstuck._torch.hazards import Judge
 from unstuck._torch.hosts import Host
 from unstuck._torch.options import Options
@@ -29,20 +28,17 @@ from unstuck._torch.recipe import (
     DETAILED,
     FLAT,
     IN_SHARING,
-    REPLAY,
     TRACE,
     Recipe,
 )
 from unstuck._torch.start import Start
 from unstuck._torch.stats import Meter
 from unstuck._torch.ticket import Ticket
-from unstuck._torch.track import Step, Track
+from unstuck._torch.track import Track
 from unstuck._wire import blame, frames, parcel
 from unstuck._wire.link import Message
 from unstuck._wire.packer import Packer
 from unstuck.errors import NotRepeatable
-
-_REPLAYED_AT_ONCE = 64
 
 
 class ProcessLanes:
@@ -113,15 +109,7 @@ class ProcessLanes:
         worker.name = words.host_name([track.number for track in host.tracks])
         self._host_of[worker] = host
         host.expected, host.answered, host.delivered, host.notes = deque([None]), 0, 0, None
-        for track in host.tracks:
-            if not track.plans:
-                track.plan(self._recipe.iterable, 2 if track.lenient else recovery.EVIDENCE)
-                if track.repeats and track.plans and not track.plans[0].exact:
-                    lines = words.dataset_differs(track.number, 0, only_state=True)
-                    self._reporter.say("not_repeatable", lines, worker=track.number)
-            if not track.plans:
-                raise NotRepeatable(paragraph(words.history_gone(track.number)))
-        starts = {t.number: t.plans[0].start and t.plans[0].start.saved for t in host.tracks}
+        starts = {t.number: replays.start_of(t, self._recipe, self._reporter) for t in host.tracks}
         packed = self._packer.pack((starts, self._may_recycle))
         self._crew.launcher.definitions.settle()
         self._crew.define(worker)
@@ -130,13 +118,7 @@ class ProcessLanes:
         self._replay(host)
 
     def _replay(self, host: Host) -> None:
-        assert host.worker and host.replay
-        room = _REPLAYED_AT_ONCE - len(host.expected)
-        for step in itertools.islice(host.replay, room):
-            host.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
-            host.expected.append(step)
-        if len(host.expected) < _REPLAYED_AT_ONCE:
-            host.replay = None
+        if replays.post_steps(host):
             waiting = [ticket for track in host.tracks for ticket in track.waiting]
             for ticket in sorted(waiting, key=lambda ticket: ticket.number):
                 self._send(host, ticket)
@@ -227,8 +209,11 @@ class ProcessLanes:
                     request.answer = body
                     request.size = len(body) if isinstance(body, bytes) else body.size
                     self._accept(host, request)
-                elif request:
-                    self._compare(host, request, place, digest, body)
+                elif request and not replays.holds(
+                    self.tracks[request.lane], request, (place, digest), body, self._reporter
+                ):
+                    self._let_go(host, kill=True)  # the attempt has moved its state
+                    self._open(host)
         if host.replay and host.worker is worker:
             self._replay(host)
 
@@ -249,26 +234,6 @@ class ProcessLanes:
             self.fits_inline = notes.get("fits_inline", self.fits_inline)
             if "outgrown" in notes:
                 self._recycle(host, notes["outgrown"])
-
-    def _compare(self, host: Host, step: Step, core: int, digest: int, failure: bytes) -> None:
-        track = self.tracks[step.lane]
-        found = core if step.kind == frames.CHECK and track.lenient else digest
-        if step.digest in (found, None) or not track.plans[0].exact:
-            return
-        del track.plans[0]
-        raised = pickle.loads(failure) if failure else None
-        error = raised and raised.summary()
-        if not track.plans:
-            lines = words.stream_differs(step.lane, step.position, error)
-            raise NotRepeatable(paragraph(lines)) from raised and raised.rebuild()
-        if not track.plans[0].exact:
-            track.repeats = bool(error)
-            lines = words.dataset_differs(
-                step.lane, step.position, step.kind == frames.CHECK, error
-            )
-            self._reporter.say("not_repeatable", lines, worker=step.lane)
-        self._let_go(host, kill=True)  # the attempt has moved its state
-        self._open(host)
 
     def _let_go(self, host: Host, kill: bool) -> None:
         worker, host.worker = host.worker, None

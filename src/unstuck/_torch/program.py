@@ -29,6 +29,7 @@ from unstuck._torch.recipe import (
     Order,
     Recipe,
 )
+from unstuck._torch.seeding import seed_lane
 from unstuck._torch.tenancy import Tenancy
 from unstuck._wire import blame, frames, parcel, slot
 from unstuck._wire.failure import Failure
@@ -100,7 +101,7 @@ class _Server:
     def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
         survey = survey_lane(lane)
         inherited = hazards.open_files(survey) if self._program.forked else []
-        lane.seed()
+        seed_lane(lane.recipe.base_seed, lane.number)
         lane.become_worker(private.set_worker_info)
         if lane.recipe.worker_init_fn:
             survey = survey_lane(lane)

@@ -17,10 +17,10 @@ from unstuck._torch import private
 from unstuck._torch.bookmark import REACH, Bookmark, LaneBookmark
 from unstuck._torch.draws import Draws
 from unstuck._torch.histories import Histories
+from unstuck._torch.inline import InlineLanes
 from unstuck._torch.inline_state import InlineState
 from unstuck._torch.iterator import LoaderIterator
 from unstuck._torch.journal import Journal
-from unstuck._torch.local import InlineLanes
 from unstuck._torch.options import Options
 from unstuck._torch.recipe import Order
 from unstuck._torch.sampling import Sampling

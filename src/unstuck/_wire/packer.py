@@ -18,7 +18,7 @@ from cloudpickle import cloudpickle
 from unstuck._wire import arrays, names
 from unstuck._wire.parcel import Packed, Span
 
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
 _SMALL_PICKLE = 200
 _FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
@@ -102,7 +102,7 @@ class Packer(pickle.Pickler):
         del table[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text
         table[types.CodeType] = _reduce_bytecode
         self.dispatch_table = {**table, **_FORKING_REDUCERS}
-        self._own = {_CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
+        self._own = {CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if hasattr(numpy, "ndarray") and numpy and numpy.ndarray not in self.dispatch_table:
             self._own[numpy.ndarray] = arrays.reduce_array

@@ -25,7 +25,7 @@ class _MemoryStatus(ctypes.Structure):  # MEMORYSTATUSEX
     )
 
 
-def commit() -> tuple[int, int]:
+def room() -> tuple[int, int]:
     """The bytes that can still be committed, and the limit."""
     status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
     if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(

@@ -33,7 +33,7 @@ class _Subject:
     first_status: tuple[float, WorkerStatus] | None = None
 
 
-class Survey:
+class JobWatch:
     """Each `look` takes about `seconds`, and builds on those before it."""
 
     def __init__(self, pid: int, seconds: float) -> None:

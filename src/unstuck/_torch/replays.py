@@ -1,0 +1,68 @@
+"""Brings a lane back in a new process, by one plan after another, until its digests match."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from typing import Any
+
+from unstuck._core import recovery
+from unstuck._report import loader as words
+from unstuck._report.output import Reporter, paragraph
+from unstuck._torch.hosts import Host
+from unstuck._torch.recipe import (
+    REPLAY,
+    Recipe,
+)
+from unstuck._torch.track import Step, Track
+from unstuck._wire import frames
+from unstuck.errors import NotRepeatable
+
+_AT_ONCE = 64
+
+
+def start_of(track: Track, recipe: Recipe, reporter: Reporter) -> dict[str, Any] | None:
+    """The saved state that its plan starts from; None for the lane's very start."""
+    if not track.plans:
+        track.plan(recipe.iterable, 2 if track.lenient else recovery.EVIDENCE)
+        if track.repeats and track.plans and not track.plans[0].exact:
+            lines = words.dataset_differs(track.number, 0, only_state=True)
+            reporter.say("not_repeatable", lines, worker=track.number)
+    if not track.plans:
+        raise NotRepeatable(paragraph(words.history_gone(track.number)))
+    mark = track.plans[0].start
+    return mark.saved if mark else None
+
+
+def post_steps(host: Host) -> bool:
+    """As many as there is room for. True once the last has gone."""
+    assert host.worker and host.replay
+    for step in itertools.islice(host.replay, _AT_ONCE - len(host.expected)):
+        host.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
+        host.expected.append(step)
+    if len(host.expected) < _AT_ONCE:
+        host.replay = None
+    return host.replay is None
+
+
+def holds(
+    track: Track, step: Step, digests: tuple[int, int], failure: bytes, reporter: Reporter
+) -> bool:
+    """Whether the plan stands after this answer. If not, the next one takes its place.
+
+    `digests` are without and with what lies in containers.
+    """
+    found = digests[0] if step.kind == frames.CHECK and track.lenient else digests[1]
+    if step.digest in (found, None) or not track.plans[0].exact:
+        return True
+    del track.plans[0]
+    raised = pickle.loads(failure) if failure else None
+    error = raised and raised.summary()
+    if not track.plans:
+        lines = words.stream_differs(step.lane, step.position, error)
+        raise NotRepeatable(paragraph(lines)) from raised and raised.rebuild()
+    if not track.plans[0].exact:
+        track.repeats = bool(error)
+        lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
+        reporter.say("not_repeatable", lines, worker=step.lane)
+    return False
