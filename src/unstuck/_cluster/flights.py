@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from unstuck._api.chunks import Chunk, Fault, Outcome
+from unstuck._os import threads
 
 
 @dataclass
@@ -34,7 +35,9 @@ class Flights:
         self.broken: BaseException | None = None
         # Not a ThreadPoolExecutor, which takes no more work once the main thread has ended.
         self._errands = queue.SimpleQueue[Callable[[], object] | None]()
-        threading.Thread(target=self._run_errands, name="unstuck-cluster", daemon=True).start()
+        threads.start(
+            threading.Thread(target=self._run_errands, name="unstuck-cluster", daemon=True)
+        )
 
     def __bool__(self) -> bool:
         return bool(self._out)
