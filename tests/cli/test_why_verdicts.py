@@ -108,8 +108,17 @@ def test_progress_shows_without_a_loop(subtests):
 
 
 def test_cpu_is_not_progress(subtests):
-    names = ["endless_loop", "regex_holds_the_gil", "threads_hand_locks_over"]
+    names = ["endless_loop", "regex_holds_the_gil"]
     side_by_side(check, [Case(f"stock_busy.{name}", "busy") for name in names], subtests)
+
+
+def test_threads_that_hand_locks_over_are_busy():
+    if sys.platform == "win32":
+        from unstuck._os.windows.commit import under_wine
+
+        if under_wine():
+            pytest.skip("Wine hands locks over in its server, so the process shows no CPU time")
+    check(Case("stock_busy.threads_hand_locks_over", "busy"))
 
 
 @linux_only

@@ -8,6 +8,7 @@ import support
 
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY
+from unstuck._wire.arena import Block
 
 
 def bytes_of(mapping):
@@ -22,7 +23,7 @@ def test_a_large_block_is_aligned_for_huge_pages_shared_and_wholly_unmapped(size
     for _ in range(20):
         ours, theirs = memory.Mapping(handle, size), memory.Mapping(handle, size)
         bytes_of(ours)[0] = bytes_of(ours)[-1] = 7
-        ours.prefault(size, writing=True)
+        ours.take_huge_pages(size)
         assert ours.address % (2 << 20) == 0
         assert bytes_of(theirs) == b"\7" + bytes(size - 2) + b"\7"
         del ours, theirs
@@ -41,3 +42,12 @@ def test_writes_to_a_private_mapping_stay_its_own(monkeypatch, as_on_macos):
     memory.close(handle)
     bytes_of(private)[0] = ord("x")
     assert (bytes_of(shared)[:2], bytes_of(private)[:2]) == (b"ab", b"xb")
+
+
+@pytest.mark.parametrize("count", [1, 3000], ids=["few pieces", "more than one call takes"])
+def test_a_block_holds_what_it_is_filled_with_when_new_and_when_reused(count):
+    block = Block(1, 300_000)
+    for letter in (b"a", b"b"):
+        block.fill([letter * (300_000 // count)] * count, 300_000)
+        assert bytes_of(block.mapping)[:300_000] == letter * 300_000
+    block.close_handle()

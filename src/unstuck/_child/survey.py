@@ -23,9 +23,11 @@ from unstuck._os.stacks import origin
 from unstuck._wire.payload import is_handle_type
 
 SCALARS = (str, int, float, bool, type(None), bytes, complex)
+# Not io.IOBase: asking an abstract class writes to all its subclasses, which a fork then copies.
+FILE: type = io.IOBase.__mro__[1]
 _WHOLE_CONTAINER = 48
 _SAMPLED = 16
-_OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, io.IOBase)
+_OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, FILE)
 _GENERATORS = {"random.Random", "numpy.RandomState", "numpy.Generator", "torch.Generator"}
 
 

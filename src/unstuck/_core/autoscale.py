@@ -54,5 +54,6 @@ class Tuner:
 
 
 def _may_be_quicker_inline(spell: Spell) -> bool:
+    """Generous, since workers slow each other, and a trial costs little."""
     inline = spell.period - spell.waiting + spell.work
-    return spell.work < _QUICK_BATCH and inline < spell.period + spell.start_up
+    return spell.work < _QUICK_BATCH and inline < 1.3 * (spell.period + spell.start_up)

@@ -33,7 +33,7 @@ class Seat(Generic[T]):
         self.quota: float = quota or math.inf  # tasks that it may still be sent
         self.open = False
         self.since = 0.0  # when its first held task got to the front
-        self.occupied = False  # by a task that has proved long
+        self.occupied = False  # by a task that is large, or has proved long
 
 
 class Dispatch(Generic[T]):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
+
+_LONG_COPY = 8 << 20
 
 
 @functools.cache
@@ -29,3 +32,13 @@ def address_of(buffer: bytearray | memoryview) -> int:
 
 # All of memory as one buffer. Slicing it costs a tenth of a call into ctypes.
 ALL_MEMORY = memoryview((ctypes.c_char * ((1 << 63) - 1)).from_address(0)).cast("B")
+
+
+def copy_into(address: int, pieces: Sequence[bytes | memoryview]) -> None:
+    for piece in pieces:
+        end = address + len(piece)
+        if len(piece) > _LONG_COPY and isinstance(piece, memoryview) and not piece.readonly:
+            ctypes.memmove(address, address_of(piece), len(piece))  # lets go of the GIL
+        else:
+            ALL_MEMORY[address:end] = piece
+        address = end

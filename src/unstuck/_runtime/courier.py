@@ -16,6 +16,8 @@ from unstuck._wire import frames, parcel, slot
 from unstuck._wire.link import Message
 from unstuck._wire.packer import Packer
 
+_LARGEST_SENT_AHEAD = 8 << 20  # bytes; a second such task would only wait in a block of its own
+
 
 class Courier:
     def __init__(self, crew: Crew, shares: dispatch.Dispatch[Task]) -> None:
@@ -55,6 +57,7 @@ class Courier:
             link.post_packed(task.kind, task.serial, task.number, packed)
             if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
                 task.size = packed.size()
+                seat.occupied |= task.size > _LARGEST_SENT_AHEAD
                 break  # the other workers should not wait while more are copied for this one
         link.flush()
 

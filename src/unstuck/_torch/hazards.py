@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import stat
 import zlib
@@ -11,7 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 from unstuck._child import generators
-from unstuck._child.survey import Survey
+from unstuck._child.survey import FILE, Survey
 from unstuck._report import loader as words
 from unstuck._report.output import Reporter
 from unstuck._torch.lane import Lane
@@ -26,7 +25,7 @@ def open_files(survey: Survey) -> list[tuple[str, Any]]:
     """Regular files, open for reading, whose offset a fork would share."""
     found = {}
     for place in reversed(survey.places):
-        if issubclass(type(place.value), io.IOBase):
+        if issubclass(type(place.value), FILE):
             with contextlib.suppress(OSError, ValueError):
                 file = place.value
                 if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):

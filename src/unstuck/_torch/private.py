@@ -230,7 +230,8 @@ def is_iterable_kind(loader: Any) -> bool:
 
 
 def seed_datapipe(dataset: Any, seed: int | None) -> Any:
-    if not isinstance(dataset, IterDataPipe) or seed is None:
+    # The seed first: asking an abstract class writes to all its subclasses, which a fork copies.
+    if seed is None or not isinstance(dataset, IterDataPipe):
         return dataset
     return graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 

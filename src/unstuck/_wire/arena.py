@@ -10,9 +10,10 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 from unstuck._os.native import memory
-from unstuck._os.views import view_of
+from unstuck._os.views import copy_into, view_of
 
 _LARGEST_REUSED = 512 << 20
 _MOST_FREE = 64
@@ -41,7 +42,7 @@ def capacity_for(size: int) -> int:
 
 
 class Block:
-    __slots__ = ("handle", "last_wanted", "mapping", "number")
+    __slots__ = ("_is_mapped_in", "_is_new", "handle", "last_wanted", "mapping", "number")
 
     def __init__(self, number: int, size: int) -> None:
         self.number, self.last_wanted = number, 0
@@ -52,7 +53,20 @@ class Block:
             memory.close(handle)
             raise
         self.handle: int | None = handle  # until the receiver has been given it
-        self.mapping.prefault(size, writing=True)
+        self._is_new, self._is_mapped_in = True, self.mapping.take_huge_pages(size)
+
+    def map_in(self, size: int) -> None:
+        if not self._is_mapped_in:
+            self.mapping.prefault(size, writing=self._is_new)
+        self._is_new, self._is_mapped_in = False, True
+
+    def fill(self, pieces: Sequence[bytes | memoryview], size: int) -> None:
+        is_blank = self._is_new and not self._is_mapped_in
+        if is_blank and self.handle is not None and memory.write_new(self.handle, pieces, size):
+            self._is_new = False
+        else:
+            self.map_in(size)
+            copy_into(self.mapping.address, pieces)
 
     def close_handle(self) -> None:
         if self.handle is not None:
@@ -100,6 +114,7 @@ class Outbox:
             block = self.take(size)
         except OSError:
             return None
+        block.map_in(size)
         use = _LocalUse(block)
         self.local[block] = weakref.ref(use)
         return view_of(block.mapping.address, block.mapping.size, use)[:size]

@@ -7,7 +7,6 @@ inline, offset, length) for each part. The first part is the pickle.
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 import struct
 import zlib
@@ -15,12 +14,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from unstuck._os.native import memory
-from unstuck._os.views import ALL_MEMORY, address_of
+from unstuck._os.views import address_of
 from unstuck._wire import arena
 from unstuck._wire.frames import Damaged
 
 INLINE_LIMIT = 24_000
-_LONG_COPY = 8 << 20
 _ALIGN = 64  # as torch aligns its own; some kernels round differently on other addresses
 _PADDING = bytes(_ALIGN)
 _WHOLLY_DIGESTED = 4096
@@ -89,7 +87,7 @@ def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[ar
         where = len(blocks)
         blocks.append(block)
         used.append(size)
-        copy_into(block.mapping.address, pieces)
+        block.fill(pieces, size)
     else:
         inline = b"".join(pieces)
     parts[0] = (where, 0, len(packed.stream))
@@ -167,16 +165,6 @@ def arrange(
         pieces.append(view)
         size += len(view)
     return pieces, offsets, size
-
-
-def copy_into(address: int, pieces: list[bytes | memoryview]) -> None:
-    for piece in pieces:
-        end = address + len(piece)
-        if len(piece) > _LONG_COPY and isinstance(piece, memoryview) and not piece.readonly:
-            ctypes.memmove(address, address_of(piece), len(piece))  # lets go of the GIL
-        else:
-            ALL_MEMORY[address:end] = piece
-        address = end
 
 
 class Parcel:

@@ -17,7 +17,7 @@ from cloudpickle import cloudpickle
 from unstuck._core.per_type import per_type
 from unstuck._os import inheritance
 from unstuck._os.native import memory, processes
-from unstuck._os.views import view_of
+from unstuck._os.views import copy_into, view_of
 from unstuck._wire import arena, arrays, parcel
 from unstuck._wire.link import Link
 from unstuck._wire.packer import Packer, Peer
@@ -104,7 +104,7 @@ class Payload:
         if self.size > _INLINE_LIMIT:
             self._block = memory.create(arena.capacity_for(self.size))
             mapping = memory.Mapping(self._block, self.size)
-            parcel.copy_into(mapping.address, pieces)
+            copy_into(mapping.address, pieces)
         else:
             inline = b"".join(pieces)
         self._layout = parts, inline, self.size

@@ -8,6 +8,7 @@ import mmap
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from unstuck._os.views import ALL_MEMORY
@@ -42,6 +43,13 @@ def create(size: int) -> int:
         handle = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         _posixshmem.shm_unlink(name)
         return _sized(handle, size)
+
+
+def write_new(handle: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
+    """Fill new memory without first having it zeroed. False if it must be done by a mapping."""
+    with contextlib.suppress(OSError):  # such as for too many pieces
+        return sys.platform == "linux" and os.writev(handle, pieces) == size
+    return False
 
 
 def create_slot_file(size: int, position: int) -> int:
@@ -157,22 +165,23 @@ class Mapping:
     def prefault(self, size: int, writing: bool) -> None:
         """One call instead of a fault for each page. Kernels before 5.14 decline, harmlessly."""
         if sys.platform == "linux":
-            if writing:
-                self._ask_for_huge_pages(size)
             _libc.madvise(self.address, size, _POPULATE_WRITE if writing else _POPULATE_READ)
 
-    def _ask_for_huge_pages(self, size: int) -> None:
+    def take_huge_pages(self, size: int) -> bool:
         """One that lies ready is ten times as quick to fill, map and free as small pages are.
 
         One that the kernel must compact memory for, or fetch from a hypervisor, is slower, so the
-        first such ends the asking. So does the refusal of a kernel before 6.1.
+        first such ends the asking, with False. So does the refusal of a kernel before 6.1.
         """
+        if sys.platform != "linux" or size < _HUGE_PAGE:
+            return False
         for address in range(self.address, self.address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
             ALL_MEMORY[address] = ALL_MEMORY[address]  # none is made where there is no page yet
             started = time.thread_time()
             refused = _libc.madvise(address, _HUGE_PAGE, _COLLAPSE)
             if refused or time.thread_time() - started > _SLOW_HUGE_PAGE:
-                return
+                return False
+        return True
 
     def __del__(self) -> None:
         if self.address:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 assert sys.platform == "win32"
@@ -28,6 +29,11 @@ def duplicate(handle: int) -> int:
 def create(size: int) -> int:
     """A handle on `size` zero bytes, backed by the page file."""
     return int(api.CreateFileMapping(-1, None, _READ_WRITE, *divmod(size, 1 << 32), None))
+
+
+def write_new(handle: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
+    """A section can be written only through a mapping."""
+    return False
 
 
 def create_slot_file(size: int, position: int) -> int:
@@ -90,6 +96,10 @@ class Mapping:
 
     def prefault(self, size: int, writing: bool) -> None:
         """Windows has no call that does this for pages not yet touched."""
+
+    def take_huge_pages(self, size: int) -> bool:
+        """They need a privilege that users lack."""
+        return False
 
     def __del__(self, close: Any = close) -> None:
         if self.address:
