@@ -20,6 +20,17 @@ def test_a_pool_that_is_left_in_mid_imap_is_freed():
     support.wait_until(lambda: (gc.collect(), reference() is None)[1], "the pool to be freed")
 
 
+class TooLargeToPickle:
+    def __reduce__(self):
+        raise MemoryError
+
+
+def test_a_pools_result_that_runs_out_of_memory_on_its_way_says_so():
+    with unstuck.Pool(1) as pool, pytest.raises(unstuck.TransferError) as caught:
+        pool.apply(TooLargeToPickle)
+    assert "task 0 (TooLargeToPickle) was not sent: MemoryError" in str(caught.value)
+
+
 @support.linux_only
 @pytest.mark.parametrize("method", support.METHODS[:2])
 def test_running_out_of_descriptors_at_any_step_leaks_none(tmp_path, method):

@@ -73,8 +73,10 @@ class _Part(Task):
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         if stage != NOT_SENT:
             return super().error_for(stage, failure)
-        error: BaseException = _NotEncoded(failure.message)
-        vars(error).update(exc=failure.summary(), value=f"the result {self.describe()}")
+        result, is_explained = f"the result {self.describe()}", failure.name == "TransferError"
+        text = failure.message if is_explained else f"{result} was not sent: {failure.summary()}"
+        error: BaseException = _NotEncoded(text)
+        vars(error).update(exc=failure.summary(), value=result)
         error.__cause__ = RemoteTraceback(failure.trace)
         return error
 
