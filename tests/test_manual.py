@@ -44,7 +44,8 @@ def run_as_two_ranks(folder, code):
         for process in ranks:
             process.kill()
     assert first.returncode == second.returncode == 0, first.stderr + second.stderr
-    assert first.stdout == second.stdout != ""
+    totals = [re.findall(r"(?m)^\d+$", rank.stdout) for rank in (first, second)]  # gloo prints too
+    assert totals[0] == totals[1] != []
     return first
 
 

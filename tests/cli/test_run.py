@@ -90,9 +90,9 @@ def test_it_ends_as_under_python(tmp_path, ending):
 @support.needs_signals
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_signals_reach_the_program_itself(tmp_path, name):
-    process = start(
-        tmp_path, "-c", "import os, time; print(os.getpid(), flush=True); time.sleep(999)"
-    )
+    # Short sleeps: Python misses a signal that comes just as one begins.
+    code = "import os, time\nprint(os.getpid(), flush=True)\nwhile True: time.sleep(0.01)"
+    process = start(tmp_path, "-c", code)
     assert int(process.stdout.readline()) == process.pid
     process.send_signal(getattr(signal, name))
     assert support.finish(process).returncode == -getattr(signal, name)

@@ -151,12 +151,13 @@ def test_dead_ends_are_named(subtests):
         deadlocked("lock_taken_twice"),
         deadlocked("locks_in_opposite_order"),
         deadlocked("pool_worker_killed", "lost task"),
-        deadlocked("child_dies_importing", "child died starting", "exit code 1"),
         deadlocked("sends_to_a_dead_child", "child died", "SIGKILL"),
         deadlocked("output_never_read", "unread pipe"),
         deadlocked("joins_before_reading", "unread pipe"),
         Case("stock_stuck.pool_respawns", "busy", dead_end="respawning", readies=3),
     ]
+    if sys.version_info < (3, 14):  # since then, stock raises
+        cases.append(deadlocked("child_dies_importing", "child died starting", "exit code 1"))
     side_by_side(check, cases, subtests)
 
 

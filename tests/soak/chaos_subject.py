@@ -1,6 +1,7 @@
 """The chaos command's hold on the program that it hurts, which has a session to itself."""
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -42,19 +43,30 @@ def _state_and_parent(pid):
     return state, int(parent)
 
 
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _system_call(*arguments):
+    """Interpreters built against an old glibc, as conda's are, lack os.pidfd_open."""
+    if (result := _libc.syscall(*map(ctypes.c_long, arguments))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 class Victim:
     """Held by a pidfd, so that no signal can reach a stranger who was given the same pid."""
 
     handle = None
 
     def __init__(self, pid, session):
-        self.pid, self.handle = pid, os.pidfd_open(pid)
+        self.pid, self.handle = pid, _system_call(_PIDFD_OPEN, pid, 0)
         if os.getsid(pid) != session:
             raise ProcessLookupError
 
     def send(self, number):
         try:
-            signal.pidfd_send_signal(self.handle, number)
+            _system_call(_PIDFD_SEND_SIGNAL, self.handle, number, 0, 0)
         except ProcessLookupError:
             return False
         return True

@@ -180,7 +180,7 @@ def test_pinning_goes_on_in_a_thread_after_the_main_one_has_returned(tmp_path):
     source = """
         import threading, torch, unstuck
         torch.accelerator.is_available = lambda: True
-        torch.Tensor.pin_memory = lambda self: -self
+        torch.Tensor.pin_memory = lambda self, *_: -self
 
         def train(batches):
             threading.main_thread().join()

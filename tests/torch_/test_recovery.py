@@ -195,7 +195,8 @@ def test_a_replacement_gets_the_dataset_as_it_was_when_the_epoch_began(tmp_path)
 
 @support.needs_fork
 def test_a_lost_keeper_raises():
-    iterator = iter(unstuck.DataLoader(Faulty(samples.Noisy(), 53, samples.hang), **OPTIONS))
+    dataset = Faulty(samples.Noisy(), 53, samples.hang)
+    iterator = iter(unstuck.DataLoader(dataset, multiprocessing_context="fork", **OPTIONS))
     support.kill(psutil.Process(iterator._workers[0].pid).ppid())
     with pytest.raises(unstuck.WorkerError, match="keeper"):
         list(iterator)
@@ -325,7 +326,8 @@ STUCK = """
         for batch in loader:
             if sys.argv[2] == "training" and batch == 1:
                 print("training", flush=True)
-                time.sleep(3600)
+                while True:  # Python misses a signal that comes just as a sleep begins
+                    time.sleep(0.01)
 """
 
 

@@ -236,3 +236,23 @@ def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tm
             assert epoch() != first
     """
     support.run_script(tmp_path, source, forkable)
+
+
+def test_a_worker_that_is_killed_as_it_offers_to_stay_is_not_kept(monkeypatch):
+    from unstuck._os.native import processes
+    from unstuck._runtime import idle
+    from unstuck._runtime.worker import Worker
+
+    def kill_late(worker):
+        killed.append(worker.link.pipe.wait(support.PATIENCE))
+        kill(worker)
+
+    kill, killed = Worker.kill, []
+    monkeypatch.setattr(processes, "CAN_SHARE_IMPORTS", False)
+    monkeypatch.setattr(Worker, "kill", kill_late)
+    idle.end_all()
+    batches = iter(unstuck.DataLoader([0], num_workers=1, multiprocessing_context="spawn"))
+    next(batches)
+    batches.close(at_once=True)
+    assert killed[0]
+    assert idle.worker_count() == 0

@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.task_spec import Task
 from dask.utils import apply
@@ -30,6 +30,7 @@ from unstuck._runtime import settings
 from unstuck._wire import blame
 from unstuck.errors import StartError, WorkerError
 
+_Result = TypeVar("_Result")
 _PARTING = 1.0  # seconds that leaving waits for the scheduler to hear of it
 # Imported by the task, where failing is an error. A worker that cannot unpickle a task shuts down.
 _RUN_CHUNK = Task(None, pkgutil.resolve_name, f"{work.__name__}:{work.run_chunk.__name__}")
@@ -149,7 +150,7 @@ class ClusterRunner:
                 job=self._name, client=client.id, function=function, may_repeat=job.may_repeat
             )
         )
-        await asyncio.shield(self._opening)
+        await _spared(self._opening)
         while not self._flights.broken:
             for key, claim in (await self._overseer.survey()).items():
                 if flight := self._overseer.judge(key, claim):
@@ -170,7 +171,7 @@ class ClusterRunner:
             # Dask joins fetches into one request: cancelling ours would break the client's others.
             fetching = asyncio.ensure_future(self._fetch(future))
             try:
-                answer = await asyncio.shield(fetching)
+                answer = await _spared(fetching)
                 if not answer:
                     await self._overseer.explain(key, flight)
             finally:
@@ -210,6 +211,12 @@ class ClusterRunner:
             await self._opening  # it has its own connection, on which it could be overtaken
             if self._client.status == "running":
                 await self._scheduler.unstuck_end(job=self._name)
+
+
+async def _spared(future: asyncio.Future[_Result]) -> _Result:
+    """Cancelling the waiter leaves it running. shield() would log its error, from Python 3.14."""
+    await asyncio.wait([future])
+    return future.result()
 
 
 def _release(future: Any, fetching: asyncio.Future[Any]) -> None:

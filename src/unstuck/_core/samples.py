@@ -43,6 +43,7 @@ class ThreadSample:
     state: ThreadState
     cpu: float = 0.0  # seconds so far
     wakeups: int | None = None  # voluntary context switches so far
+    preemptions: int | None = None  # the others; samples are equal only if it has not run between
     wait: Wait | None = None
 
 

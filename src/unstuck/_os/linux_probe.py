@@ -120,6 +120,7 @@ class LinuxProbe:
             cpu=(int(stat[11]) + int(stat[12])) * _TICK,
             # Sandboxes that imitate /proc leave the counts out or at 0; then there is no proof.
             wakeups=_number(status, "voluntary_ctxt_switches") or None,
+            preemptions=_number(status, "nonvoluntary_ctxt_switches"),
             wait=wait,
         )
 

@@ -256,11 +256,9 @@ class Crew:
     def _drain(self) -> None:
         with contextlib.suppress(WorkerError):
             for worker, news in self.pump(0.02):
-                if (
-                    isinstance(news, list)
-                    and news[-1][0] == frames.PARKED
-                    and worker in self.workers
-                ):
+                if isinstance(news, Death) or worker.doomed:  # its last message may outlive a kill
+                    continue
+                if news[-1][0] == frames.PARKED and worker in self.workers:
                     assert isinstance(self.launcher, SpawnLauncher)
                     self._remove(worker)
                     idle.park(worker, self.launcher.circumstances, pickle.loads(news[-1][3]))

@@ -136,4 +136,6 @@ def loader_inherits_openmp():
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # the default until 3.14, and what these faults come from
+        multiprocessing.set_start_method("fork")
     globals()[sys.argv[1]]()
