@@ -123,13 +123,17 @@ class Mapping:
                     self._held -= piece.size
                     yield piece.results
                 elif self._running and not fed:
-                    try:  # not suppress(): Ctrl-C would land in it, with Empty as its context
+                    try:
                         outcome = self._outcomes.get(timeout=_LOOK_EVERY)
                     except queue.Empty:
                         continue
                     self._take(outcome)
                     del outcome
             finished = True
+        except KeyboardInterrupt as interrupt:
+            if isinstance(interrupt.__context__, queue.Empty):  # it would print as a second error
+                interrupt.__context__ = None
+            raise
         finally:
             try:
                 if self._runner:
