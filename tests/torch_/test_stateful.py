@@ -327,8 +327,10 @@ def test_a_training_killed_five_times_ends_with_the_same_weights(tmp_path):
 
     def start(name):
         command = [sys.executable, example, "--checkpoint", tmp_path / name, "--epochs", "8"]
+        # Two trainings whose threads spin for each other crawl on a small machine.
+        environment = support.script_environment(OMP_NUM_THREADS="1")
         return subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
         )
 
     rng = random.Random(0)
