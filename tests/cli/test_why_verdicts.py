@@ -157,7 +157,7 @@ def test_dead_ends_are_named(subtests):
         deadlocked("joins_before_reading", "unread pipe"),
         Case("stock_stuck.pool_respawns", "busy", dead_end="respawning", readies=3),
     ]
-    if sys.version_info < (3, 14):  # since then, stock raises
+    if sys.version_info < (3, 13):  # in later releases of 3.13, stock raises
         cases.append(deadlocked("child_dies_importing", "child died starting", "exit code 1"))
     side_by_side(check, cases, subtests)
 
