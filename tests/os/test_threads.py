@@ -14,4 +14,4 @@ def test_a_thread_that_dies_before_it_reports_raises(monkeypatch):
     with pytest.raises(RuntimeError, match="can't start new thread"):
         threads.start(thread)
     assert died.wait()
-    threading._limbo.pop(thread)
+    assert thread not in threading.enumerate()

@@ -18,4 +18,8 @@ class _Started(threading.Event):
 def start(thread: threading.Thread) -> None:
     """Thread.start() waits for word from the new thread, which MemoryError can end before that."""
     thread._started = _Started()  # type: ignore[attr-defined]
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # or threading.enumerate() would list it for good
+        threading._limbo.pop(thread, None)  # type: ignore[attr-defined]
+        raise
