@@ -165,14 +165,14 @@ def test_dead_ends_are_named(subtests):
 @linux_only
 @needs_torch
 def test_torchs_own_loader(subtests):
-    libraries = Path(importlib.util.find_spec("torch").origin).with_name("lib")
-    openmp = "inherited OpenMP" if any(libraries.glob("libgomp*")) else "inherited lock"
     cases = [
         working("torch_loader", readies=2),
         working("torch_loader_alone"),
         deadlocked("loader_inherits_a_lock", "inherited lock", readies=2),
-        deadlocked("loader_inherits_openmp", openmp, readies=2),
     ]
+    libraries = Path(importlib.util.find_spec("torch").origin).with_name("lib")
+    if any(libraries.glob("libgomp*")):  # with LLVM's OpenMP, stock hangs only at times
+        cases.append(deadlocked("loader_inherits_openmp", "inherited OpenMP", readies=2))
     side_by_side(check, cases, subtests)
 
 
