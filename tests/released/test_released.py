@@ -1,0 +1,88 @@
+"""What users stored with a release opens, whole. `write.py` made the files."""
+
+import multiprocessing.pool
+import pickle
+import shutil
+import sys
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import pytest
+
+import unstuck
+
+torch = pytest.importorskip("torch")
+from released import subjects  # noqa: E402
+from samples import bits  # noqa: E402
+
+FOLDER = Path(__file__).with_name("0.1.0")
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="made with torch 2.13")
+@pytest.mark.parametrize("name", subjects.LOADERS)
+def test_a_loaders_state_resumes_exactly_and_in_silence(name):
+    count, events = subjects.LOADERS[name][2], []
+    whole = [bits(batch) for batch in subjects.batches(subjects.loader(name))]
+    resumed = subjects.loader(name, on_event=events.append)
+    resumed.load_state_dict(torch.load(FOLDER / f"{name}.pt", weights_only=True))
+    rest = subjects.batches(resumed, subjects.EPOCHS - count // 60)
+    assert [bits(batch) for batch in rest] == whole[count:]
+    assert [event for event in events if event["kind"] != "repeated_generator"] == []
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the digest holds 3.11's bytecode")
+def test_a_resume_file_serves_every_result(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("RUN", "today")
+    path = shutil.copy(FOLDER / "map.db", tmp_path)
+    for _ in range(2):  # the second run meets whatever the first has made of the file
+        results = list(unstuck.map(subjects.describe, subjects.ITEMS, resume=path, resume_key="k"))
+        assert [run for run, _, _ in results] == ["released"] * len(subjects.ITEMS)
+        assert [row.text for _, row, _ in results] == [repr(item) * 3 for item in subjects.ITEMS]
+        assert results[0][2].tolist() == [1.5] * 8000
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", ["DataLoader", "StatefulDataLoader"])
+def test_a_pickled_loader_runs_with_its_shared_list(name):
+    loader = unpickled(name)
+    assert type(loader) is getattr(unstuck, name)
+    assert type(loader.dataset) is unstuck.SharedList
+    assert list(loader.dataset) == [1.5, 2.5, "no number", 4.5]
+    assert loader.retries == 1
+    batches = iter(loader)
+    assert [next(batches), next(batches)] == [1.5, 2.5]
+    assert loader.stats().batches == 2
+
+
+def test_pickled_skips_statistics_and_reports_open():
+    loader, skipped, stats, report = unpickled("values")
+    assert loader.skipped == skipped == [unstuck.Skip(1, "KeyError: 1")]
+    assert [batch.tolist() for batch in loader] == [[0]]
+    assert type(stats) is unstuck.Stats
+    assert "1 batch in" in repr(stats)
+    assert type(report) is unstuck.Report
+    assert [finding.kind for finding in report.findings] == ["bad_items"]
+    assert "KeyError" in str(report)
+
+
+def test_pickled_errors_keep_their_types_and_facts():
+    errors = unpickled("errors")
+    for name in [name for name in errors if name[0].isupper()]:
+        assert type(errors[name]) is getattr(unstuck, name)
+    kinds = {
+        "died": [unstuck.WorkerDied],
+        "timeout": [unstuck.Timeout],
+        "unreadable": [unstuck.TransferError, BrokenProcessPool],
+        "initializer": [unstuck.StartError, ValueError],
+        "unsendable": [unstuck.TransferError, multiprocessing.pool.MaybeEncodingError],
+        "terminated": [unstuck.WorkerError],
+    }
+    for name, bases in kinds.items():
+        assert all(isinstance(errors[name], base) for base in bases), name
+    assert (errors["died"].exitcode, errors["died"].where.line) == (-11, 1)
+    assert "initializer int" in str(errors["initializer"])
