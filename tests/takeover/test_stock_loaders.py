@@ -118,12 +118,3 @@ def test_a_context_with_its_own_processes_is_left_to_stock():
     dataset, context = [], type("Context", (type(fork),), {"Process": Marking})()
     loader = DataLoader(dataset, sampler=[0], num_workers=1, multiprocessing_context=context)
     assert [batch.item() for batch in loader] == [9]
-
-
-def test_only_a_default_prefetch_may_be_exceeded():
-    from unstuck._takeover import loaders
-
-    default, chosen = (DataLoader([1], num_workers=1, prefetch_factor=n) for n in (None, 2))
-    assert default.prefetch_factor == chosen.prefetch_factor
-    assert loaders._journal(default).may_read_ahead
-    assert not loaders._journal(chosen).may_read_ahead

@@ -203,14 +203,14 @@ class Pinnable:
 
 
 @support.needs_fork
-@pytest.mark.parametrize("prefetch_factor", [None, 2])
-def test_it_reads_further_ahead_only_if_no_prefetch_factor_is_set(tmp_path, prefetch_factor):
+@pytest.mark.parametrize("read_ahead", [None, True])
+def test_it_reads_further_ahead_than_stock_only_if_asked(tmp_path, read_ahead):
     tally = support.Tally(tmp_path)
     dataset = samples.Tallied(samples.Noisy(400), tally, pause=0.005)
-    iterator = iter(unstuck.DataLoader(dataset, num_workers=2, prefetch_factor=prefetch_factor))
+    iterator = iter(unstuck.DataLoader(dataset, num_workers=2, read_ahead=read_ahead))
     for _ in range(100):
         next(iterator)
-    if prefetch_factor:
+    if not read_ahead:
         support.wait_until(lambda: len(tally.lines()) == 104)
         del iterator
         assert len(tally.lines()) == 104

@@ -27,6 +27,11 @@ _FLAGS = {
     "task_timeout": ("SECONDS", "end a pool's task that takes longer"),
     "max_memory": ("SIZE", "replace a worker that grows beyond this, such as 2GB"),
     "seed_per_item": (None, "seed each item, so that batches do not depend on the worker count"),
+    "read_ahead": (None, "let loaders read further ahead than torch does when the loop waits"),
+    "reuse_workers": (
+        None,
+        "let spawned workers serve later epochs, keeping their state",
+    ),
     "worker_method": ("process|thread", "what a loader's workers are (default process)"),
     "stats": (None, "say after each epoch where a loader's time went"),
     "log": ("FILE", "append every event to this file, as JSON lines"),

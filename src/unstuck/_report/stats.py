@@ -21,6 +21,8 @@ class Stats:
     memory: dict[str, int]  # each worker's own bytes
     workers: int
     cores: int
+    first_waits: float = 0.0  # the part of `waiting` that went to new workers' first batches
+    could_read_ahead: bool = False  # read_ahead=True is not given, and would take effect
 
     @property
     def waiting_share(self) -> float:
@@ -33,6 +35,11 @@ class Stats:
             return "nothing has been loaded yet"
         if self.waiting_share < 0.1:
             return "the loader keeps up: more workers would not make this loop faster"
+        if self.could_read_ahead and self._has_idle_workers(work):
+            return (
+                "the loop waits for one worker while others stand idle: try read_ahead=True,"
+                " unless training changes what the sampler or the dataset gives"
+            )
         if self.transfer > work / 2:
             return "transfer costs most: return fewer and larger tensors, or use num_workers=0"
         if self.collating > work / 2:
@@ -45,6 +52,11 @@ class Stats:
             "reading is the limit, on all cores: make __getitem__ cheaper, or if it waits for I/O,"
             ' use more workers or worker_method="thread"'
         )
+
+    def _has_idle_workers(self, work: float) -> bool:
+        """Deeper reading can only turn the workers' idle time into less waiting."""
+        running, waiting = self.seconds - self.first_waits, self.waiting - self.first_waits
+        return waiting > max(0.1 * running, 0.05) and work < 0.75 * self.workers * running
 
     def __repr__(self) -> str:
         work = self.reading + self.collating + self.transfer or 1.0

@@ -8,19 +8,18 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from unstuck._child.worker import Identity, Program
+from unstuck._child.worker import Identity
 from unstuck._core.death import Death
 from unstuck._core.stall import Stall
 from unstuck._os import interrupts, limits, threads
 from unstuck._os.native import pipes, processes
 from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
-from unstuck._runtime import exits, idle
-from unstuck._runtime.launchers import SpawnLauncher, launcher_for
+from unstuck._runtime import exits
+from unstuck._runtime.launchers import Launcher
 from unstuck._runtime.memory_watch import MemoryWatch
-from unstuck._runtime.start_errors import explained, explaining_limits, start_error
+from unstuck._runtime.start_errors import explained, explaining_limits
 from unstuck._runtime.watcher import Watcher
 from unstuck._runtime.worker import Worker
 from unstuck._wire import frames, slot
@@ -38,14 +37,12 @@ class Crew:
 
     def __init__(
         self,
-        program: Program,
-        context: Any,
+        make_launcher: Callable[[], Launcher],
         reporter: Reporter,
         notice_after: float,
         doing: Callable[[Worker], str | None],
         *,
         wakeable: bool = False,
-        reusable: bool = False,
     ) -> None:
         self.workers: list[Worker] = []
         self.reporter, self._notice_after, self._doing = reporter, notice_after, doing
@@ -59,7 +56,7 @@ class Crew:
         self._closing = threading.Lock()
         self._deadline = 0.0
         with explaining_limits():
-            self.launcher = launcher_for(context, program, reusable)
+            self.launcher = make_launcher()
             try:
                 self._poller = pipes.Poller(wakeable)
             except OSError:
@@ -71,33 +68,12 @@ class Crew:
         self._is_released = False
         exits.expect(self._abandon, exits.CREWS)
 
-    def share_imports(self, deadline: float | None) -> None:
-        """Where it is safe, have one spawned process do the imports, and fork the workers."""
-        launcher = self.launcher
-        if not isinstance(launcher, SpawnLauncher) or not launcher.needs_importer():
-            return
-        with interrupts.held(), explaining_limits():
-            importer = self._add(
-                launcher.interpreter("Process", as_keeper=True), "the first worker"
-            )
-        while importer in self.workers and (deadline is None or time.monotonic() < deadline):
-            for _, news in self.pump(self.tick):
-                if isinstance(news, Death):
-                    if not importer.ready and (importer.failure or news.signal != "SIGKILL"):
-                        raise start_error(importer, news)
-                elif news and launcher.adopt_importer(importer, news[0][3]):
-                    self._remove(importer)
-                elif news:
-                    importer.kill()
-        if importer in self.workers:
-            importer.kill()
-
     @interrupts.held()
     def hire(self, name: str, identity: Identity) -> Worker:
         with explaining_limits():
-            return self._add(self.launcher.launch(identity), name)
+            return self.add(self.launcher.launch(identity), name)
 
-    def _add(self, worker: Worker, name: str) -> Worker:
+    def add(self, worker: Worker, name: str) -> Worker:
         worker.name, worker.stall = name, Stall(self._notice_after)
         worker.oom_kills_before = limits.oom_kills()
         worker.fields[slot.JOB] = slot.JOBS.index(self.reporter.job)
@@ -108,7 +84,7 @@ class Crew:
         self._poller.add(worker.link.pipe)
         return worker
 
-    def _remove(self, worker: Worker) -> None:
+    def remove(self, worker: Worker) -> None:
         self.workers.remove(worker)
         self._poller.remove(worker.link.pipe)
         del self._by_pipe[worker.link.pipe]
@@ -161,7 +137,7 @@ class Crew:
 
     @interrupts.held()
     def _bury(self, worker: Worker) -> Death:
-        self._remove(worker)
+        self.remove(worker)
         worker.link.close()
         keeper = self.launcher.keeper
         code = worker.process.wait(GRACE)  # its pipe closes a moment before it ends
@@ -222,11 +198,9 @@ class Crew:
             return
         self._closed, self._doing = True, lambda _: None
         self._deadline = time.monotonic() + grace
-        launcher = self.launcher
-        may_stay = isinstance(launcher, SpawnLauncher) and launcher.reusable and not launcher.keeper
         for worker in self.workers:
             worker.fields[slot.STOP] = 1
-            worker.link.post(frames.FINISH, may_stay)
+            worker.link.post(frames.FINISH, self.launcher.keeps_workers)
             worker.link.flush()
         prompt = time.monotonic() + _PROMPT
         if self._finish(None if patient or grace <= _PROMPT else prompt):
@@ -259,9 +233,8 @@ class Crew:
                 if isinstance(news, Death) or worker.doomed:  # its last message may outlive a kill
                     continue
                 if news[-1][0] == frames.PARKED and worker in self.workers:
-                    assert isinstance(self.launcher, SpawnLauncher)
-                    self._remove(worker)
-                    idle.park(worker, self.launcher.circumstances, pickle.loads(news[-1][3]))
+                    self.remove(worker)
+                    self.launcher.park(worker, news[-1][3])
 
     def _release(self) -> None:
         try:

@@ -50,6 +50,7 @@ def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
 
 class ForkLauncher:
     keeper: KeeperHandle | None
+    keeps_workers = False
 
     def __init__(self, program: Program) -> None:
         from unstuck._runtime.keepers import fork_keeper
@@ -63,6 +64,9 @@ class ForkLauncher:
         worker = self._keeper.launch()
         worker.link.post_handles(frames.START, pickle.dumps(identity), [])
         return worker
+
+    def park(self, worker: Worker, answer: bytes) -> None:
+        raise AssertionError("a forked worker is never asked to stay")
 
     def close(self) -> None:
         self._keeper.close()
@@ -93,6 +97,13 @@ class SpawnLauncher:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self._command = [os.fsdecode(spawn.get_executable()), *flags]
         self.circumstances = self._command, self._environment, self._stock
+
+    @property
+    def keeps_workers(self) -> bool:
+        return self.reusable and not self.keeper
+
+    def park(self, worker: Worker, answer: bytes) -> None:
+        idle.park(worker, self.circumstances, pickle.loads(answer))
 
     def needs_importer(self) -> bool:
         """Whether to try for a keeper that imports once and forks the workers."""

@@ -19,6 +19,7 @@ from unstuck._os import threads
 from unstuck._runtime import exits, settings
 from unstuck._runtime.courier import Courier
 from unstuck._runtime.crew import Crew
+from unstuck._runtime.launchers import launcher_for
 from unstuck._runtime.roster import Roster
 from unstuck._runtime.seat import PoolOptions
 from unstuck._runtime.task import Task
@@ -42,8 +43,7 @@ class TaskPool:
         self._ticks = 0
         self._pid = os.getpid()
         self._crew = Crew(
-            program,
-            options.context,
+            lambda: launcher_for(options.context, program, reusable=False),
             options.reporter,
             options.notice_after,
             self._doing,

@@ -68,6 +68,8 @@ OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "task_timeout": _SECONDS,
     "max_memory": (_bytes, "a size of at least 1 MB, in bytes or like '2GB'"),
     "seed_per_item": _SWITCH,
+    "read_ahead": _SWITCH,
+    "reuse_workers": _SWITCH,
     "worker_method": (_choice("process", "thread"), "'process' or 'thread'"),
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import os
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 _PRIVATE = "unstuck._torch.private"
 # Kept beside the loaders, so that one which is pickled can be loaded without us.
 _journals: weakref.WeakKeyDictionary[Any, Journal] = weakref.WeakKeyDictionary()
-_default_prefetch: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def load_private(torch: Any, patches: Patches) -> None:
@@ -32,7 +30,6 @@ def take_loader(private: Any, patches: Patches) -> None:
         patches.set(loader_class, "__iter__", _warning_first(loader_class.__iter__, private))
         return
     private.route_iterators(patches.set, functools.partial(_iterator, patches))
-    patches.set(loader_class, "__init__", _noting_prefetch(loader_class.__init__))
     if os.environ.get("UNSTUCK_VERBOSE"):
         private.watch_foreign_iterators(patches.set, _note_foreign)
 
@@ -64,22 +61,9 @@ def _journal(loader: Any) -> Journal:
     from unstuck._torch.journal import Journal
 
     try:
-        return _journals.setdefault(loader, Journal(may_read_ahead=loader in _default_prefetch))
+        return _journals.setdefault(loader, Journal())
     except TypeError:  # a subclass that cannot be hashed
         return Journal()
-
-
-def _noting_prefetch(init: Callable[..., None]) -> Callable[..., None]:
-    """Afterwards a default of 2 looks like a choice of 2, and a choice is to be kept."""
-
-    @functools.wraps(init)
-    def noting(loader: Any, /, *args: Any, **kwargs: Any) -> None:
-        init(loader, *args, **kwargs)
-        if kwargs.get("prefetch_factor") is None:
-            with contextlib.suppress(TypeError, AttributeError):
-                _default_prefetch.add(loader)
-
-    return noting
 
 
 def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any], Any]:

@@ -1,12 +1,10 @@
-"""Decides whether reading further ahead than stock could change results."""
+"""Tells whether drawing from a sampler sooner could change its indices."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from torch.utils import data
-
-from unstuck._child.survey import Survey
 
 _PREDICTABLE = (data.SequentialSampler, data.DistributedSampler, range)
 
@@ -18,12 +16,3 @@ def is_predictable(index_sampler: Any) -> bool:
         # With the user's generator it draws again as it runs out, which must not happen sooner.
         return sampler.generator is None
     return type(sampler) in _PREDICTABLE
-
-
-def hears_from_outside(dataset: Any, collate_fn: Any, forked: bool) -> bool:
-    """Whether the training loop can reach into running workers, as through shared memory."""
-    survey = Survey({"dataset": dataset, "collate_fn": collate_fn})
-    tensors = [place.value for place in survey.of_family("tensor")]
-    shared = any(t.is_shared() and (forked or t.numel() <= 64) for t in tensors if not t.is_sparse)
-    handles = [p for p in survey.of_family("handle") if "unstuck" not in type(p.value).__module__]
-    return shared or bool(handles)

@@ -69,6 +69,7 @@ class LoaderIterator(private.StockIterator):
         must_repeat = self._options.seed_per_item or self.stateful
         self._in_order = must_repeat or getattr(loader, "in_order", True)
         self._meter.workers = loader.num_workers
+        self._is_starting = True
         try:
             self._open(loader)
         except BaseException:
@@ -80,7 +81,7 @@ class LoaderIterator(private.StockIterator):
         self._start_lanes(self._make_lanes(loader))
         if not self._inline or self._options.seed_per_item:
             self._restart_sampler(loader)
-        self._begin_epoch(loader, self._new_draws())
+        self._begin_epoch(self._new_draws())
 
     def _restart_sampler(self, loader: Any) -> None:
         self.restart_sampler(loader)
@@ -133,7 +134,7 @@ class LoaderIterator(private.StockIterator):
     def _start_lanes(self, lanes: Lanes) -> None:
         lanes.start()
 
-    def _begin_epoch(self, loader: Any, draws: Draws, rotation: Rotation | None = None) -> None:
+    def _begin_epoch(self, draws: Draws, rotation: Rotation | None = None) -> None:
         lanes, options = self._lanes, self._options
         assert lanes
         self._window = window = options.prefetch * lanes.width
@@ -141,11 +142,15 @@ class LoaderIterator(private.StockIterator):
         self._rotation = rotation or Rotation(
             self._recipe.lanes, None if self._in_order else window
         )
-        self._read_ahead = ReadAhead(options.prefetch) if self._can_read_ahead(loader) else None
+        is_predictable = foresight.is_predictable(self.index_sampler)
+        is_possible = self._can_read_ahead(is_predictable)
+        self._meter.could_read_ahead = is_possible and not options.read_ahead
+        self._read_ahead = (
+            ReadAhead(options.prefetch) if is_possible and options.read_ahead else None
+        )
         self._pending: deque[Ticket] = deque()
         self._last = self._reported = self._began = _clock()
         self._epoch_ended = False
-        is_predictable = foresight.is_predictable(self.index_sampler)
         is_bound = options.seed_per_item and not is_predictable
         self._most_pending = _FIXED_LOOKAHEAD if is_bound else math.inf
         if options.seed_per_item:
@@ -156,18 +161,12 @@ class LoaderIterator(private.StockIterator):
         self._total = len(self.index_sampler) if is_predictable else None  # others may be endless
         lanes.report(self.yielded, self._total)
 
-    def _can_read_ahead(self, loader: Any) -> bool:
+    def _can_read_ahead(self, is_predictable: bool) -> bool:
         options = self._options
-        if options.auto:
-            return True
-        if self._inline or not self._journal.may_read_ahead or options.prefetch != 2:
+        if self._inline or options.threads or not self._in_order:
             return False
-        if self._persistent or self.is_iterable or not self._in_order or options.threads:
-            return False
-        if not (options.seed_per_item or foresight.is_predictable(self.index_sampler)):
-            return False
-        forked = context_of(loader).get_start_method() == "fork"
-        return not foresight.hears_from_outside(self.dataset, self.collate_fn, forked)
+        # A saved state must tell how far its sampler had drawn, so timing may not decide that.
+        return not self.stateful or is_predictable or options.seed_per_item or self.is_iterable
 
     def _order(self) -> bool:
         """Give the next batch to its lane."""
@@ -203,6 +202,9 @@ class LoaderIterator(private.StockIterator):
         else:
             batch = self.pin(lanes.batch_of(ticket)) if self.pins else lanes.batch_of(ticket)
         now = _clock()
+        if self._is_starting:
+            self._is_starting = False
+            meter.first_waits += now - started
         meter.batches += 1
         meter.unpacking += now - arrived
         meter.waiting += now - started
@@ -321,7 +323,7 @@ class LoaderIterator(private.StockIterator):
                 ticket = self._await(lanes, _clock())
                 self._pending.remove(ticket)
                 self._delivered(ticket)
-            self._begin_epoch(loader, self._new_draws())
+            self._begin_epoch(self._new_draws())
         except BaseException as error:
             self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))
             raise

@@ -15,11 +15,10 @@ from unstuck._torch.ticket import Ticket
 
 
 class Journal:
-    def __init__(self, may_read_ahead: bool = False) -> None:
+    def __init__(self) -> None:
         self.meter = Meter()
         self.skipped: list[Skip] = []
         self.skips_this_epoch = 0
-        self.may_read_ahead = may_read_ahead
         self.tuner: Tuner | None = None
         self.must_stay_inline = False
         self.warned: set[tuple[str, str]] = set()

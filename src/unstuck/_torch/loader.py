@@ -28,6 +28,10 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
     is left at None is read from its `UNSTUCK_*` variable, if that is set.
     """
 
+    # A loader that an earlier release pickled has no such attributes.
+    read_ahead: bool | None = None
+    reuse_workers: bool | None = None
+
     def __init__(
         self,
         dataset: data.Dataset[_Item],
@@ -59,6 +63,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         max_memory: int | str | None = None,
         seed_per_item: bool | None = None,
         worker_method: Literal["process", "thread"] | None = None,
+        read_ahead: bool | None = None,
+        reuse_workers: bool | None = None,
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each is named as its argument,
         # and there are no others.
@@ -66,7 +72,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         self.retries, self.retry_on, self.on_error = retries, retry_on, on_error
         self.max_errors, self.item_timeout, self.max_memory = max_errors, item_timeout, max_memory
         self.seed_per_item, self.worker_method = seed_per_item, worker_method
-        self._journal = Journal(may_read_ahead=prefetch_factor is None)
+        self.read_ahead, self.reuse_workers = read_ahead, reuse_workers
+        self._journal = Journal()
         self._auto = num_workers == "auto"
         if isinstance(num_workers, str):
             if not self._auto:

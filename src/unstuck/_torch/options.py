@@ -23,6 +23,8 @@ _OURS = [
     "max_memory",
     "seed_per_item",
     "worker_method",
+    "read_ahead",
+    "reuse_workers",
 ]
 
 
@@ -41,6 +43,8 @@ class Options:
     seed_per_item: bool
     threads: bool
     auto: bool
+    read_ahead: bool
+    reuse_workers: bool
 
     @property
     def needs_a_worker(self) -> bool:
@@ -82,6 +86,8 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
         (auto or setting("seed_per_item", per_item, False)) and not iterable,
         setting("worker_method", method) == "thread" and loader.num_workers > 0,
         auto,
+        setting("read_ahead", given["read_ahead"], auto),
+        setting("reuse_workers", given["reuse_workers"], False),
     )
     _refuse_conflicts(given, options, iterable, loader.num_workers)
     return options

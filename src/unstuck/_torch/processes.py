@@ -31,7 +31,7 @@ from unstuck._torch.recipe import (
     TRACE,
     Recipe,
 )
-from unstuck._torch.start import Start
+from unstuck._torch.start import Start, launcher_for_loader
 from unstuck._torch.stats import Meter
 from unstuck._torch.ticket import Ticket
 from unstuck._torch.track import Track
@@ -65,7 +65,10 @@ class ProcessLanes:
         if program.forked:
             generators.global_generators()  # or each worker would import numpy.random
         self._crew = Crew(
-            program, context, self._reporter, options.notice_after, self._doing, reusable=True
+            lambda: launcher_for_loader(context, program, options),
+            self._reporter,
+            options.notice_after,
+            self._doing,
         )
         self._packer = Packer(self._crew.launcher.definitions, copy_tensors=True)
 
@@ -77,7 +80,7 @@ class ProcessLanes:
         return all(host.delivered for host in self._hosts)
 
     def start(self, count: int | None = None) -> None:
-        start = Start(self._crew, self._hire, self._options.retries, self._options.timeout)
+        start = Start(self._crew, self._hire, self._options, self._meter)
         workers = start.run(settings.worker_count(count or len(self.tracks)))
         if start.cause:
             self._say_fewer(len(workers), start.cause)

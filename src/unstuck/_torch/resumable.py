@@ -204,7 +204,7 @@ class ResumableIterator(LoaderIterator):
         for number in [number for number, lane in enumerate(bookmark.lanes) if lane.ended]:
             rotation.end(number)
         self.yielded = saved["count"]
-        self._begin_epoch(loader, draws, rotation)
+        self._begin_epoch(draws, rotation)
         sampling.set_random_state(random_state)
         pairs = zip(given["epochs"], saved["start"]["epochs"], strict=False)
         is_later = any((now or 0) > (then or 0) for now, then in pairs)

@@ -5,29 +5,38 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
+from unstuck._child.worker import Program
 from unstuck._core import budget
 from unstuck._core.death import Death
-from unstuck._os import limits
+from unstuck._os import interrupts, limits
 from unstuck._report import workers as words
 from unstuck._report.text import size
 from unstuck._runtime import idle
 from unstuck._runtime.crew import Crew
-from unstuck._runtime.launchers import SpawnLauncher
-from unstuck._runtime.start_errors import memory_cause, start_error
+from unstuck._runtime.launchers import Launcher, SpawnLauncher, launcher_for
+from unstuck._runtime.start_errors import explaining_limits, memory_cause, start_error
 from unstuck._runtime.worker import Worker
+from unstuck._torch.options import Options
+from unstuck._torch.stats import Meter
 from unstuck.errors import Timeout
 
 _last_fit = 0  # how many fitted, the last time that not all did
+
+
+def launcher_for_loader(context: Any, program: Program, options: Options) -> Launcher:
+    return launcher_for(context, program, reusable=True)
 
 
 class Start:
     """`hire(n)` starts the nth process. Afterwards `cause` says why there are fewer, if so."""
 
     def __init__(
-        self, crew: Crew, hire: Callable[[int], Worker], retries: int, timeout: float
+        self, crew: Crew, hire: Callable[[int], Worker], options: Options, meter: Meter
     ) -> None:
-        self._crew, self._hire, self._retries = crew, hire, retries
+        self._crew, self._hire, self._retries = crew, hire, options.retries
+        timeout = options.timeout
         # A loader's timeout is meant for batches; imports get longer.
         self._deadline = time.monotonic() + timeout + 60 if timeout else None
         self.workers: dict[int, Worker] = {}
@@ -39,7 +48,7 @@ class Start:
         launcher = self._crew.launcher
         if not isinstance(launcher, SpawnLauncher):
             return [self._hire(number) for number in range(wanted)]
-        self._crew.share_imports(self._deadline)
+        self._share_imports(launcher)
         parked = 0 if launcher.keeper else idle.worker_count()
         if 0 < _last_fit <= parked < wanted:
             wanted = parked  # it was said then
@@ -59,6 +68,25 @@ class Start:
         if self.cause:
             _last_fit = len(self.workers)
         return [self.workers[number] for number in sorted(self.workers)]
+
+    def _share_imports(self, launcher: SpawnLauncher) -> None:
+        """Where it is safe, have one spawned process do the imports, and fork the workers."""
+        crew, deadline = self._crew, self._deadline
+        if not launcher.needs_importer():
+            return
+        with interrupts.held(), explaining_limits():
+            importer = crew.add(launcher.interpreter("Process", as_keeper=True), "the first worker")
+        while importer in crew.workers and (deadline is None or time.monotonic() < deadline):
+            for _, news in crew.pump(crew.tick):
+                if isinstance(news, Death):
+                    if not importer.ready and (importer.failure or news.signal != "SIGKILL"):
+                        raise start_error(importer, news)
+                elif news and launcher.adopt_importer(importer, news[0][3]):
+                    crew.remove(importer)
+                elif news:
+                    importer.kill()
+        if importer in crew.workers:
+            importer.kill()
 
     def _measure(self, wanted: int) -> int:
         costs = [limits.private_memory(worker.pid) or 0 for worker in self.workers.values()]

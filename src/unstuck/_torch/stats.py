@@ -20,6 +20,8 @@ class Meter:
         self.batches = 0
         self.looping = self.waiting = self.unpacking = 0.0
         self.workers = 0
+        self.could_read_ahead = False
+        self.first_waits = 0.0
         self.running: dict[str, tuple[int, memoryview]] = {}
         self._retired = [0] * len(_TIMES)
         self._slowest: dict[str, float] = {}
@@ -69,4 +71,6 @@ class Meter:
             memory=dict(self._memory),
             workers=self.workers,
             cores=limits.usable_cores(),
+            first_waits=self.first_waits,
+            could_read_ahead=self.could_read_ahead,
         )
