@@ -63,7 +63,7 @@ def test_workers_look_like_stocks_and_run_their_finalizers(tmp_path, method):
 @pytest.mark.parametrize(
     ("fault", "error", "text"),
     [
-        (chores.die, unstuck.WorkerDied, r"item 4 of 5 of task 0"),
+        (chores.die, unstuck.WorkerDied, r"on item 3 \(Square\)"),
         (chores.exit_quietly, RuntimeError, r"sys.exit\(0\)"),
         (chores.stop_iteration, StopIteration, None),
         (chores.lock, multiprocessing.pool.MaybeEncodingError, "_thread.lock"),

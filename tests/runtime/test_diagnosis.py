@@ -38,7 +38,8 @@ lock.acquire()
 """
 SETUPS = {
     "pass": True,
-    "signal.signal(signal.SIGUSR1, print)": False,
+    "signal.signal(signal.SIGUSR1, print); signal.signal(signal.SIGHUP, print)": True,
+    "signal.signal(signal.SIGALRM, print); signal.alarm(3600)": False,
     "subprocess.Popen(['sleep', '3600'])": False,  # its end would run the SIGCHLD handler
     "ctypes.CDLL('librt.so.1').timer_create(0, None, ctypes.byref(ctypes.c_void_p()))": False,
     "threading.Timer(3600, print).start()": False,

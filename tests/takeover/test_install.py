@@ -29,6 +29,41 @@ def test_uninstall_restores_everything_after_any_number_of_installs(tmp_path):
     support.run_script(tmp_path, source)
 
 
+def test_what_pools_and_threads_still_need_goes_when_they_do(tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("joblib")
+    source = """
+        import concurrent.futures as futures, gc, multiprocessing.pool, os
+        import joblib, support, torch, unstuck
+        from torch.utils.data import DataLoader, get_worker_info
+        from torch.utils.data._utils import worker
+
+        def state():
+            kinds = futures.ProcessPoolExecutor, multiprocessing.pool.Pool, torch.UntypedStorage
+            tables = [dict(vars(kind)) for kind in (*kinds, DataLoader, worker)]
+            function = get_worker_info.__code__, get_worker_info.__defaults__
+            return tables, function, dict(joblib.parallel.BACKENDS), os._exit
+
+        if __name__ == "__main__":
+            before = state()
+            unstuck.install()
+            pools = [multiprocessing.Pool(1) for _ in range(2)] + [futures.ProcessPoolExecutor(1)]
+            pools.append(pools)
+            os.environ["UNSTUCK_WORKER_METHOD"] = "thread"
+            batches = iter(DataLoader(range(9), num_workers=2))
+            next(batches)
+            unstuck.uninstall()
+            assert state()[1] != before[1] and len(list(batches)) == 8
+            for pool in pools[:3]:
+                with pool:
+                    assert list(pool.map(abs, [-1])) == [1]
+            del pool, pools
+            gc.collect()
+            support.wait_until(lambda: state() == before)
+    """
+    assert support.run_script(tmp_path, source).stderr == ""
+
+
 @pytest.mark.parametrize("first", ["torch", "unstuck._torch.private"])
 def test_modules_imported_afterwards_are_reached_and_look_as_usual(tmp_path, first):
     pytest.importorskip("torch")

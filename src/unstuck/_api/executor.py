@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import multiprocessing
 import threading
 import time
@@ -53,6 +54,18 @@ class _Future(QuickFuture):
         if sent:
             sent.request = None
         return bool(sent)
+
+    def _invoke_callbacks(self) -> None:
+        """SystemExit in one would end the pool's thread, and strand every other future."""
+        for callback in self._done_callbacks:
+            try:
+                callback(self)
+            except BaseException as error:
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and not isinstance(error, Exception):
+                    raise
+                logger = logging.getLogger("concurrent.futures")
+                logger.exception("exception calling callback for %r", self)
 
     def running(self) -> bool:
         sent = self._sent
@@ -167,7 +180,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
     def _open(self) -> TaskPool:
         if self._is_shut:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        if self._pool and self._pool.broken:
+        if self._pool and self._pool.broken is not None:
             raise self._pool.broken.with_traceback(None)
         if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
@@ -193,12 +206,14 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         deadline = None if timeout is None else time.monotonic() + timeout
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: tuple(itertools.islice(rows, chunksize)), ())
-        owner = weakref.ref(self)
+        numbered, owner = zip(itertools.count(0, chunksize), chunks), weakref.ref(self)
 
         def submit(count: int | None) -> list[futures.Future[list[_Result]]]:
             executor = owner()  # self.submit, which tqdm and others replace to count progress
-            wanted = itertools.islice(chunks, count) if executor else ()
-            return [executor.submit(run_all, fn, chunk, True) for chunk in wanted if executor]
+            if executor is None:
+                return []
+            wanted = itertools.islice(numbered, count)
+            return [executor.submit(run_all, fn, chunk, True, first) for first, chunk in wanted]
 
         return _in_order(deque(submit(buffersize)), submit if buffersize else None, deadline)
 
@@ -261,7 +276,8 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
 
     @property
     def _broken(self) -> str | bool:  # type: ignore[override]
-        return str(self._pool.broken) if self._pool and self._pool.broken else False
+        error = self._pool.broken if self._pool else None
+        return error is not None and str(error)
 
     @property
     def _shutdown_thread(self) -> bool:  # type: ignore[override]

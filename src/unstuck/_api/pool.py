@@ -7,10 +7,11 @@ import multiprocessing
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing import pool as stock
 from typing import Any, TypeVar
 
+from unstuck._api.feeder import Feeder
 from unstuck._api.options import pool_options, worker_count
 from unstuck._api.quick_result import QuickResult
 from unstuck._child.tasks import NOT_SENT, PoolProgram, run_all
@@ -42,15 +43,17 @@ class _NotEncoded(TransferError, _Stock.MaybeEncodingError):  # type: ignore[mis
 class _Part(Task):
     """One task of a result, which may have many."""
 
-    __slots__ = ("after", "index", "result")
+    __slots__ = ("feeder", "index", "result")
 
-    def __init__(
-        self, request: Any, result: Any, index: int, after: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, request: Any, result: Any, index: int, feeder: Feeder | None = None) -> None:
         Task.__init__(self, request)
-        self.result, self.index, self.after = result, index, after
+        self.result, self.index, self.feeder = result, index, feeder
+        if feeder:
+            self.item = index
 
     def succeed(self, value: Any, seconds: float) -> None:
+        if self.feeder:
+            self.feeder.result_size = self.result_size
         self._set(True, value)
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
@@ -59,10 +62,8 @@ class _Part(Task):
         self._set(False, error)
 
     def _set(self, ok: bool, outcome: Any) -> None:
-        result, self.result, self.request = self.result, None, None
+        result, self.result, self.request, self.feeder = self.result, None, None, None
         result._set(self.index, (ok, outcome))
-        if self.after:
-            self.after()
 
     def raised(self, failure: Failure) -> BaseException:
         error = made_safe(failure, self.describe(), isinstance(self.result, stock.IMapIterator))
@@ -173,23 +174,38 @@ class Pool(stock.Pool):
             chunksize = max(1, -(-len(items) // (4 * self._processes)))
         if chunksize < 1 and len(items):
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
-        try:
-            chunks, error = list(_chunks(items, chunksize)), None
-        except Exception as raised:  # as in stock, it is the result's error
-            chunks, error = [()], raised
+        length = len(items)
+        chunksize = chunksize if length else 0
         result = _Stock.MapResult(
             self,
-            chunksize if chunks else 0,
-            1 if error else sum(map(len, chunks)),
+            chunksize,
+            length,
             callback and _guarded(callback),
             error_callback and _guarded(error_callback),
         )
-        for index, chunk in enumerate(chunks):
-            part = _Part((run_all, (func, chunk, mapper is _Stock.starmapstar), {}), result, index)
-            if error:
-                part.fail(error)
-            else:
-                self._engine.submit(part)
+        spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
+        if type(items) in (list, tuple, range):
+            for index, first in enumerate(firsts):
+                arguments = func, items[first : first + chunksize], spread, first
+                self._engine.submit(_Part((run_all, arguments, {}), result, index))
+        elif length:
+            drawn = 0
+
+            def counted(request: Any) -> Any:
+                nonlocal drawn
+                drawn += len(request[1][1])
+                return request
+
+            chunks = itertools.islice(_chunks(func, items, chunksize, spread), len(firsts))
+
+            def end(sent: int) -> None:
+                """The input may have raised, or been shorter than it said."""
+                if sent < len(firsts) and isinstance(values := result._value, list):
+                    del values[drawn:]
+                for _ in range(sent, len(firsts)):
+                    result._set(sent, (True, []))
+
+            self._start_feeding(map(counted, chunks), result, end)
         return result
 
     def imap(
@@ -207,46 +223,31 @@ class Pool(stock.Pool):
         if chunksize is None or chunksize < 1:
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
         result = kind(self)
-        if chunksize == 1:
-            requests: Iterable[Any] = ((func, (item,), {}) for item in _lazily(iterable))
-        else:
-            requests = (
-                (run_all, (func, chunk, False), {}) for chunk in _chunks(iterable, chunksize)
-            )
-        with self._feeders_lock:
-            self._feeders += 1
-        # Its own thread, since the input may block or never end.
-        feed = threading.Thread(target=self._feed, args=(requests, result), daemon=True)
-        feed.name = "unstuck-imap"
-        threads.start(feed)
+        requests = _calls(func, iterable) if chunksize == 1 else _chunks(func, iterable, chunksize)
+        self._start_feeding(requests, result, result._set_length)
         return result if chunksize == 1 else (item for chunk in result for item in chunk)
 
-    def _feed(self, requests: Iterable[Any], result: Any) -> None:
-        engine, room = self._engine, threading.Event()
-        sent = finished = 0
+    def _start_feeding(
+        self, requests: Iterator[Any], result: Any, end: Callable[[int], None]
+    ) -> None:
+        feeder = Feeder(self._engine, result)
 
-        def after() -> None:
-            nonlocal finished
-            finished += 1
-            if sent - finished <= engine.appetite() // 2 + engine.size:
-                room.set()
+        def feed() -> None:
+            try:
+                feeder.feed(
+                    map(lambda r, n: _Part(r, result, n, feeder), requests, itertools.count())
+                )
+            except BaseException as error:
+                _Part(None, result, feeder.sent).fail(error)
+                feeder.sent += 1
+            end(feeder.sent)
+            with self._feeders_lock:
+                self._feeders -= 1
+                self._close_if_fed()
 
-        try:
-            for request in requests:
-                engine.submit(_Part(request, result, sent, after))
-                sent += 1
-                while sent - finished > engine.appetite() + engine.size and not engine.broken:
-                    room.wait(0.5)
-                    room.clear()
-                if engine.broken:  # its loop must not take this for the end of the input
-                    raise engine.broken
-        except BaseException as error:
-            _Part(None, result, sent).fail(error)
-            sent += 1
-        result._set_length(sent)
         with self._feeders_lock:
-            self._feeders -= 1
-            self._close_if_fed()
+            self._feeders += 1
+        threads.start(threading.Thread(target=feed, name="unstuck-imap", daemon=True))
 
     def _close_if_fed(self) -> None:
         if self._state == stock.CLOSE and not self._feeders:
@@ -277,14 +278,20 @@ def _terminate(engine: TaskPool) -> None:
     engine.abort(_Terminated(text), "terminate")
 
 
-def _lazily(iterable: Iterable[Any]) -> Iterable[Any]:
-    yield from iterable
+def _calls(function: Any, iterable: Iterable[Any]) -> Iterator[Any]:
+    for item in iterable:
+        yield function, (item,), {}
+        del item  # or it would live on while the next is made
 
 
-def _chunks(iterable: Iterable[Any], size: int) -> Iterable[tuple[Any, ...]]:
-    items = iter(iterable)
+def _chunks(
+    function: Any, iterable: Iterable[Any], size: int, spread: bool = False
+) -> Iterator[Any]:
+    items, first = iter(iterable), 0
     while chunk := tuple(itertools.islice(items, size)):
-        yield chunk
+        yield run_all, (function, chunk, spread, first), {}
+        del chunk
+        first += size
 
 
 def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:

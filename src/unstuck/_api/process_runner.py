@@ -26,7 +26,8 @@ class _ChunkTask(Task):
     def succeed(self, value: Any, seconds: float) -> None:
         results, failure = value
         fault = fault_from(failure, self.chunk, len(results), self.job.fn)
-        self.job.deliver(Outcome(self.chunk, results, seconds, self.size, fault))
+        size = self.size + self.result_size
+        self.job.deliver(Outcome(self.chunk, results, seconds, size, fault))
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         known = offset if offset is not None and offset >= 0 else None

@@ -45,6 +45,9 @@ class QuickFuture(Future[Any]):
         if self._state is FINISHED and self._exception is None:
             return self._result
         try:
-            return super().result(timeout)
+            result = super().result(timeout)
+            if self._exception is not None:  # before Python 3.13, a falsy one passes for none
+                raise self._exception
+            return result
         finally:
             del self  # or the exception's traceback would form a cycle with it

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import pickle
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,13 +20,17 @@ from unstuck._wire.slot import PHASE, REVOKED, TASK, TASK_TICKS, TICKS
 IN_INITIALIZER = 1  # the stage at which a start failed
 RAISED, NOT_RECEIVED, NOT_SENT = range(3)  # how a task failed
 CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take
+TERMINATED = 1 << 62  # in REVOKED: the pool is terminated, and has not signalled this idle worker
 
 _fields = slot.blank_fields()  # the running worker's
 
 
-def run_all(function: Callable[..., Any], rows: Iterable[Any], spread: bool) -> list[Any]:
+def run_all(
+    function: Callable[..., Any], rows: Iterable[Any], spread: bool, first: int
+) -> list[Any]:
     """One of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
+    fields[slot.FIRST_ITEM] = first
     numbered = enumerate(rows, fields[TICKS])
     if spread:
         return [function(*row) for fields[TICKS], row in numbered]
@@ -65,6 +71,11 @@ class PoolProgram:
             port.fail_to_start(error, IN_INITIALIZER)
         port.ready()
         _Runner(self, port).serve()
+        # With no handler to run, an orderly exit is better: it flushes what was printed.
+        is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
+        if port.fields[REVOKED] == TERMINATED and is_handled and sys.platform != "win32":
+            port.fields[PHASE] = slot.WORKING
+            signal.raise_signal(signal.SIGTERM)
 
 
 class _Runner:
@@ -145,7 +156,7 @@ class _Runner:
     def _pack_some(self, results: list[Any], error: BaseException | None) -> Packed:
         packer = self._port.packer
         try:
-            return packer.pack((results, error and Failure.of(error, packer)))
+            return packer.pack((results, None if error is None else Failure.of(error, packer)))
         except Exception:
             for place, result in enumerate(results):
                 try:

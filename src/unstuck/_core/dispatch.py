@@ -33,7 +33,8 @@ class Seat(Generic[T]):
         self.quota: float = quota or math.inf  # tasks that it may still be sent
         self.open = False
         self.since = 0.0  # when its first held task got to the front
-        self.occupied = False  # by a task that is large, or has proved long
+        self.occupied = False  # by a task that has proved long
+        self.full = False  # what it holds is large
 
 
 class Dispatch(Generic[T]):
@@ -47,7 +48,7 @@ class Dispatch(Generic[T]):
         return 1 if self.typical > LONG else min(_DEEPEST, 2 + int(_AHEAD / (self.typical + 1e-6)))
 
     def room(self, seat: Seat[T]) -> int:
-        depth = 1 if seat.occupied else self.depth
+        depth = 1 if seat.occupied or seat.full else self.depth
         return int(min(depth - len(seat.held), seat.quota)) if seat.open else 0
 
     def offers(self) -> Iterator[tuple[Seat[T], int]]:
@@ -69,7 +70,7 @@ class Dispatch(Generic[T]):
 
     def measured(self, seat: Seat[T], count: int, seconds: float, now: float) -> None:
         """The seat has answered `count` tasks, which took `seconds`."""
-        seat.since, seat.occupied = now, False
+        seat.since, seat.occupied, seat.full = now, False, False
         mean = seconds / count
         # Quick to believe that tasks have become long, slow to believe the opposite.
         known = mean < self.typical < math.inf

@@ -16,7 +16,6 @@ from dataclasses import replace
 from unstuck._core.position import Loop
 from unstuck._core.samples import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._os import cgroups, linux_waits
-from unstuck._os.stacks import STACK_SIGNAL
 
 assert sys.platform == "linux"
 
@@ -25,13 +24,9 @@ _STATES: dict[str, ThreadState] = {"R": "running", "T": "stopped", "t": "stopped
 _FORKED_WITHOUT_EXEC = 0x40
 _SMALLEST_TRACKED_FILE = 1 << 16
 _MOST_DESCRIPTORS = 256
-# Handlers that wake no deadlock: they end the process, answer its own faults, or belong to the
-# terminal, to us or to glibc (32 and 33).
-_NO_WAKERS = {
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGWINCH, STACK_SIGNAL, 32, 33),
-    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT),
-    *(signal.SIGTRAP, signal.SIGSYS, signal.SIGPIPE, signal.SIGXFSZ),
-}
+# What a sleeping process can have arranged to be sent. Any other signal is an outsider's whim, as
+# a scheduler's SIGUSR1 is. Linux does not show whether an alarm is set, so its handler counts.
+_OWN_SIGNALS = (signal.SIGALRM, signal.SIGIO, signal.SIGCHLD)
 
 
 class LinuxProbe:
@@ -128,12 +123,11 @@ class LinuxProbe:
         if _read(f"{self._root}/timers"):
             yield "a timer"
         caught = _number(status, "SigCgt", base=16)
-        for number in range(1, caught.bit_length() + 1):
-            if not caught >> (number - 1) & 1 or number in _NO_WAKERS:
-                continue
-            if number != signal.SIGCHLD or self._may_have_children(threads):
-                name = signal.Signals(number).name if number < 32 else f"signal {number}"
-                yield f"its handler for {name}"
+        for own in _OWN_SIGNALS:
+            if caught >> (own - 1) & 1 and (
+                own != signal.SIGCHLD or self._may_have_children(threads)
+            ):
+                yield f"its handler for {own.name}"
 
     def _may_have_children(self, threads: list[int]) -> bool:
         if os.path.exists(f"{self._root}/task/{self._pid}/children"):

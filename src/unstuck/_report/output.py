@@ -33,15 +33,19 @@ class Reporter:
     def say(self, kind: str, lines: list[str], *, shown: bool = True, **facts: object) -> None:
         message = paragraph(lines)
         event = {"kind": kind, "job": self.job, "time": time.time(), "message": message, **facts}
-        if shown and not self.quiet:
-            write(f"unstuck: {message}\n")
+        if shown:
+            self.show(message)
         if self.log:
             self._append(self.log, event)
-        if self.on_event:
+        if self.on_event is not None:
             try:
                 self.on_event(event)
             except Exception:  # a broken callback must not cost the job
                 write(f"unstuck: on_event raised\n{harmless(traceback.format_exc())}")
+
+    def show(self, message: str) -> None:
+        if not self.quiet:
+            write(f"unstuck: {message}\n")
 
     def warn_once(self, kind: str, lines: list[str], **facts: object) -> None:
         """Once in this process, however many epochs and loaders meet the same thing."""
@@ -70,7 +74,8 @@ def write(text: str) -> None:
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     with contextlib.suppress(OSError, ValueError, AttributeError), contextlib.ExitStack() as stack:
         if bars and bars._instances:
-            stack.enter_context(bars.external_write_mode(sys.stderr))
+            # Workers share tqdm's lock, and the one that we report may have died with it.
+            stack.enter_context(bars.external_write_mode(sys.stderr, nolock=True))
         encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
         sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stderr.flush()

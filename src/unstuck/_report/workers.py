@@ -129,6 +129,27 @@ def deadlocked(name: str, doing: str, finding: Finding, forked_beside: list[str]
     return lines + [f"help: {line}" for line in findings.advice(finding)]
 
 
+def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | None) -> list[str]:
+    return [
+        f"the pool was terminated {duration(seconds)} ago, and waits for {who(name, pid)},"
+        " which handles or ignores SIGTERM",
+        *(findings.whereabouts(finding) if finding else []),
+        f"help: have the handler exit; to stop waiting, press Ctrl-C or `kill -KILL {pid}`",
+    ]
+
+
+def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[str]:
+    sequel = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
+    return [
+        f"{who(name, death.pid)} {fate(death)}, and the shared lock {lock} has been taken ever"
+        f" since: {sequel}",
+        place_of(death),
+        cause_advice(death),
+        "help: a process that dies does not release multiprocessing's locks; a file lock is"
+        " released, and a log file for each worker needs none",
+    ]
+
+
 def timed_out(what: str, limit: float, option: str, finding: Finding | None) -> list[str]:
     lines = [f"{what} timed out after {limit:g} seconds ({option})"]
     if finding:

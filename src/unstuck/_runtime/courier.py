@@ -10,56 +10,68 @@ from typing import Any
 from unstuck._core import dispatch
 from unstuck._report import pool as words
 from unstuck._runtime.crew import Crew
+from unstuck._runtime.pickler import TaskPickler
 from unstuck._runtime.seat import Seat
 from unstuck._runtime.task import Task
 from unstuck._wire import frames, parcel, slot
 from unstuck._wire.link import Message
-from unstuck._wire.packer import Packer
 
-_LARGEST_SENT_AHEAD = 8 << 20  # bytes; a second such task would only wait in a block of its own
+_MOST_SENT_AHEAD = 2 << 20  # bytes for each worker; more would only wait, and take memory
 
 
 class Courier:
-    def __init__(self, crew: Crew, shares: dispatch.Dispatch[Task]) -> None:
+    def __init__(
+        self, crew: Crew, shares: dispatch.Dispatch[Task], pickler: TaskPickler, retries: int
+    ) -> None:
         self._crew, self._dispatch, self._fence = crew, shares, slot.Fence()
-        self._packer = Packer(crew.launcher.definitions, copy_tensors=False)
+        self._pickler, self._retries = pickler, retries
         self.ended: list[tuple[Callable[..., None], Any, Any]] = []  # for tell_front_ends()
 
     def send(self, seat: Any, count: int, now: float) -> None:
-        link, queue = seat.worker.link, self._dispatch.queue
-        pack, definitions = self._packer.pack, self._crew.launcher.definitions
-        # Most tasks call the same function as the last, so it is named only once.
-        current, name = object(), None
+        link, queue, pickler = seat.worker.link, self._dispatch.queue, self._pickler
+        definitions, name = self._crew.launcher.definitions, None
         for _ in range(count):
             try:
                 task = queue.popleft()
             except IndexError:
                 break
+            if task.weight:
+                pickler.leave(task)
             if task.is_cancelled():
+                task.packed = None
                 continue
-            try:
-                request = task.request
-                if task.kind == frames.CALL:
-                    if request[0] is not current:
-                        name, current = self._packer.by_name(request[0]), request[0]
-                        link.post(frames.FUNCTION, body=name or b"")
-                    if name:
-                        request = request[1:]
-                packed = pack(request)
-                if definitions.wanted or definitions.count != seat.worker.definitions:
-                    definitions.settle()
+            packed = task.packed
+            if packed is None and task.refusal is None:
+                may_be_resent = task.kind == frames.CALL and bool(seat.held or self._retries)
+                try:
+                    packed = pickler.pickle(task, False, may_be_resent)
+                except BaseException as error:
+                    task.refusal = error
+            if packed is None:
+                assert task.refusal is not None
+                if not task.is_cancelled():
+                    self.ended.append((task.fail, task.unsendable(task.refusal), None))
+                continue
+            if definitions.count != seat.worker.definitions:
+                with pickler.lock:
                     self._crew.define(seat.worker)
-            except BaseException as error:
-                self.ended.append((task.fail, task.unsendable(error), None))
-                continue
+            if task.function_name != name:
+                name = task.function_name
+                link.post(frames.FUNCTION, body=name)
             self._dispatch.give(seat, task, now)
             task.seat = seat
-            link.post_packed(task.kind, task.serial, task.number, packed)
+            number = task.number if task.item < 0 else task.item
+            link.post_packed(task.kind, task.serial, number, packed)
             if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
                 task.size = packed.size()
-                seat.occupied |= task.size > _LARGEST_SENT_AHEAD
+                seat.full = task.size * len(seat.held) > _MOST_SENT_AHEAD
                 break  # the other workers should not wait while more are copied for this one
         link.flush()
+
+    def let_go(self, seat: Seat) -> None:
+        """Of the pickle of a large task that has begun, unless it may have to be sent again."""
+        if seat.held and seat.held[0].size and not self._retries and (task := seat.running()):
+            task.packed = None
 
     def take_back(self, seat: Any) -> None:
         fields = seat.worker.fields
@@ -76,14 +88,16 @@ class Courier:
         for kind, serial, took, body in messages:
             if kind >= frames.RESULT:
                 task = held.popleft()
+                task.packed = None
                 count, nanoseconds = count + 1, nanoseconds + took
                 try:
                     if kind == frames.ERROR:
                         ended.append((task.fail, task.error_for(*pickle.loads(body)), None))
                     elif type(body) is bytes:
+                        task.result_size = len(body)
                         ended.append((task.succeed, pickle.loads(body), took / 1e9))
                     else:
-                        task.size += body.size
+                        task.result_size = body.size
                         ended.append((task.succeed, body.load(), took / 1e9))
                 except BaseException as error:
                     ended.append((task.fail, task.unreadable(error), None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import threading
@@ -18,9 +19,10 @@ from unstuck._report import workers as words
 from unstuck._report.output import Reporter, paragraph
 from unstuck._runtime import exits
 from unstuck._runtime.launchers import Launcher
+from unstuck._runtime.lock_watch import LockWatch
 from unstuck._runtime.memory_watch import MemoryWatch
 from unstuck._runtime.start_errors import explained, explaining_limits
-from unstuck._runtime.watcher import Watcher
+from unstuck._runtime.watcher import Watcher, examine_now
 from unstuck._runtime.worker import Worker
 from unstuck._wire import frames, slot
 from unstuck._wire.link import Message
@@ -65,7 +67,10 @@ class Crew:
         self.wake = self._poller.wake
         self._watcher = Watcher(reporter, self.launcher.other_threads)
         self._memory = MemoryWatch(reporter)
+        # A crew that is not wakeable has no thread: the program may leave it at any time.
+        self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
+        self.is_hurried = False  # any thread may set this, to cut terminate() short
         exits.expect(self._abandon, exits.CREWS)
 
     @interrupts.held()
@@ -118,6 +123,8 @@ class Crew:
         if now >= self._next_tick:
             self._next_tick = now + self.tick * 0.9
             self._look(now, news)
+        if self.locks.suspects:
+            self.locks.check()
         return news
 
     def _read(self, worker: Worker, news: News) -> bool:
@@ -147,7 +154,9 @@ class Crew:
         worker.process.release()
         if code is None and keeper and not self._closed:
             raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
-        return worker.death(code or 0, limits.oom_kills() if code else None)
+        death = worker.death(code or 0, limits.oom_kills() if code else None)
+        self.locks.note(worker, death)
+        return death
 
     def _look(self, now: float, news: News) -> None:
         self.ticks += 1
@@ -196,12 +205,7 @@ class Crew:
         """End every worker. Unless `patient`, those in mid-item get their `grace` in a thread."""
         if self._closed or os.getpid() != self._owner:
             return
-        self._closed, self._doing = True, lambda _: None
-        self._deadline = time.monotonic() + grace
-        for worker in self.workers:
-            worker.fields[slot.STOP] = 1
-            worker.link.post(frames.FINISH, self.launcher.keeps_workers)
-            worker.link.flush()
+        self._ask_to_finish(grace)
         prompt = time.monotonic() + _PROMPT
         if self._finish(None if patient or grace <= _PROMPT else prompt):
             return
@@ -209,6 +213,48 @@ class Crew:
             threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
         except RuntimeError:  # the interpreter is exiting
             self._finish()
+
+    def terminate(self) -> None:
+        """End every worker, and wait as stock does for those that handle SIGTERM."""
+        if self._closed:
+            return
+        try:
+            with self._closing:
+                self._ask_to_finish(math.inf)
+                waited = Stall(self._notice_after)
+                while self.workers and self._deadline and not self.is_hurried:
+                    self._drain()
+                    waited.see(time.monotonic(), True)
+                    if waited.seconds > _PROMPT:
+                        self._press(waited)
+        finally:
+            self._deadline = 0.0
+            self._finish()
+
+    def _press(self, waited: Stall) -> None:
+        for worker in self.workers:
+            if worker.pid and processes.is_stopped(worker.pid):
+                worker.kill()
+            # An idle worker runs its handler by itself, and shows that as work.
+            elif not worker.terminated and worker.fields[slot.PHASE] != slot.WORKING:
+                worker.fields[slot.REVOKED] = 0
+                worker.terminate()
+        if self.workers and waited.seconds >= waited.due:
+            waited.noticed()
+            first = self.workers[0]
+            lines = words.outlives_sigterm(
+                first.name, first.pid, waited.seconds, examine_now(first)
+            )
+            self.reporter.say("stall", lines, worker=first.name, pid=first.pid, verdict="waiting")
+
+    def _ask_to_finish(self, grace: float) -> None:
+        self._closed, self._doing = True, lambda _: None
+        self.locks.close()
+        self._deadline = time.monotonic() + grace
+        for worker in self.workers:
+            worker.fields[slot.STOP] = 1
+            worker.link.post(frames.FINISH, self.launcher.keeps_workers)
+            worker.link.flush()
 
     def _finish(self, give_up: float | None = None) -> bool:
         with self._closing:

@@ -60,3 +60,13 @@ def _remind_of_interrupt() -> None:
     """
     with contextlib.suppress(KeyboardInterrupt):
         exec("raise KeyboardInterrupt")
+
+
+def _forget_executor_threads() -> None:
+    """A child forked on a ThreadPoolExecutor's thread would try to join itself as it exits. Newer
+    Pythons see to this themselves."""
+    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_executor_threads)

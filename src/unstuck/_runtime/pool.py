@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from unstuck._child.tasks import PoolProgram
+from unstuck._child.tasks import TERMINATED, PoolProgram
 from unstuck._core import dispatch
 from unstuck._core.death import Death
 from unstuck._os import threads
@@ -20,11 +20,12 @@ from unstuck._runtime import exits, settings
 from unstuck._runtime.courier import Courier
 from unstuck._runtime.crew import Crew
 from unstuck._runtime.launchers import launcher_for
+from unstuck._runtime.pickler import TaskPickler
 from unstuck._runtime.roster import Roster
 from unstuck._runtime.seat import PoolOptions
 from unstuck._runtime.task import Task
 from unstuck._runtime.worker import Worker, WorkerHandle
-from unstuck._wire import slot
+from unstuck._wire import frames, slot
 from unstuck.errors import WorkerError
 
 
@@ -49,7 +50,10 @@ class TaskPool:
             self._doing,
             wakeable=True,
         )
-        self._courier = Courier(self._crew, self._dispatch)
+        # Stock's executor pickles one more task than it has workers, and its Pool a pipeful.
+        ahead = size + 1 if options.finish_at_exit else 1024
+        self._pickler = TaskPickler(self._crew.launcher.definitions, ahead)
+        self._courier = Courier(self._crew, self._dispatch, self._pickler, options.retries)
         self._roster = Roster(
             self._crew, self._dispatch, self._courier, options, size, program.initializer
         )
@@ -78,11 +82,29 @@ class TaskPool:
         if self.counts_tasks:
             task.number = next(self._numbers)
         self._dispatch.queue.append(task)
+        if task.packed is None and task.kind == frames.CALL:
+            self._pickler.unpickled.append(task)
         if self._wants_work:
             self._wants_work = False
             self._crew.wake()
-        if self.broken:  # its thread may have gone before it saw this one
+        if self.broken is not None:  # its thread may have gone before it saw this one
             self._fail_queued(self.broken)
+
+    def feed(self, task: Task) -> None:
+        """Pickle it now, submit it, and wait until there is room for another."""
+        pickler = self._pickler
+        try:
+            pickler.pickle(task, waits=True)
+        except BaseException as error:
+            task.fail(task.unsendable(error))
+            return
+        if not self._options.retries:
+            task.drop_arguments()
+        self.submit(task)
+        while not pickler.has_room() and self.broken is None:
+            pickler.room.clear()
+            if not pickler.has_room():
+                pickler.room.wait(0.5)
 
     def when_dropped(self, owner: object, action: Callable[[TaskPool], None]) -> None:
         """Weakly both ways: the error that broke this pool may hold a frame that holds `owner`."""
@@ -93,10 +115,6 @@ class TaskPool:
                 action(pool)
 
         weakref.finalize(owner, act).atexit = False
-
-    def appetite(self) -> int:
-        """How many tasks to keep submitted, for a front end that reads its input lazily."""
-        return self.size * (self._dispatch.depth + 1)
 
     def withdraw(self, task: Task, cancel: Callable[[], bool]) -> bool:
         """Call `cancel` if the task has not started, even if it has been sent ahead."""
@@ -133,6 +151,7 @@ class TaskPool:
     def abort(self, error: BaseException, how: str) -> None:
         """Fail every task with `error`. `how` is "interrupt", "terminate" or "kill"."""
         self._abort = self._abort or (error, how)
+        self._crew.is_hurried |= how != "terminate"
         self._crew.wake()
 
     def join(self) -> None:
@@ -203,17 +222,24 @@ class TaskPool:
         self._roster.hire()
         for seat, count in self._dispatch.offers():
             self._courier.send(seat, count, now)
+        for seat in self._seats.values():
+            self._courier.let_go(seat)
+        self._pickler.pickle_ahead()
 
     def _patience(self, busy: bool) -> float | None:
         seats = self._seats.values()
         has_room = any(self._dispatch.room(seat) > 0 for seat in seats)
-        self._wants_work = has_room or len(self.workers()) < self.size
+        may_pickle = self._pickler.has_room()
+        self._wants_work = has_room or may_pickle or len(self.workers()) < self.size
+        if may_pickle and self._pickler.unpickled:
+            return 0
         if self._dispatch.queue and (has_room or self._roster.is_short_handed()):
             return 0
         if any(len(seat.held) > 1 for seat in seats):
             some_idle = any(seat.open and not seat.held for seat in seats)
             return dispatch.LONG_BESIDE_IDLE if some_idle else dispatch.LONG / 2
-        if busy or any(not s.open or s.worker.link.holds_blocks() for s in seats):
+        is_watching = busy or self._roster.unseen or self._crew.locks.suspects
+        if is_watching or any(not s.open or s.worker.link.holds_blocks() for s in seats):
             return min(self._crew.tick, (self._options.timeout or math.inf) / 8)
         return None
 
@@ -222,6 +248,7 @@ class TaskPool:
             self.done + len(self._dispatch.queue) + sum(len(s.held) for s in self._seats.values())
         )
         self._crew.publish(self.done, submitted if self.counts_tasks else self.total)
+        self._roster.tell_unseen(now)
         for seat in self._seats.values():
             if seat.look(now):
                 self._courier.take_back(seat)
@@ -239,19 +266,26 @@ class TaskPool:
                 for worker, seat in seats.items():
                     worker.fields[slot.STOP] = 1
                     if how == "terminate" and (seat.held or not worker.ready):
-                        worker.kill(gently=True)
+                        worker.terminate()
+                    elif how == "terminate":
+                        worker.fields[slot.REVOKED] = TERMINATED
                     self._dispatch.take_back(seat, 0)
             self._courier.tell_front_ends()
-            if self.broken:
+            if self.broken is not None:
                 self._fail_queued(self.broken)
         finally:
-            # A task that Ctrl-C has reached gets a moment for its own clean-up.
-            self._crew.close(0.0 if how == "kill" else 0.3, patient=True)
+            self._pickler.unpickled.clear()
+            self._pickler.room.set()
+            if how == "terminate":
+                self._crew.terminate()
+            else:  # a task that Ctrl-C has reached gets a moment for its own clean-up
+                self._crew.close(0.0 if how == "kill" else 0.3, patient=True)
             exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 task = self._dispatch.queue.popleft()
+                task.packed = None
                 if not task.is_cancelled():
                     task.fail(error)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import time
+from collections import deque
 
 from unstuck._child.tasks import IN_INITIALIZER
 from unstuck._core import dispatch
@@ -22,6 +24,7 @@ from unstuck._wire.failure import RemoteTraceback
 from unstuck.errors import StartError, WorkerDied
 
 _START_ATTEMPTS = 3
+_UNSEEN_FOR = 1.0  # seconds, after which an error that has not been raised is printed
 
 
 class Roster:
@@ -42,6 +45,7 @@ class Roster:
         self._names = itertools.count()
         self._hire_lazily = False
         self._bad_starts = 0
+        self.unseen: deque[tuple[float, BaseException]] = deque()
 
     def heard(self, seat: Seat, answered: int) -> None:
         """A worker has started well, and answered so many tasks."""
@@ -88,19 +92,22 @@ class Roster:
             task.seat = None
         facts = {"worker": worker.name, **worker_words.death_facts(death)}
         if running is None:
-            if not (seat.leaving or worker.doomed):
+            if not (seat.leaving or worker.doomed or worker.terminated):
                 self._hire_lazily = True  # or workers that die when idle would be forked for ever
                 lines = words.replaced(worker.name, death, "while idle", again=False)
                 self._options.reporter.say("death", lines, **facts)
             return
         doing = running.describe(offset)
         running.attempts += 1
-        error = seat.overdue or worker.verdict
+        error = seat.overdue.get(running) or worker.verdict
         if error is None and running.attempts <= self._options.retries:
             self._options.reporter.say(
                 "death", words.replaced(worker.name, death, doing, True), **facts
             )
             running.seat = None
+            # A pickled tensor or connection hands over a descriptor, which works only once.
+            if running.packed and b"multiprocessing." in running.packed.stream:
+                running.packed = None
             self._dispatch.queue.appendleft(running)
             return
         if error is None:
@@ -109,7 +116,17 @@ class Roster:
                 self._options.reporter.say("death", lines, shown=False, **facts)
             error = WorkerDied(paragraph(lines))
             error.exitcode, error.where = death.code, death.where
+        running.packed = None
         self._courier.ended.append((running.fail, error, offset))
+        if running.kind == frames.CALL:
+            self.unseen.append((time.monotonic() + _UNSEEN_FOR, error))
+
+    def tell_unseen(self, now: float) -> None:
+        """A map keeps an error until other chunks end, and a future until it is asked."""
+        while self.unseen and self.unseen[0][0] <= now:
+            error = self.unseen.popleft()[1]
+            if error.__traceback__ is None:
+                self._options.reporter.show(str(error))
 
     def _note_bad_start(self, worker: Worker, death: Death) -> None:
         stage, failure = worker.failure or (0, None)

@@ -38,7 +38,7 @@ class Seat(dispatch.Seat[Task]):
         super().__init__(options.max_tasks)
         self.worker, self._options = worker, options
         self.leaving = False
-        self.overdue: BaseException | None = None
+        self.overdue: dict[Task, BaseException] = {}  # it may end, and another begin, as we kill
         self._on_task = Stall(options.notice_after)
 
     def running(self) -> Task | None:
@@ -93,6 +93,7 @@ class Seat(dispatch.Seat[Task]):
         if self.running() is task and (not per_item or self.offset() == offset):
             what = task.describe(offset).removeprefix("on ")
             option = "timeout" if per_item else "task_timeout"
-            self.overdue = Timeout(paragraph(worker_words.timed_out(what, limit, option, finding)))
+            lines = worker_words.timed_out(what, limit, option, finding)
+            self.overdue[task] = Timeout(paragraph(lines))
             self.open = False
             worker.kill()

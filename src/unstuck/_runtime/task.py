@@ -9,19 +9,27 @@ from unstuck._report import pool as words
 from unstuck._report.output import paragraph
 from unstuck._wire import blame, frames
 from unstuck._wire.failure import Failure, RemoteTraceback
+from unstuck._wire.parcel import Packed
 from unstuck.errors import RemoteError, TransferError
 
 
 class Task:
     """Front ends say what becomes of it. The pool's thread calls them, with no lock held."""
 
-    __slots__ = ("attempts", "number", "request", "seat", "serial", "size")
+    __slots__ = (
+        *("attempts", "function_name", "item", "number", "packed", "refusal"),
+        *("request", "result_size", "seat", "serial", "size", "weight"),
+    )
     kind = frames.CALL
 
     def __init__(self, request: Any) -> None:
         self.request = request  # for a CALL: function, arguments, keywords
         self.seat: Any = None
-        self.number = self.serial = self.attempts = self.size = 0
+        self.number = self.serial = self.attempts = self.size = self.result_size = self.weight = 0
+        self.item = -1  # its place in the input, if it is one item of a map
+        self.function_name = b""  # if set, `packed` leaves the function out
+        self.packed: Packed | None = None
+        self.refusal: BaseException | None = None  # why it could not be pickled
 
     def is_cancelled(self) -> bool:
         return False
@@ -44,13 +52,20 @@ class Task:
         return self.request[1][0] if self.request[0] is tasks.run_all else self.request[0]
 
     def describe(self, offset: int = -1) -> str:
-        task = f"task {self.number} ({words.name_of(self.function())})"
-        rows = self.rows() or 0
-        return (
-            f"on item {offset + 1} of {rows} of {task}"
-            if rows > 1 and offset >= 0
-            else f"on {task}"
-        )
+        name, rows = words.name_of(self.function()), self.rows()
+        first = self.item if rows is None else self.request[1][3]
+        if first < 0:
+            return f"on task {self.number} ({name})"
+        if rows and rows > 1 and offset < 0:
+            return f"on items {first} to {first + rows - 1} ({name})"
+        return f"on item {first + max(0, offset)} ({name})"
+
+    def drop_arguments(self) -> None:
+        """Keep only what describes it."""
+        function, arguments, _ = self.request
+        is_chunk = function is tasks.run_all
+        outline = (arguments[0], range(len(arguments[1])), *arguments[2:]) if is_chunk else ()
+        self.request = function, outline, None
 
     def blamed(self) -> tuple[object, str]:
         """What to search for the part that will not pickle, and its name."""

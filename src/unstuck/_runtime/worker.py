@@ -61,6 +61,7 @@ class Worker:
         self.fields = worker_slot.fields
         self.ready = False
         self.doomed = False  # we have ended it on purpose
+        self.terminated = False  # it has had SIGTERM, which it may handle as it likes
         self.verdict: BaseException | None = None  # why, if it was for a fault
         self.failure: tuple[int, Failure] | None = None  # the stage and the error of a bad start
         self.definitions = 0  # how many it has been sent
@@ -75,15 +76,17 @@ class Worker:
         fields = self.fields
         return fields[slot.TASK], fields[slot.TICKS], fields[slot.PHASE]
 
-    def kill(self, gently: bool = False) -> None:
+    def kill(self) -> None:
         """One that has not been forked yet has no pid; the crew repeats this until it ends."""
         self.doomed = True
         self.fields[slot.STOP] = 1
         if self.pid and self.process.exit_code() is None:
-            if gently:
-                processes.kill(self.pid, gently=True)
-            else:
-                processes.kill_tree(self.pid)
+            processes.kill_tree(self.pid)
+
+    def terminate(self) -> None:
+        if self.pid and self.process.exit_code() is None:
+            self.terminated = True
+            processes.kill(self.pid, gently=True)
 
     @contextlib.contextmanager
     def ended_on_failure(self) -> Iterator[None]:
@@ -141,7 +144,7 @@ class WorkerHandle:
         return self.exitcode is None and psutil.pid_exists(self.pid)
 
     def terminate(self) -> None:
-        self._worker.kill(gently=True)
+        self._worker.terminate()
 
     def kill(self) -> None:
         self._worker.kill()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from unstuck._takeover.patches import Patches
@@ -15,9 +16,13 @@ def register_joblib_backend() -> None:
 
 
 def offer(joblib: Any, patches: Patches) -> None:
-    """It stays after uninstall(): a name that nobody chooses changes nothing."""
-    if hasattr(joblib, "register_parallel_backend"):  # a file of the user's may have this name
-        joblib.register_parallel_backend("unstuck", _make)
+    # A file of the user's may have this name.
+    backends = getattr(getattr(joblib, "parallel", None), "BACKENDS", None)
+    if backends is None or "unstuck" in backends:
+        return
+    offered = functools.partial(_make)  # unlike one that the program registers, it is taken back
+    joblib.register_parallel_backend("unstuck", offered)
+    patches.on_undo(lambda: backends.get("unstuck") is offered and backends.pop("unstuck"))
 
 
 def _make(**options: Any) -> Any:

@@ -7,6 +7,7 @@ is imported for the program: each class is changed when the program imports its 
 from __future__ import annotations
 
 import importlib
+import os
 from _thread import RLock
 
 from unstuck._takeover.import_hooks import ImportHooks
@@ -55,3 +56,5 @@ def uninstall() -> None:
         patches, _patches = _patches, None
     if patches:
         patches.undo()
+    if getattr(os._exit, "__module__", None) == "unstuck._child.worker":  # this is a worker
+        os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]

@@ -28,7 +28,8 @@ class _Takeover:
     mirrored: tuple[str, ...]  # private attributes that programs are known to read
 
     def __init__(self) -> None:
-        self._twins = weakref.WeakSet[Any]()
+        self._twins: set[int] = set()
+        self._installed = Patches()
         self._routes: Patches | None = None
 
     def make_twin(self, arguments: dict[str, Any]) -> Any:
@@ -50,6 +51,7 @@ class _Takeover:
                 stock_init(pool, *args, **kwargs)
 
         patches.set(stock, "__init__", init)
+        self._installed = patches
         patches.on_undo(self._unroute)
         # Now, and not with the first twin: a subclass may copy a method as it is defined.
         self._routes = self._routes or self._route(stock)
@@ -74,8 +76,16 @@ class _Takeover:
             del vars(pool)[_TWIN]
             return False
         vars(pool)[_TWIN] = twin = self.make_twin(arguments)
-        self._twins.add(twin)
+        self._twins.add(id(twin))
+        self.follow(twin)
         return True
+
+    def follow(self, twin: Any) -> None:
+        weakref.finalize(twin, self.forget, id(twin)).atexit = False
+
+    def forget(self, twin: int) -> None:
+        self._twins.discard(twin)
+        self._unroute()
 
     def _route(self, stock: type) -> Patches:
         routes = Patches()
@@ -99,9 +109,10 @@ class _Takeover:
         return routes
 
     def _unroute(self) -> None:
-        if self._routes and not self._twins:  # a living twin still needs them
-            self._routes.undo()
+        # A living twin still needs them.
+        if (routes := self._routes) and not (self._twins or self._installed.active):
             self._routes = None
+            routes.undo()
 
 
 class _Unmade:
@@ -202,8 +213,12 @@ class _Pools(_Takeover):
 
         return Pool(**arguments)
 
+    def follow(self, twin: Any) -> None:
+        """Not by a weak reference, which in a cycle dies before the pool's __del__ needs us."""
+
     def drop(self, pool: Any, twin: Any) -> None:
         """The twin warns if it was left open."""
+        self.forget(id(twin))
 
 
 _executors, _pools = _Executors(), _Pools()

@@ -8,7 +8,9 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -249,28 +251,76 @@ def set_worker_info(info: Any) -> None:
     worker._worker_info = info
 
 
-def set_thread_worker_info(info: Any) -> None:
+class _WhileThreadsNeedIt:
+    """A change to torch, which is taken back when the last thread that asked for it has ended."""
+
+    def __init__(self, make: Callable[[], Callable[[], None]]) -> None:
+        """`make` makes the change, and returns what undoes it."""
+        self._make = make
+        self._mine, self._lock, self._threads = threading.local(), threading.RLock(), 0
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+    def ask(self) -> None:
+        if not hasattr(self._mine, "token"):
+            with self._lock:
+                if not self._threads:
+                    self._undo = self._make()
+                self._threads += 1
+            self._mine.token = token = threading.Event()  # any object; it dies with the thread
+            weakref.finalize(token, self._leave, os.getpid()).atexit = False
+
+    def _leave(self, pid: int) -> None:
+        if pid == os.getpid():  # a fork ends threads too, perhaps while one has the lock
+            with self._lock:
+                self._threads -= 1
+                if not self._threads:
+                    self._undo()
+
+
+@_WhileThreadsNeedIt
+def _info_by_thread() -> Callable[[], None]:
     """get_worker_info() reads one global, and users have imported the function by name. So it
     keeps its identity, and gets code that looks at the calling thread first."""
+    function = worker.get_worker_info
+    code, defaults = function.__code__, function.__defaults__
+    function.__defaults__ = (_thread,)
+    function.__code__ = eval("lambda thread: getattr(thread, 'info', _worker_info)").__code__
+
+    def undo() -> None:
+        function.__code__, function.__defaults__ = code, defaults
+
+    return undo
+
+
+@_WhileThreadsNeedIt
+def _storage_by_thread() -> Callable[[], None]:
+    storage: Any = torch.UntypedStorage
+    stock, own = storage._new_shared, vars(storage).get("_new_shared")
+
+    def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
+        ours = getattr(_thread, "allocate", None)
+        return ours(size) if ours and str(device) == "cpu" else stock(size, device=device)
+
+    def undo() -> None:
+        if own is None:
+            del storage._new_shared
+        else:
+            storage._new_shared = own
+
+    storage._new_shared = classmethod(new_shared)
+    return undo
+
+
+def set_thread_worker_info(info: Any) -> None:
     _thread.info = info
-    if "_unstuck_thread" not in vars(worker):
-        vars(worker)["_unstuck_thread"] = _thread
-        source = "lambda: getattr(_unstuck_thread, 'info', _worker_info)"
-        worker.get_worker_info.__code__ = eval(source).__code__
+    _info_by_thread.ask()
 
 
 def allocate_batches_with(allocate: Callable[[int], Any] | None) -> None:
     """In this thread, replace the storage in /dev/shm that collation asks for in a worker."""
     _thread.allocate = allocate
-    storage: Any = torch.UntypedStorage
-    stock = storage._new_shared
-    if stock.__module__ != __name__:
-
-        def new_shared(cls: type, size: int, *, device: Any = "cpu") -> Any:
-            ours = getattr(_thread, "allocate", None)
-            return ours(size) if ours and str(device) == "cpu" else stock(size, device=device)
-
-        storage._new_shared = classmethod(new_shared)
+    _storage_by_thread.ask()
 
 
 def key_error_text(text: str) -> str:

@@ -1,0 +1,94 @@
+"""A worker dies while a lock that processes share is taken."""
+
+import concurrent.futures
+
+import pytest
+import support
+
+PROGRAM = """
+    import multiprocessing, os, sys, time
+    import support, unstuck
+
+    class Logger:
+        def __init__(self):
+            self.queue = multiprocessing.SimpleQueue()
+
+    def keep(*shared):
+        global lock, logger
+        lock, logger = shared
+
+    def die_with_lock(number):
+        with lock:
+            return support.kill() if number == 3 and support.Fuse(".").blow() else number
+
+    def die_with_queue(number):
+        with logger.queue._wlock:
+            return support.kill() if number == 3 and support.Fuse(".").blow() else number
+
+    def die_beside_holder(number):
+        if number == 1 and support.Fuse(".").blow():
+            support.wait_until(lambda: os.path.exists("held"))
+            support.kill()
+        with lock:
+            open("held", "w").close()
+            time.sleep(3 * (number == 0))
+        return number
+
+    def pool(work, **options):
+        with unstuck.ProcessPoolExecutor(2, None, keep, (lock, logger), **options) as executor:
+            futures = [executor.submit(work, number) for number in range(8)]
+        print([future.exception() or future.result() for future in futures])
+
+    if __name__ == "__main__":
+        lock, logger = multiprocessing.RLock(), Logger()
+        {}
+"""
+BYSTANDERS = """
+        flag, event, mine = (getattr(multiprocessing, n)() for n in ("Semaphore", "Event", "Lock"))
+        flag.acquire(), mine.acquire()
+        queue = multiprocessing.Queue()
+        multiprocessing.Process(target=queue.get, daemon=True).start()
+        pool(die_beside_holder, retries=1)
+"""
+LOADER = """
+        class Rows:
+            __len__ = lambda self: 8
+            __getitem__ = staticmethod(WORK)
+        try:
+            print([int(row) for row in unstuck.DataLoader(Rows(), num_workers=2)])
+        except unstuck.WorkerDied as error:
+            print(error)
+"""
+LOST = "was killed by SIGKILL, and the shared lock `{}` has been taken ever since"
+
+
+def check_all(tmp_path, cases):
+    def check(number):
+        (folder := tmp_path / str(number)).mkdir()
+        main, printed = cases[number]
+        assert printed in support.run_script(folder, PROGRAM.format(main)).stdout
+        assert support.Fuse(folder).blown
+
+    with concurrent.futures.ThreadPoolExecutor(len(cases)) as threads:
+        list(threads.map(check, range(len(cases))))
+
+
+@support.needs_signals
+def test_a_pool_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
+    cases = [
+        ("pool(die_with_lock, retries=1)", LOST.format("lock")),
+        ("pool(die_with_queue)", LOST.format("logger.queue._wlock")),
+        (BYSTANDERS, str(list(range(8)))),
+    ]
+    check_all(tmp_path, cases)
+
+
+@support.linux_only
+def test_a_loader_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
+    pytest.importorskip("torch")
+    loader = "multiprocessing.set_start_method('fork', force=True)" + LOADER
+    cases = [
+        (loader.replace("WORK", "die_with_lock"), LOST.format("lock")),
+        (loader.replace("WORK", "die_beside_holder"), str(list(range(8)))),
+    ]
+    check_all(tmp_path, cases)
