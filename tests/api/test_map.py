@@ -149,3 +149,77 @@ def test_a_terminal_gets_a_bar_and_notices_go_above_it(tmp_path):
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in screen.split("\n")]
     assert any(line.startswith("unstuck: skipped item 28") for line in lines)
     assert "32/32" in lines[-2]
+
+
+class Problems(Exception):
+    def __len__(self):
+        return 0
+
+
+def complain(number):
+    if number == 1:
+        raise Problems
+    return number
+
+
+@BOTH
+def test_a_falsy_exception_is_raised_or_skipped(kind):
+    with pytest.raises(Problems):
+        list(unstuck.map(complain, range(3), worker_method=kind))
+    results = unstuck.map(complain, range(3), worker_method=kind, on_error="skip", quiet=True)
+    assert list(results) == [0, 2]
+
+
+def test_a_falsy_exception_of_the_input_is_raised():
+    with pytest.raises(Problems):
+        list(unstuck.map(abs, map(complain, range(3)), worker_method="thread"))
+
+
+def refilled(count):
+    import numpy
+
+    class Local:
+        pass
+
+    array, row, record, holder = numpy.zeros(600), [0], {}, Local()
+    holder.parts = [array[::2], record, lambda: 0]
+    for n in range(count):
+        array[:], row[0], record["n"] = n, n, n
+        yield (array, row, record, holder)[n % 4]
+
+
+def number_in(item):
+    if hasattr(item, "parts"):
+        return (item.parts[0][0] + item.parts[1]["n"]) / 2 + item.parts[2]()
+    return item["n" if isinstance(item, dict) else 0]
+
+
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_an_input_may_refill_one_buffer(tmp_path, method):
+    pytest.importorskip("numpy")
+    fuse, tally = support.Fuse(tmp_path), support.Tally(tmp_path)
+
+    def work(item):
+        tally.add(0)
+        if number_in(item) == 150 and fuse.blow():
+            chores.die()
+        return number_in(item)
+
+    calls = []
+    for _ in range(2):
+        options = {"workers": 2, "mp_context": method, "resume": tmp_path / "job.db", "quiet": True}
+        assert list(unstuck.map(work, refilled(300), **options)) == list(range(300))
+        calls.append(len(tally.lines()))
+    assert fuse.blown == 1
+    assert calls[0] == calls[1]
+
+
+def test_threads_get_the_items_themselves(tmp_path):
+    tally = support.Tally(tmp_path)
+    for is_resumed in (False, True):
+        rows = [[n] for n in range(9)]
+        options = {"worker_method": "thread", "resume": tmp_path / "job.db"}
+        results = unstuck.map(lambda row: tally.add(0) or row.pop(), iter(rows), **options)
+        assert list(results) == list(range(9))
+        assert any(rows) == is_resumed
+    assert len(tally.lines()) == 9

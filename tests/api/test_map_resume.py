@@ -9,7 +9,7 @@ import pytest
 import support
 
 import unstuck
-from unstuck._child.digests import digest_of
+from unstuck._api.contents import Inspection
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -83,6 +83,10 @@ def test_a_changed_function_starts_afresh_and_keeps_the_old_results(tmp_path, ca
     assert len(tally.lines()) == 6
 
 
+def digest_of(thing):
+    return Inspection(thing).digest
+
+
 def compiled(source):
     module = types.ModuleType("job")
     exec(compile(source, "job.py", "exec"), vars(module))
@@ -143,9 +147,10 @@ def test_a_file_that_is_in_use_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "named"),
     [
-        ("PRAGMA user_version = 2", "newer format 2"),
+        ("PRAGMA user_version = 3", "newer format 3"),
         ("PRAGMA application_id = 0", "not a resume file"),
         ("UPDATE results SET start = start + 100", "damaged"),
+        ("UPDATE jobs SET sources = CAST('{}' AS BLOB)", "damaged"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_left_untouched(tmp_path, statement, named):
@@ -166,3 +171,22 @@ def test_the_stored_sample_of_format_1_resumes(tmp_path):
     path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
     items = ["سلام", 2, (3.0, None), {"four": {4}}]
     assert run(sys.getrefcount, items, path) == ["one", "two", "three", "four"]
+
+
+def test_format_1_keeps_its_results_beside_those_of_another_function(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
+    items = ["سلام", 2, (3.0, None), {"four": {4}}]
+    for function, version in ((sys.getrefcount, 1), (str, 2), (sys.getrefcount, 2)):
+        results = run(function, iter([*items, 5]), path)
+        assert (results[:4] == ["one", "two", "three", "four"]) == (function is not str)
+        assert Path(path).read_bytes()[63] == version
+
+
+def test_the_file_holds_no_private_name(tmp_path):
+    def rows(number):
+        return unstuck.SharedList([number]), unstuck.Skip(number, "why")
+
+    for _ in range(2):
+        [(shared, skip)] = run(rows, [7], tmp_path / "job.db")
+        assert (list(shared), skip) == ([7], unstuck.Skip(7, "why"))
+    assert b"unstuck._" not in (tmp_path / "job.db").read_bytes()

@@ -595,3 +595,24 @@ def test_a_wrong_client_is_refused_at_once_without_importing_dask(tmp_path):
 def test_options_of_local_workers_are_refused(client):
     with pytest.raises(unstuck.OptionError, match="max_memory has no meaning"):
         unstuck.map(abs, [1], client=client, max_memory="1GB")
+
+
+def test_an_input_may_refill_one_buffer_and_an_error_may_be_falsy(client, tmp_path):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def refilled():
+        record = {"row": [0]}
+        for record["row"][0] in range(200):
+            yield record
+
+    def work(record):
+        if record["row"] == [199]:
+            raise Problems
+        return record["row"][0]
+
+    seen = []
+    with pytest.raises(Problems):
+        seen += unstuck.map(work, refilled(), client=client, resume=tmp_path / "job.db")
+    assert seen == list(range(199))

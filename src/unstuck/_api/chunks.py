@@ -54,6 +54,7 @@ class MapJob:
     notice_after: float
     reporter: Reporter
     sizer: ChunkSizer = field(default_factory=ChunkSizer)  # a runner may bring its own
+    call: Callable[[Any], Any] = field(init=False)  # `fn`, or a wrapper that workers run for it
     may_repeat: bool = field(init=False)  # whether an item may run again if its result is lost
     deliver: Callable[[Outcome], None] = field(init=False)  # once for each chunk, from any thread
 

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import json
 import os
-import pickle
 import sqlite3
 import threading
 import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
-
-from unstuck._child.digests import digest_of
 from unstuck._report import ledger as words
 from unstuck.errors import ResumeError
 
 APPLICATION_ID = 0x756E7374  # "unst"
-VERSION = 1
+VERSION = 2
 _PATIENCE = 0.5  # seconds to wait for the file's lock
+Sources = dict[str, tuple[str, str]]  # a module's file, and the digest of that
 _SCHEMA = f"""
 BEGIN EXCLUSIVE;
 PRAGMA application_id = {APPLICATION_ID};
@@ -31,6 +28,9 @@ CREATE TABLE IF NOT EXISTS results (
     job BLOB NOT NULL, start INTEGER NOT NULL, count INTEGER NOT NULL,
     inputs BLOB NOT NULL, checksum INTEGER NOT NULL, pickle BLOB NOT NULL,
     PRIMARY KEY (job, start)
+);
+CREATE TABLE IF NOT EXISTS jobs (
+    job BLOB PRIMARY KEY, function BLOB NOT NULL, sources BLOB NOT NULL, checksum INTEGER NOT NULL
 );
 COMMIT;
 """
@@ -45,8 +45,8 @@ def _checksum(job: bytes, start: int, count: int, inputs: bytes, data: bytes) ->
 class Ledger:
     """Holds the file's lock until it is closed. Any thread may call it."""
 
-    def __init__(self, path: str | os.PathLike[str], job: bytes) -> None:
-        self.path, self._job = os.path.realpath(path), job
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.realpath(path)
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._db: sqlite3.Connection | None = None
@@ -118,7 +118,7 @@ class Ledger:
         self._check_format(*(db.execute(f"PRAGMA {mark}").fetchone()[0] for mark in marks))
         if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise self._error(words.damaged(finding))
-        self.own_rows = self.other_rows = 0
+        self.jobs_with_rows: set[bytes] = set()
         for *row, checksum in db.execute(
             "SELECT job, start, count, inputs, pickle, checksum FROM results"
         ):
@@ -127,8 +127,14 @@ class Ledger:
                 or _checksum(*row) != checksum
             ):
                 raise self._error(words.damaged("a checksum does not match"))
-            self.own_rows += row[0] == self._job
-            self.other_rows += row[0] != self._job
+            self.jobs_with_rows.add(row[0])
+        self.jobs: dict[bytes, tuple[bytes, Sources]] = {}  # the oldest first
+        self._version = db.execute("PRAGMA user_version").fetchone()[0]
+        query = "SELECT job, function, sources, checksum FROM jobs ORDER BY rowid"
+        for *row, checksum in db.execute(query) if self._version > 1 else ():
+            if set(map(type, row)) != {bytes} or zlib.crc32(b"".join(row)) != checksum:
+                raise self._error(words.damaged("a checksum does not match"))
+            self.jobs[row[0]] = row[1], json.loads(row[2])
 
     def _error(self, trouble: words.Trouble) -> ResumeError:
         return ResumeError(words.refusal(self.path, trouble))
@@ -149,32 +155,37 @@ class Ledger:
                 raise self._error(words.not_written(error)) from None
             raise self._error(words.damaged(error)) from None
 
-    def next_run(self, position: int) -> tuple[int, int] | None:
-        """The start and the length of the first saved run of results at or after `position`."""
+    def runs(self, job: bytes, position: int, most: int) -> list[tuple[int, int]]:
+        """The starts and lengths of the saved runs from `position` on. -1 sets no limit."""
         query = (
-            "SELECT start, count FROM results WHERE job = ? AND start >= ? ORDER BY start LIMIT 1"
+            "SELECT start, count FROM results WHERE job = ? AND start >= ? ORDER BY start LIMIT ?"
         )
         with self._explaining():
             assert self._db
-            return self._db.execute(query, (self._job, position)).fetchone()  # type: ignore[no-any-return]
+            return self._db.execute(query, (job, position, most)).fetchall()
 
-    def load(self, start: int, items: list[Any]) -> tuple[list[Any], int] | None:
-        """The results and their size; None if they were made from other items, or will not load."""
+    def load(self, job: bytes, start: int) -> tuple[bytes, bytes]:
+        """The digest of a run's items, and the pickle of its results."""
         with self._explaining():
             assert self._db
             query = "SELECT inputs, pickle FROM results WHERE job = ? AND start = ?"
-            inputs, data = self._db.execute(query, (self._job, start)).fetchone()
-        if inputs == digest_of(items):
-            with contextlib.suppress(Exception):  # a class has been renamed, say
-                return pickle.loads(data), len(data)
-        return None
+            inputs, data = self._db.execute(query, (job, start)).fetchone()
+        return inputs, data
 
-    def save(self, start: int, items: list[Any], results: list[Any]) -> None:
-        try:
-            data = pickle.dumps(results, 4)
-        except Exception:
-            data = cloudpickle.dumps(results, 4)
-        row = self._job, start, len(items), digest_of(items), data
+    def record(self, job: bytes, function: bytes, sources: Sources) -> None:
+        row = job, function, json.dumps(sources).encode()
+        with self._explaining():
+            if self._db:
+                if self._version < VERSION:
+                    self._db.executescript(_SCHEMA)
+                    self._version = VERSION
+                self._db.execute(
+                    "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)",
+                    (*row, zlib.crc32(b"".join(row))),
+                )
+
+    def save(self, job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> None:
+        row = job, start, count, inputs, data
         with self._explaining():
             if self._db:
                 self._db.execute(

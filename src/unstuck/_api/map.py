@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal, TypeVar
 
 from unstuck._api.chunks import MapJob, Runner
-from unstuck._api.ledger import Ledger
+from unstuck._api.inputs import Input
 from unstuck._api.mapping import MapIterator, Mapping, Policy
 from unstuck._api.options import check_context, worker_count
 from unstuck._api.process_runner import ProcessRunner
+from unstuck._api.resuming import Resume
 from unstuck._api.thread_runner import ThreadRunner
-from unstuck._child.digests import digest_of
+from unstuck._child.sources import ReportingImports
 from unstuck._child.tasks import PoolProgram
-from unstuck._report import pool as words
 from unstuck._report.output import Event
 from unstuck._runtime import settings
 from unstuck._runtime.settings import setting
+from unstuck._wire.frozen import Freezer
 from unstuck.errors import OptionError
 
 _Item = TypeVar("_Item")
@@ -79,23 +80,32 @@ def map(
         None if total is None else settings.checked("max_errors", total, "total"),
     )
     start_runner: Callable[[MapJob], Runner]
+    freezer = None
     if client is not None:
         _refuse(
             "a cluster", worker_method=worker_method, mp_context=mp_context, max_memory=max_memory
         )
         start_runner = back_ends["cluster"](client)
+        freezer = Freezer(shares_tensors=False)
     elif setting("worker_method", worker_method) == "thread":
         _refuse("threads", mp_context=mp_context, max_memory=max_memory)
         start_runner = ThreadRunner
     else:
-        program = PoolProgram(fn=fn, max_memory=setting("max_memory", max_memory))
-        start_runner = functools.partial(ProcessRunner, context=mp_context, program=program)
-    iterator = iter(items)
+        cap = setting("max_memory", max_memory)
+        start_runner = functools.partial(_start_processes, mp_context, cap)
+        freezer = Freezer(shares_tensors=True)
+    source = Input(items, freezer)
     policy.total = policy.total or (len(items) if isinstance(items, Sized) else None)
-    ledger = None if resume is None else Ledger(resume, digest_of((fn, resume_key)))
-    if ledger and ledger.other_rows and not ledger.own_rows:
-        job.reporter.say("resume", words.other_function(ledger.path, fn), path=ledger.path)
-    return MapIterator(Mapping(job, iterator, policy, start_runner, ledger))
+    job.call = fn
+    if resume is not None:
+        source.resume = Resume(resume, job, resume_key, source.sequence, freezer is not None)
+        if not source.resume.is_format_1:
+            job.call = ReportingImports(fn)
+    return MapIterator(Mapping(job, source, policy, start_runner))
+
+
+def _start_processes(context: Any, max_memory: int | None, job: MapJob) -> Runner:
+    return ProcessRunner(job, context, PoolProgram(fn=job.call, max_memory=max_memory))
 
 
 def _refuse(where: str, **options: object) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome, Runner
-from unstuck._api.ledger import Ledger
+from unstuck._api.inputs import Input
+from unstuck._api.sampling import check_sample
 from unstuck._os import interrupts
 from unstuck._report import pool as words
 from unstuck._report.findings import location
@@ -62,7 +63,7 @@ class MapIterator(Generic[_Result]):
     def close(self) -> None:
         self._results = iter(())
         self._batches.close()
-        self._mapping.close_ledger()
+        self._mapping.close_file()
 
     def __del__(self) -> None:
         if hasattr(self, "_batches"):  # Ctrl-C may have cut __init__ short
@@ -79,16 +80,15 @@ class Mapping:
     def __init__(
         self,
         job: MapJob,
-        items: Iterator[Any],
+        items: Input,
         policy: Policy,
         start_runner: Callable[[MapJob], Runner],
-        ledger: Ledger | None,
     ) -> None:
-        self._job, self._policy, self._ledger = job, policy, ledger
+        self._job, self._policy, self._resume = job, policy, items.resume
         self._start_runner = start_runner
         job.deliver, job.may_repeat = self._deliver, policy.retries > 0
         self._total = policy.total
-        self._input: Iterator[Any] | None = items
+        self._input: Input | None = items
         self._runner: Runner | None = None
         self._outcomes = queue.SimpleQueue[Outcome]()
         self._again: deque[Chunk] = deque()
@@ -96,7 +96,7 @@ class Mapping:
         self._read = self._yielded = self._running = self._held = 0
         self._done = self._restored = 0
         self._failed_at: int | None = None
-        self._saved_run = ledger.next_run(0) if ledger else None
+        self._saved_run: tuple[int, int] | None = None
         self.skipped: list[Skip] = []
 
     def run(self) -> Generator[list[Any], None, None]:
@@ -105,6 +105,7 @@ class Mapping:
         progress = Progress(name, self._total, policy.progress, job.reporter, job.notice_after)
         finished, next_look = False, 0.0
         try:
+            self._find_saved()
             while self._input is not None or self._again or self._running or self._pieces:
                 with contextlib.suppress(queue.Empty):
                     while True:
@@ -117,7 +118,7 @@ class Mapping:
                         self._runner.look(self._done, self._total)
                 start = self._yielded if policy.ordered else next(iter(self._pieces), -1)
                 if piece := self._pieces.pop(start, None):
-                    if piece.error:
+                    if piece.error is not None:
                         raise piece.error
                     self._yielded += piece.length
                     self._held -= piece.size
@@ -140,11 +141,35 @@ class Mapping:
                     self._runner.close(finished)
             finally:
                 progress.close(self._done)
-                self.close_ledger()
+                self.close_file()
 
-    def close_ledger(self) -> None:
-        if self._ledger:
-            self._ledger.close()
+    def close_file(self) -> None:
+        if self._resume:
+            self._resume.close()
+
+    def _find_saved(self) -> None:
+        resume, source = self._resume, self._input
+        if resume and source:
+            if resume.doubt:
+                check_sample(resume, source.look_ahead(resume.runs()), source.peek, self._compute)
+            self._saved_run = resume.next_run(0)
+
+    def _compute(self, picks: list[tuple[int, Any]]) -> list[list[Any]]:
+        """Runs a sample's items. Each gives a list of its result, or an empty one."""
+        assert self._input
+        chunks = [Chunk(position, [self._input.spare(item)]) for position, item in picks]
+        results = {}
+        for chunk in chunks:
+            self._submit(chunk)
+        while self._running and self._runner:
+            self._runner.look(0, self._total)
+            with contextlib.suppress(queue.Empty):
+                outcome = self._outcomes.get(timeout=_LOOK_EVERY)
+                self._running -= 1
+                results[id(outcome.chunk)] = outcome.results
+                if outcome.fault and isinstance(outcome.fault.error, KeyboardInterrupt):
+                    raise outcome.fault.error
+        return [results[id(chunk)] for chunk in chunks]
 
     def _workers(self) -> int:
         return max(1, self._runner.workers) if self._runner else 1
@@ -185,7 +210,7 @@ class Mapping:
         items: list[Any] = []
         began = time.perf_counter()
         try:
-            items += itertools.islice(self._input, size)
+            self._input.read(size, items)
         except Exception as error:  # it comes after the results of what was read
             self._fail(start + len(items), error)
         self._job.sizer.saw_input(len(items), time.perf_counter() - began)
@@ -193,9 +218,9 @@ class Mapping:
         if len(items) < size:
             self._input = None
         loaded = None
-        if is_saved and self._ledger:
-            loaded = self._ledger.load(start, items) if items else None
-            self._saved_run = self._ledger.next_run(self._read)
+        if is_saved and self._resume:
+            loaded = self._resume.load(start, items) if items else None
+            self._saved_run = self._resume.next_run(self._read)
         if loaded:
             self._restored += len(items)
             self._finish(start, _Piece(len(items), *loaded))
@@ -218,8 +243,10 @@ class Mapping:
         """In the runner's thread, so that results are saved even while the consumer is away."""
         chunk, results = outcome.chunk, outcome.results
         try:
-            if self._ledger and results:
-                self._ledger.save(chunk.start, chunk.items[: len(results)], results)
+            if self._resume and results:
+                self._resume.unwrap(results)
+                if not self._resume.doubt:  # a sample's results replace nothing
+                    self._resume.save(chunk.start, chunk.items[: len(results)], results)
         except Exception as error:
             outcome.fault = Fault("fatal", error)
         self._outcomes.put(outcome)
@@ -305,6 +332,8 @@ class Mapping:
         self._pieces[position] = _Piece(1, [], error=error)
 
     def _finish(self, start: int, piece: _Piece) -> None:
+        if self._resume:
+            self._resume.forget(start, piece.length)
         self._pieces[start] = piece
         self._held += piece.size
         self._done += piece.length

@@ -29,14 +29,14 @@ class _Thread(threading.Thread):
         while (chunk := self._chunks.get()) and not fields[slot.STOP]:
             fields[slot.TASK_TICKS], started = fields[slot.TICKS], time.perf_counter()
             self.current.append(chunk)
-            results, error = run_some(job.fn, chunk.items, fields)
+            results, error = run_some(job.call, chunk.items, fields)
             if not self.take():
                 return
             if isinstance(error, (SystemExit, StopIteration)):
                 cause, doing = error, describe(chunk, len(results), job.fn)
                 error = RemoteError(f"{cause!r} was raised {doing}")
                 error.__cause__ = cause
-            fault = Fault("raised", error, len(results)) if error else None
+            fault = None if error is None else Fault("raised", error, len(results))
             job.deliver(Outcome(chunk, results, time.perf_counter() - started, 0, fault))
 
     def take(self) -> Chunk | None:

@@ -47,7 +47,7 @@ class Flights:
 
     def add(self, key: str, flight: Flight) -> None:
         self._out[key] = flight
-        if self.broken:
+        if self.broken is not None:
             self.fail_all(self.broken)
 
     def land(self, key: str, unpack: Callable[[Chunk], Outcome]) -> None:
@@ -68,7 +68,8 @@ class Flights:
                     flight.task.get_loop().call_soon_threadsafe(flight.task.cancel)
 
     def fail_all(self, error: BaseException) -> None:
-        self.broken = self.broken or error
+        if self.broken is None:
+            self.broken = error
         for key in list(self._out):
             self.fail(key, Fault("fatal", self.broken))
 

@@ -45,7 +45,7 @@ class ClusterRunner:
         self._name = uuid.uuid4().hex
         self._label = "".join(filter(str.isidentifier, pool_words.name_of(job.fn))) or "map"
         with blame.explaining(job.fn, "fn"):
-            function = pickling.dumps(job.fn)
+            function = pickling.dumps(job.call)
         self._cap = settings.worker_count(job.workers or sys.maxsize)
         self._room = asyncio.Semaphore(self._cap)
         self._submitted = 0
@@ -74,7 +74,7 @@ class ClusterRunner:
         self._submitted += 1
         key = f"{self._label}-{self._name}{self._submitted:08x}"
         self._flights.add(key, Flight(chunk, self._job.notice_after))
-        if not self._flights.broken:
+        if self._flights.broken is None:
             self._start(self._fly, key, data)
 
     def look(self, done: int, total: int | None) -> None:
@@ -151,7 +151,7 @@ class ClusterRunner:
             )
         )
         await _spared(self._opening)
-        while not self._flights.broken:
+        while self._flights.broken is None:
             for key, claim in (await self._overseer.survey()).items():
                 if flight := self._overseer.judge(key, claim):
                     self._start(self._overseer.examine, key, flight, claim)

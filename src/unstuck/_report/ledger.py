@@ -1,10 +1,14 @@
-"""Why map's resume file cannot be used: each is a finding and what to do about it."""
+"""Sentences about map's resume file. A trouble is a finding and what to do about it."""
 
 from __future__ import annotations
+
+import os
+from typing import Literal
 
 from unstuck._report.output import paragraph
 
 Trouble = tuple[str, str]
+Verdict = Literal["agree", "vary", "differ"]
 
 _START_OVER = "pass another path, or delete this file to start over"
 FOREIGN = "is not a resume file of unstuck.map", "pass another path"
@@ -38,3 +42,31 @@ def not_opened(error: OSError) -> Trouble:
 def not_written(error: Exception) -> Trouble:
     advice = "free some space or allow writing, and run again: what is saved is kept"
     return f"cannot be written: {error}", advice
+
+
+def doubt(changed: list[str], unknown: list[str]) -> str:
+    """Why saved results cannot simply be used; empty if they can."""
+    if changed:
+        files = [os.path.basename(name) for name in changed if not name.endswith(":values")]
+        first = files[0] if files else f"a value in {changed[0].removesuffix(':values')}"
+        return f"{first} has changed" + (f", with {len(files) - 1} more" if files[1:] else "")
+    return f"the function holds what cannot be compared ({unknown[0]})" if unknown else ""
+
+
+def sampled(path: str, cause: str, count: int, verdict: Verdict) -> list[str]:
+    sample = f"a sample of {count} item{'s' * (count != 1)}"
+    kept = "so the saved results are kept; to compute them all again, pass another resume_key"
+    afresh = "so this run starts from the beginning; the old results stay in the file"
+    finding = {
+        "agree": f"{sample} gave the same results again, {kept}",
+        "vary": f"on {sample} the function does not repeat itself, {kept}",
+        "differ": f"{sample} did not give the saved results, {afresh}",
+    }[verdict]
+    return [f"{path}: {cause}; {finding if count else f'no sample could be taken, {afresh}'}"]
+
+
+def unknown_item(path: str, kind: str) -> list[str]:
+    return [
+        f"{path}: an item holds what cannot be compared ({kind}), so a later run computes its chunk"
+        " again"
+    ]
