@@ -1,10 +1,13 @@
 """What map's resume file notices between two runs, and what it can look at."""
 
+import functools
 import importlib.util
 import itertools
 import random
+import shutil
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import support
@@ -181,6 +184,17 @@ def test_tangled_and_deep_objects_resume(tmp_path, capfd, make, size):
     assert "cannot be compared" not in capfd.readouterr().err
 
 
+def test_a_graph_does_not_hold_up_a_file_of_format_1(tmp_path):
+    path, nodes = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path), graph(36)
+    assert run(lambda n: len(nodes[n].others), [0], path, quiet=True) == [35]
+
+
+def test_the_code_of_an_item_counts(tmp_path):
+    for value in (1, 2):
+        items = [functools.partial(defined(f"k = {value}\ndef f(x): return k"), 0)] * 2
+        assert run(lambda item: item(), items, tmp_path / "job.db") == [value] * 2
+
+
 def test_rewiring_a_graph_changes_its_digest():
     def ring(order):
         nodes = [Node() for _ in order]
@@ -227,7 +241,7 @@ HOLDS = """
         numpy.eye(3)[:, 1], numpy.float32(1), numpy.array([{"a", "b"}]), numpy.sum,
         numpy.random.rand,
     ]
-    freed = torch.ones(1 << 20)
+    freed = torch.ones(1 << 20)[::2]
     freed.untyped_storage().resize_(0)
     ours, theirs = socket.socketpair()
     theirs.sendall(b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nhi")
@@ -249,11 +263,13 @@ HOLDS = """
         def work(n):
             print(name, len(held) > n)
         list(unstuck.map(work, [0], resume=f"{name}.db", worker_method="thread"))
+    list(unstuck.map(lambda n: freed is n, [0], resume="1.db", worker_method="thread", quiet=True))
 """
 
 
 def test_whatever_a_function_holds_it_runs_and_is_known_again(tmp_path):
     pytest.importorskip("torch")
+    shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path / "1.db")
     first, second = (support.run_script(tmp_path, HOLDS, PYTHONHASHSEED=seed) for seed in "12")
     assert (first.stdout.split(), first.stderr) == (["plain", "True", "odd", "True"], "")
     assert second.stdout.split() == ["odd", "True"]

@@ -22,6 +22,7 @@ from typing import Any
 
 from unstuck._api.graph_digest import Contents, GraphDigest
 from unstuck._api.shared_list import SharedList
+from unstuck._child.digests import is_freed
 from unstuck._child.generators import global_generators
 from unstuck._child.survey import family, is_filled, is_users
 from unstuck._core.per_type import per_type
@@ -41,9 +42,11 @@ _STATELESS = {"abc", "collections.abc", "typing"}
 LOOKUPS = {"getattr", "vars", "__dict__"}  # with these, code may read any name of a module
 _NUMBA = "py_func", "__wrapped__", "_dispatcher", "targetoptions", "locals"
 
+CodeDigests = dict[object, tuple[object, bytes]]  # by ids, whose owner each entry keeps alive
+
 
 class Inspection:
-    """The digest of one thing. `classes` keeps the digests of classes from one to the next.
+    """The digest of one thing. `known` keeps the digests of code from one item to the next.
 
     What `is_pickled` anyway is asked for its state as pickle asks, though that runs its methods.
     """
@@ -51,14 +54,14 @@ class Inspection:
     def __init__(
         self,
         thing: object,
-        classes: dict[int, tuple[type, bytes]] | None = None,
+        known: CodeDigests | None = None,
         is_pickled: bool = False,
     ) -> None:
         self.unknown: set[str] = set()  # the types of what could not be looked into
         self.files: set[str] = set()  # of the user's functions
         # The user's modules that it holds or imports, with the names that it may ask them for.
         self.modules: dict[str, set[str]] = {}
-        self._classes, self._is_pickled = classes, is_pickled
+        self._known, self._is_pickled = known, is_pickled
         self.graph = GraphDigest(thing, self._contents)
         self.digest = self.graph.value
         if not self.graph.is_exact:
@@ -130,7 +133,13 @@ class Inspection:
         if whose == "user":
             self.files.add(code.co_filename)
             held = [*cells, *(function.__defaults__ or ())]
-            parts += self._globals(function, held)
+            if self._known is None or types.ModuleType in map(type, held):
+                parts += self._globals(function, held)
+            else:
+                key = id(code), id(function.__globals__)
+                if key not in self._known:
+                    self._known[key] = function, Inspection(self._globals(function, [])).digest
+                parts.append(self._known[key][1])
         return Contents(function.__qualname__, [None if whose == "unstuck" else code, *parts])
 
     def _globals(self, function: types.FunctionType, held: list[Any]) -> list[Any]:
@@ -159,10 +168,10 @@ class Inspection:
     def _class(self, kind: type) -> Contents:
         if not _is_users_class(kind):
             return Contents(("class", _public(kind.__module__), kind.__qualname__))
-        if self._classes is not None:
-            if id(kind) not in self._classes:
-                self._classes[id(kind)] = kind, Inspection(kind).digest
-            return Contents(self._classes[id(kind)][1])
+        if self._known is not None:
+            if id(kind) not in self._known:
+                self._known[id(kind)] = kind, Inspection(kind).digest
+            return Contents(self._known[id(kind)][1])
         parts = [type(kind), kind.__bases__]
         for name, member in list(vars(kind).items()):
             is_data = not name.startswith(("__", *_CLASS_CACHES))
@@ -225,10 +234,8 @@ class Inspection:
             return Contents(label, (*parts, tensor._indices(), tensor._values()))
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
             return self._unknown(kind, label)
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        end = tensor.storage_offset() + 1 + sum((length - 1) * step for length, step in steps)
-        if tensor.numel() and end * tensor.element_size() > tensor.untyped_storage().nbytes():
-            return self._unknown(kind, label)  # its memory has been freed
+        if is_freed(tensor):
+            return self._unknown(kind, label)
         tensor = tensor.cpu().resolve_conj().resolve_neg()
         if tensor.is_floating_point() and tensor.element_size() <= 2:  # numpy lacks some of these
             tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)

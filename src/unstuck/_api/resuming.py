@@ -17,12 +17,12 @@ from typing import Any
 import cloudpickle
 
 from unstuck._api.chunks import MapJob
-from unstuck._api.contents import LOOKUPS, Inspection
+from unstuck._api.contents import LOOKUPS, CodeDigests, Inspection
 from unstuck._api.graph_digest import hashed
 from unstuck._api.ledger import Ledger, Sources
 from unstuck._api.shared_list import SharedList
 from unstuck._child import sources
-from unstuck._child.digests import digest_of
+from unstuck._child.digests import bounded_digest_of, digest_of
 from unstuck._report import ledger as words
 from unstuck._report import pool as pool_words
 from unstuck._wire.frozen import FLAT, thaw
@@ -48,7 +48,7 @@ class Resume:
         self._is_recorded = False
         self._lock = threading.Lock()
         self._drawn: dict[int, Any] = {}  # what stands for an item in its row's digest
-        self._classes: dict[int, tuple[type, bytes]] = {}
+        self._code: CodeDigests = {}
         self._whole_input: Inspection | None = None
         self._ledger = Ledger(path)
         try:
@@ -88,7 +88,7 @@ class Resume:
     def _choose_format_1(self, call: object) -> bool:
         if released := self._ledger.jobs_with_rows - self._ledger.jobs.keys():
             with contextlib.suppress(Exception, SystemExit):  # then the release saved nothing
-                if (job := digest_of(call)) in released:
+                if (job := bounded_digest_of(call)) in released:
                     self._id, self.is_format_1 = job, True
         return self.is_format_1
 
@@ -135,14 +135,12 @@ class Resume:
             return
         if type(item) is tuple and FLAT.issuperset(map(type, item)):
             return
-        seen = self._whole_input or Inspection(item, self._classes, self._pickles_items)
+        seen = self._whole_input or Inspection(item, self._code, self._pickles_items)
         if self._items is not None and not self._whole_input:
             # Items that reach each other would each take as long as all of them together.
             beside = self._items[max(0, position - 1) : position + 2]
             if any(other is not item and seen.graph.reaches(other) for other in beside):
-                seen = self._whole_input = Inspection(
-                    self._items, self._classes, self._pickles_items
-                )
+                seen = self._whole_input = Inspection(self._items, self._code, self._pickles_items)
         if seen.unknown:
             lines = words.unknown_item(self._ledger.path, min(seen.unknown))
             self._job.reporter.warn_once("resume", lines, path=self._ledger.path)
@@ -192,9 +190,7 @@ class Resume:
             first, second = map(_dumps, results)
             if first == second:
                 return True
-            one, other = (
-                Inspection([pickle.loads(d)], self._classes, True) for d in (first, second)
-            )
+            one, other = (Inspection([pickle.loads(d)], self._code, True) for d in (first, second))
             if one.digest != other.digest or not one.unknown:
                 return one.digest == other.digest
         return None

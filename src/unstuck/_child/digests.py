@@ -1,7 +1,7 @@
-"""Digests of inputs and functions that are the same in every run, and differ if they do.
+"""The digests that 0.1.0 stored: of a loader's indices, and in resume files of format 1.
 
-A pickle will not do: it depends on the order of sets, on which equal objects are identical, and it
-names a function where its code is what counts.
+Their values must never change. A pickle would not do: it depends on the order of sets and on which
+equal objects are identical.
 """
 
 from __future__ import annotations
@@ -25,10 +25,30 @@ def digest_of(thing: object) -> bytes:
     return digester.hash.digest()[:16]
 
 
+def bounded_digest_of(thing: object) -> bytes:
+    """Raises where `digest_of` would take exponential time, or crash."""
+    digester = _Digester(_CountingVisits())
+    digester.add(thing)
+    return digester.hash.digest()[:16]
+
+
+class _CountingVisits(dict[int, int]):
+    def __init__(self) -> None:
+        self._visits, self._seen = 0, set[int]()
+
+    def __setitem__(self, key: int, depth: int) -> None:
+        self._visits += 1
+        self._seen.add(key)
+        if self._visits > 300_000 + 100 * len(self._seen):
+            raise OverflowError
+        super().__setitem__(key, depth)
+
+
 class _Digester:
     def __init__(self, open_: dict[int, int] | None = None) -> None:
         self.hash = hashlib.sha256()
-        self._open = open_ or {}  # what is being digested, by depth: meeting it again is a cycle
+        # What is being digested, by depth: meeting it again is a cycle.
+        self._open = {} if open_ is None else open_
         self._code_seen: dict[int, object] = {}
 
     def _word(self, *parts: Any) -> None:
@@ -118,6 +138,8 @@ class _Digester:
         if family(kind) == "tensor" and not thing.is_sparse:
             import torch
 
+            if isinstance(self._open, _CountingVisits) and is_freed(thing):
+                raise ValueError("the tensor has been freed")
             plain = thing.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
             self._add_all("tensor", (str(thing.dtype), tuple(thing.shape), plain.numpy()))
             return
@@ -136,6 +158,13 @@ class _Digester:
             self._word(recipe)
         else:
             self._add_all("object", (*recipe[:3], *(list(part or ()) for part in recipe[3:5])))
+
+
+def is_freed(tensor: Any) -> bool:
+    """Whether a strided tensor reaches beyond its storage, so that reading it would crash."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    end = tensor.storage_offset() + 1 + sum((length - 1) * step for length, step in steps)
+    return bool(tensor.numel() and end * tensor.element_size() > tensor.untyped_storage().nbytes())
 
 
 def _is_global_generator(thing: object) -> bool:
