@@ -162,7 +162,7 @@ def complain(number):
     return number
 
 
-@pytest.mark.parametrize("kind", ["thread"])
+@BOTH
 def test_a_falsy_exception_is_raised_or_skipped(kind):
     with pytest.raises(Problems):
         list(unstuck.map(complain, range(3), worker_method=kind))
