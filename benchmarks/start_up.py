@@ -1,9 +1,16 @@
-"""Time to the first batch with 4 spawned workers and a new loader each epoch. Also on Windows."""
+"""Time to the first batches with 4 spawned workers and a new loader each epoch. Also on Windows.
+
+python start_up.py [ROUNDS]     stock against ours, for a script that imports transformers
+python start_up.py PEER PATHS   the figures of one peer, for a script that imports only torch
+"""
 
 import json
+import statistics
+import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import psutil
 import torch
@@ -41,10 +48,27 @@ def main(peer, paths):
         figures[epoch] = time.perf_counter() - started
         for _ in range(3):  # one from each worker, so that all have done their imports
             next(batches)
+        figures[f"{epoch}, all workers"] = time.perf_counter() - started
         figures["memory"] = max(figures.get("memory", 0), memory())
         list(batches)
     print(json.dumps(figures))
 
 
+def compare(rounds=3):
+    runs = {"torch": [], "unstuck": []}
+    for _ in range(rounds):
+        for peer, figures in runs.items():
+            command = [sys.executable, Path(__file__).with_name("start_up_trainer.py"), peer]
+            figures.append(json.loads(subprocess.check_output(command)))
+    for name in runs["torch"][0]:
+        stock, ours = (statistics.median(run[name] for run in peer) for peer in runs.values())
+        scale, unit = (1e6, "MB") if name == "memory" else (1, "s")
+        both = f"stock {stock / scale:7.2f} {unit:2}  ours {ours / scale:7.2f} {unit:2}"
+        print(f"{name:26} {both}  {stock / ours:5.1f}x")
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    if len(sys.argv) > 2:
+        main(sys.argv[1], int(sys.argv[2]))
+    else:
+        compare(*map(int, sys.argv[1:]))

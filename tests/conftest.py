@@ -13,6 +13,8 @@ def _default_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("UNSTUCK_") and not name.startswith("UNSTUCK_TEST_"):
             monkeypatch.delenv(name)
+    if sys.platform != "linux":  # or every epoch would wait for each worker to import torch
+        monkeypatch.setenv("UNSTUCK_REUSE_WORKERS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)

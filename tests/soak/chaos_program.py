@@ -57,7 +57,7 @@ def repeat(one_pass, workers):
 def holdings():
     children = [child.pid for child in psutil.Process().children(recursive=True)]
     # These wait for the next loader on purpose, each with a pipe and a lifeline.
-    waiting = idle.worker_count() + bool(idle._keeper)
+    waiting = idle.worker_count() + idle.keeper_count()
     with open("/proc/self/maps") as maps:
         mappings = maps.read().count("memfd:unstuck")
     return {

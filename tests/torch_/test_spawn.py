@@ -1,5 +1,6 @@
 """Spawned workers: fast to start, free of traps, and as fresh as stock's."""
 
+import gzip
 import multiprocessing
 import os
 import sys
@@ -80,50 +81,91 @@ def test_an_unguarded_script_runs_once_and_its_code_goes_by_value(tmp_path):
 
 
 REUSE = """
-    import multiprocessing, os, random, sys, support
+    import multiprocessing, os, random, sys, uuid, torch, unstuck
+    from unstuck._torch import start
+    import support
     support.Tally(".").add("import")
-    import unstuck
-    CALLS = []
-    if sys.argv[1] != "plain":
-        UNSEEDED = random.Random()
+    CALLS, DRAWN = [], (uuid.uuid4().int, torch.rand(4).tolist())
+    with open("colour") as file:
+        COLOUR = file.read()
 
     class Numbers:
-        def __init__(self): self.reads = 0
+        def __init__(self, dirty): self.reads, self.dirty = 0, dirty
         def __len__(self): return 2
         def __getitem__(self, n):
             self.reads += 1
-            if sys.argv[1] == "dirty":
+            if self.dirty:
                 CALLS.append(n)
-            return self.reads, len(CALLS), os.environ.get("COLOUR", "none"), random.random()
+            return self.reads, len(CALLS), COLOUR, os.getppid(), DRAWN, random.random()
+
+    def epoch(dirty=False):
+        rows = list(unstuck.DataLoader(Numbers(dirty), None, num_workers=2, collate_fn=tuple))
+        assert [row[:2] for row in rows] == [(1, dirty)] * 2, rows
+        return rows
 
     if __name__ == "__main__":
         multiprocessing.set_start_method("spawn")
-        rows = []
-        for epoch in range(3):
-            if epoch == 2:
-                imports = len(support.Tally(".").lines())
-                os.environ["COLOUR"] = "red"
-            rows += unstuck.DataLoader(Numbers(), None, num_workers=2)
-        assert len({row.pop() for row in rows}) == 6
-        calls = int(sys.argv[1] == "dirty")
-        assert rows == [[1, calls, "none"]] * 4 + [[1, calls, "red"]] * 2, rows
-        print(imports - 1)
+        start._WORTH_A_NOTICE = 0
+        rows = epoch()
+        with open("colour", "w") as file:
+            file.write("red")
+        rows += epoch(dirty=True) + epoch()
+        _, _, colours, parents, drawn, numbers = zip(*rows)
+        assert len(set(numbers)) == 6
+        if sys.platform == "linux":  # one keeper has imported torch for all
+            assert len(set(parents)) == 1 and os.getpid() not in parents
+        imports = len(support.Tally(".").lines()) - 1
+        assert imports == len({n for n, _ in drawn}) == len({str(n) for _, n in drawn})
+        print(imports, *colours[::2])
 """
 
 
-@pytest.mark.parametrize(
-    ("case", "on_linux", "elsewhere"), [("plain", 1, 2), ("unforkable", 3, 2), ("dirty", 5, 4)]
-)
-def test_imports_are_saved_only_where_nothing_can_tell(tmp_path, case, on_linux, elsewhere):
-    """The count is of the imports in workers, over two epochs of two workers."""
-    imports = int(support.run_script(tmp_path, REUSE, case).stdout)
-    assert imports == (on_linux if sys.platform == "linux" else elsewhere)
+@pytest.mark.parametrize(("reuse", "expected"), [("0", "6 blue red red"), ("1", "4 blue blue red")])
+def test_each_worker_imports_the_users_modules_unless_it_may_be_reused(tmp_path, reuse, expected):
+    (tmp_path / "colour").write_text("blue")
+    done = support.run_script(tmp_path, REUSE, UNSTUCK_REUSE_WORKERS=reuse)
+    assert done.stdout.strip() == expected
+    assert done.stderr.count("reuse_workers=True") == (reuse == "0")
+
+
+@support.linux_only
+def test_workers_start_from_the_imports_before_one_that_cannot_be_shared(tmp_path):
+    source = """
+        import gzip, os, threading, torch, before, threaded, after, support, unstuck
+
+        def look(_):
+            global log
+            log = gzip.open('log.gz', 'at')  # only the interpreter's end closes it
+            log.write('.')
+            return threaded.thread.is_alive(), os.environ.get("COLOUR")
+
+        if __name__ == "__main__":
+            for colour in ("red", "red", "blue"):
+                os.environ["COLOUR"] = colour
+                options = {"collate_fn": look, "multiprocessing_context": "spawn"}
+                assert list(unstuck.DataLoader([0], num_workers=1, **options)) == [(True, colour)]
+                support.wait_until(lambda: threading.active_count() == 2)  # its worker has ended
+    """
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    for name in ("before", "after"):
+        (folder / f"{name}.py").write_text(f"print({name!r})")
+    (folder / "threaded.py").write_text(
+        "import threading\n"
+        "thread = threading.Thread(target=threading.Event().wait, daemon=True)\n"
+        "thread.start()"
+    )
+    path = os.pathsep.join([str(folder), support.script_environment()["PYTHONPATH"]])
+    done = support.run_script(tmp_path, source, PYTHONPATH=path, PYTHONDEVMODE="1")
+    # The program imports both. So do a keeper for each environment, and each of three workers.
+    assert (done.stdout.count("before"), done.stdout.count("after")) == (3, 4)
+    assert "Popen" not in done.stderr and "subprocess" not in done.stderr
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"..."
 
 
 SHORT_OF_MEMORY = """
-    import sys, support
+    import sys, torch, support
     if __name__ != "__main__":
-        held = open(__file__)  # so that each worker does its own imports, on Linux too
         if not support.Fuse(".", int(sys.argv[1])).blow():
             raise OSError("[WinError 1455] The paging file is too small")
     import samples, unstuck
@@ -136,7 +178,7 @@ SHORT_OF_MEMORY = """
 
 
 def test_workers_that_do_not_fit_share_processes_and_give_the_same_batches(tmp_path):
-    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 2 + (sys.platform == "linux"))
+    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 2, UNSTUCK_REUSE_WORKERS="1")
     expected = stock(samples.Counting(), 2, batch_size=4, shuffle=True, num_workers=4)
     assert done.stdout.strip() == str(expected)
     assert done.stderr.count("running 4 workers on") == 1
@@ -206,23 +248,18 @@ def test_workers_that_meet_at_a_barrier_cannot_share_a_process(monkeypatch):
         list(unstuck.DataLoader(dataset, num_workers=2))
 
 
-@pytest.mark.parametrize("forkable", [True, False] if sys.platform == "linux" else [False])
-def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tmp_path, forkable):
+@pytest.mark.parametrize("reuse", "01" if sys.platform == "linux" else "1")
+def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tmp_path, reuse):
     source = """
-        import os, random, sys, psutil, support, unstuck
+        import os, sys, torch, support, unstuck
         from unstuck._child import spawned
         from unstuck._runtime import idle
 
         # In place of a minute. Workers import this script too.
         idle._USABLE_FOR, spawned.IDLE_LIFE = 0.5, 1.0
-        if sys.argv[1] == "True":
-            from unstuck._child import keeper
-            keeper.IDLE_LIFE = 1.0
-        else:
-            made_at_import = random.Random()
 
         def whose(_):
-            return os.getppid() if sys.argv[1] == "True" else os.getpid()
+            return os.getpid() if sys.argv[1] == "1" else os.getppid()
 
         def epoch():
             options = {"collate_fn": whose, "multiprocessing_context": "spawn"}
@@ -231,11 +268,18 @@ def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tm
         if __name__ == "__main__":
             first = epoch()
             assert first != os.getpid()
-            support.wait_until(lambda: idle._keeper or idle.worker_count())
+            support.wait_until(lambda: idle.keeper_count() or idle.worker_count())
             support.wait_until(lambda: not support.is_running(first))
             assert epoch() != first
     """
-    support.run_script(tmp_path, source, forkable)
+    if reuse == "0":  # a keeper does not import the script, but it does import a library
+        folder = tmp_path / "site-packages"
+        folder.mkdir()
+        (folder / "brief.py").write_text("from unstuck._child import keeper; keeper.IDLE_LIFE = 1")
+        source = source.replace("import os,", "import brief, os,")
+    paths = [str(tmp_path / "site-packages"), support.script_environment()["PYTHONPATH"]]
+    variables = {"PYTHONPATH": os.pathsep.join(paths), "UNSTUCK_REUSE_WORKERS": reuse}
+    support.run_script(tmp_path, source, reuse, **variables)
 
 
 def test_a_worker_that_is_killed_as_it_offers_to_stay_is_not_kept(monkeypatch):
@@ -250,6 +294,7 @@ def test_a_worker_that_is_killed_as_it_offers_to_stay_is_not_kept(monkeypatch):
     kill, killed = Worker.kill, []
     monkeypatch.setattr(processes, "CAN_SHARE_IMPORTS", False)
     monkeypatch.setattr(Worker, "kill", kill_late)
+    monkeypatch.setenv("UNSTUCK_REUSE_WORKERS", "1")
     idle.end_all()
     batches = iter(unstuck.DataLoader([0], num_workers=1, multiprocessing_context="spawn"))
     next(batches)

@@ -1,52 +1,155 @@
-"""Decides whether one process's imports can serve all its forks. Linux."""
+"""Imports libraries for as long as forks of this process can stand in for fresh ones. Linux."""
 
 from __future__ import annotations
 
-import fcntl
+import contextlib
 import gc
 import os
+import signal
 import sys
+import tempfile
+import time
+import types
+import warnings
+from pathlib import Path
+from typing import NoReturn
 
-from unstuck._child import generators
-from unstuck._child.reuse import survey_imports
-from unstuck._child.survey import is_generator
+from unstuck._child.libraries import UNLOADED, Import, refusing_users_modules
+from unstuck._child.unseeded import Unseeded
+from unstuck._child.worker import flush_streams
+from unstuck._os.native import processes
 
 assert sys.platform != "win32"
 
-
-def open_descriptors() -> set[int]:
-    listed = map(int, os.listdir("/proc/self/fd"))
-    return {number for number in listed if os.path.lexists(f"/proc/self/fd/{number}")}
+_STATELESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
+_FORK_AWARE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which works without it
 
 
-def why_not_fork(descriptors_before: set[int]) -> str | None:
-    """Why forks of this process could differ from processes that each did its imports."""
-    for number in open_descriptors() - descriptors_before:
-        if not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND:  # a log may be shared
-            return f"an import opened {os.readlink(f'/proc/self/fd/{number}')}"
-    survey = survey_imports()
-    for place in survey.places:
-        if type(place.value) in (int, str) and place.value in (os.getpid(), str(os.getpid())):
-            return f"{place.path} holds the process id"
-    reseeded = {id(generator) for generator in generators.global_generators().values()}
-    suspects = gc.get_objects()
-    suspects += [place.value for place in survey.places]
-    for kind in {id(type(suspect)): type(suspect) for suspect in suspects}.values():
-        if kind.__module__ == "multiprocessing.synchronize":
-            return "an import made a lock"
-        # Not family(), whose cache would keep an entry for each of the thousands of types.
-        if is_generator(kind) and any(
-            type(s) is kind and id(s) not in reseeded and _matters(s) for s in suspects
-        ):
-            return "an import made a random generator"
-    # BLAS ends its threads when a process forks. Any that are left would be lost to a child.
-    if (pid := os.fork()) == 0:
+class Importer:
+    """Before each import it forks a standby, which takes over if that import cannot be shared."""
+
+    def __init__(self) -> None:
+        self.generators = Unseeded()
+        self.ran: list[Import] = []  # those that loaded something, or were refused
+        self.is_standby = False
+        self._values: dict[Import, object] = {}
+
+    def run(self, imports: list[Import]) -> None:
+        gc.freeze()  # from here on, gc lists only what the latest import made
+        for step in imports:
+            if step.peek() is UNLOADED:
+                self.ran.append(step)
+                if not self._try(step):
+                    self.is_standby = True
+                    return
+            self._values.setdefault(step, step.peek())
+
+    def covered(self) -> set[Import]:
+        """The imports that would do nothing more here."""
+        return {*self._values, *map(Import, sys.modules)}
+
+    def _try(self, step: Import) -> bool:
+        flush_streams()
+        listen, tell = os.pipe()
+        standby = _fork()
+        if standby == 0:
+            os.close(tell)
+            with contextlib.suppress(KeyboardInterrupt):
+                if os.read(listen, 1):
+                    os.close(listen)
+                    return False
+            os._exit(0)
+        os.close(listen)
+        try:
+            is_shared = self._import(step)
+        except (Exception, SystemExit):  # each worker will meet it, and handle or report it
+            is_shared = False
+        if not is_shared:
+            os.write(tell, b".")
+            _wait_for(standby)
+        os.kill(standby, signal.SIGKILL)
+        os.close(tell)
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+            os.waitpid(standby, 0)
+        return True
+
+    def _import(self, step: Import) -> bool:
+        shared_before, modules_before = _shared_by_forks(), set(sys.modules)
+        gc.disable()  # one collection afterwards is far quicker than hundreds on the way
+        with refusing_users_modules(), self.generators.watching():
+            step.run()
+        gc.enable()
+        gc.collect()
+        made = gc.get_objects()
+        gc.freeze()
+        return (
+            self.generators.find_numpys(made)
+            and _shared_by_forks() <= shared_before
+            # The first worker to exit would delete it for all.
+            and tempfile.TemporaryDirectory not in map(type, made)
+            and not any(_holds_pid(sys.modules[name]) for name in set(sys.modules) - modules_before)
+            and not self._has_rebound()
+            and not _has_threads()
+        )
+
+    def _has_rebound(self) -> bool:
+        """The user's module read these before this import, but would now read them after it."""
+        return any(
+            now is not before and now is not UNLOADED and before is not UNLOADED
+            for step, before in self._values.items()
+            if not issubclass(type(before), types.ModuleType)
+            for now in [step.peek()]
+        )
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about threads, which are what we are looking for
+        return processes.fork()
+
+
+def _wait_for(standby: int) -> NoReturn:
+    """The parent watches this pid, so it stays, but without what the import left in it."""
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # as any keeper does
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.execv(sys.executable, [sys.executable, "-ISc", f"import os; os.waitpid({standby}, 0)"])
+
+
+def _shared_by_forks() -> set[str]:
+    """Open files and sockets, and writable shared memory, which is also what locks are."""
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # the listing's own
+            if (target := os.readlink(f"/proc/self/fd/{number}")) not in _STATELESS_FILES:
+                found.add(f"{number} {target}")
+    mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    return found | {line for line in mappings if " rw-s " in line}
+
+
+def _holds_pid(module: object) -> bool:
+    names = vars(module) if type(module) is types.ModuleType else {}
+    pid = os.getpid()
+    return any(type(v) is int and v == pid and "pid" in k.lower() for k, v in names.items())
+
+
+def _has_threads() -> bool:
+    if not _other_threads():
+        return False
+    if (pid := _fork()) == 0:  # BLAS ends its threads when a process forks
         os._exit(0)
-    os.waitpid(pid, 0)
-    return "an import started threads" if len(os.listdir("/proc/self/task")) > 1 else None
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    for _ in range(20):  # a thread is listed a little longer than it takes to join it
+        if not _other_threads():
+            return False
+        time.sleep(0.005)
+    return True
 
 
-def _matters(generator: object) -> bool:
-    """tempfile makes itself a new generator in each process."""
-    names = getattr(sys.modules.get("tempfile"), "_name_sequence", None)
-    return generator is not getattr(names, "_rng", None)
+def _other_threads() -> bool:
+    for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/self/task/{task}/comm").read_text().strip() not in _FORK_AWARE_THREADS:
+                return True
+    return False

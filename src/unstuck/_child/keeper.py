@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
 import os
@@ -16,11 +17,13 @@ import signal
 import sys
 import time
 import traceback
+import types
 from collections.abc import Callable
 from typing import NoReturn
 
-from unstuck._child.worker import IDLE_LIFE, Port, Program, flush_streams, run_as_child
+from unstuck._child.worker import IDLE_LIFE, Port, flush_streams
 from unstuck._os.native import pipes, processes
+from unstuck._os.stacks import origin
 from unstuck._wire import frames, slot
 from unstuck._wire.link import Link
 from unstuck._wire.slot import Slot
@@ -28,14 +31,24 @@ from unstuck._wire.slot import Slot
 assert sys.platform != "win32"
 
 _exit: Callable[[int], NoReturn] = getattr(os._exit, "__wrapped__", os._exit)
+# A finalizer may need these, and they have none themselves.
+_KEPT = (types.ModuleType, types.FunctionType, type, str, bytes, int, float)
 
 
 class Keeper:
-    """`program` is None in a spawned keeper, whose workers are each sent theirs."""
+    """`work` is a worker's life. It gets its port and what unblocks signals, and gives its code.
 
-    def __init__(self, control: Link, parent: int, sentinel: int, program: Program | None) -> None:
-        self._control, self._parent, self._sentinel = control, parent, sentinel
-        self._program = program
+    Workers exit as those of the start method `method` do.
+    """
+
+    def __init__(
+        self,
+        control: Link,
+        parent: int,
+        method: str,
+        work: Callable[[Port, Callable[[], object]], int],
+    ) -> None:
+        self._control, self._parent, self._method, self._work = control, parent, method, work
         self._workers: dict[int, tuple[int, Slot]] = {}
         self._unstarted: list[int] = []
         self._leave_at: float | None = None
@@ -61,6 +74,9 @@ class Keeper:
         finally:
             with contextlib.suppress(BaseException):
                 self._end_workers()
+                if self._method == "forkserver":  # its preloads may have things to clean up
+                    atexit._run_exitfuncs()
+                    flush_streams()
             _exit(code)
 
     def _serve(self) -> None:
@@ -83,7 +99,7 @@ class Keeper:
                     self._leave_at = time.monotonic() + IDLE_LIFE if idle else None
                     if kind == frames.FORK:
                         self._fork(self._unstarted.pop(0), self._unstarted.pop(0))
-            elif self._leave_at and time.monotonic() > self._leave_at:
+            elif self._leave_at and time.monotonic() > self._leave_at and not self._workers:
                 return
 
     def _fork(self, pipe: int, slot_handle: int) -> None:
@@ -111,19 +127,16 @@ class Keeper:
                 os.close(handle)
             self._workers.clear()
             port = Port(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
-            forked_program = self._program
-            if forked_program and sys.version_info >= (3, 13):
+            is_spawned = self._method == "spawn"
+            if not is_spawned and sys.version_info >= (3, 13):
                 atexit._clear()  # from here on, stock runs the handlers that the child registers
-
-            def work() -> None:
-                signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-                (forked_program or port.load_program()).serve(port)
-
-            code = run_as_child(port, self._sentinel, work)
-            if not forked_program or sys.version_info >= (3, 13):
+            code = self._work(port, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask))
+            if is_spawned or sys.version_info >= (3, 13):
                 atexit._run_exitfuncs()
-            if not forked_program:
-                _flush_files()
+            if is_spawned:
+                _finalize()
+        except SystemExit:  # it could not import, and has told the parent
+            pass
         except BaseException:
             traceback.print_exc()
         finally:
@@ -144,13 +157,22 @@ class Keeper:
     def _end_workers(self) -> None:
         for pid in self._workers:
             processes.kill_tree(pid)
-        for pid in self._workers:
-            os.waitpid(pid, 0)
+        for pid, worker in self._workers.items():
+            self._announce(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def _flush_files() -> None:
-    """A spawned interpreter would have closed them as it shut down."""
+def _finalize() -> None:
+    """What a spawned interpreter's shutdown does for the user's objects, without its cost."""
+    # The keeper's objects are frozen, so these are the worker's own.
+    for names in [thing for thing in gc.get_objects() if type(thing) is dict]:
+        file = "__builtins__" in names and names.get("__file__")
+        if isinstance(file, str) and origin(file) == "user":
+            for name in reversed(list(names)):
+                if not name.startswith("__") and not issubclass(type(names.get(name)), _KEPT):
+                    names[name] = None
+    gc.collect()
     for thing in gc.get_objects():
         if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(Exception):
                 thing.flush()
+    ctypes.CDLL(None).fflush(None)

@@ -1,4 +1,4 @@
-"""Decides whether an interpreter can stand in for a freshly spawned one."""
+"""For reuse_workers: looks for signs that an interpreter differs from a freshly spawned one."""
 
 from __future__ import annotations
 
@@ -23,14 +23,11 @@ def users_files() -> dict[str, int]:
     return files
 
 
-def survey_imports() -> Survey:
-    return Survey(dict(users_modules()), _BUDGET)
-
-
 def snapshot() -> object | None:
     """Equal snapshots show an interpreter as its imports left it. None if it cannot be seen."""
-    survey = survey_imports()
-    if not survey.complete:
+    survey = Survey(dict(users_modules()), _BUDGET)
+    prints = fingerprints(survey)
+    if not survey.complete or None in prints.values():
         return None
     torch = sys.modules.get("torch")
     modes = torch and (
@@ -38,7 +35,7 @@ def snapshot() -> object | None:
         torch.is_grad_enabled(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    return fingerprints(survey), dict(os.environ), os.getcwd(), list(sys.path), modes
+    return prints, dict(os.environ), os.getcwd(), list(sys.path), modes
 
 
 def obligations() -> tuple[int, int]:

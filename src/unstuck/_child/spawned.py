@@ -1,4 +1,4 @@
-"""The entry of a spawned interpreter: imports the user's code, then works or keeps."""
+"""The entry of a spawned interpreter: becomes a worker, or a keeper that forks them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from multiprocessing import spawn, util
 from typing import Any
 
 from unstuck._child import reuse
+from unstuck._child.libraries import Import
 from unstuck._child.worker import IDLE_LIFE, Port, flush_streams, prepare_for_faults, run_as_child
 from unstuck._os.native import memory, processes
 from unstuck._wire import frames
@@ -26,11 +27,12 @@ from unstuck._wire.link import Link
 @dataclass
 class Preparation:
     stock: dict[str, Any]  # what multiprocessing tells a spawned child
-    modules: list[str]  # those that unpickling the program will import
     parent: int
-    as_keeper: bool
-    reusable: bool
     hide_hash_seed: bool
+    modules: list[str] = field(default_factory=list)  # the program's, or a server's preloads
+    role: str = "worker"  # or "keeper", which imports `libraries`, or "server", as in forkserver
+    libraries: list[Import] = field(default_factory=list)
+    reusable: bool = False
 
 
 def main() -> None:
@@ -42,29 +44,39 @@ def main() -> None:
         pass
     if messages is None:
         return
-    processes.die_with(sentinel)
     body, (slot_handle,) = messages.pop(0)[3]
     port = Port(link, slot_handle, messages)
     preparation: Preparation = pickle.loads(body)
+    # Elsewhere that takes a thread, which a process that forks should not have.
+    if preparation.role == "worker" or sys.platform == "linux":
+        processes.die_with(sentinel)
     if preparation.hide_hash_seed:
         del os.environ["PYTHONHASHSEED"]
     prepare_for_faults(port, preparation.parent)
     signal.signal(signal.SIGINT, interrupt)
-    if preparation.as_keeper:
-        _keep(port, preparation, sentinel)
+    if preparation.role == "worker":
+        sys.exit(_be_worker(port, preparation, sentinel))
+    elif preparation.role == "server":
+        _be_server(port, preparation, sentinel)
     else:
-        _import(port, preparation)
-        sys.exit(run_as_child(port, sentinel, lambda: _work(port, preparation)))
+        _be_keeper(port, preparation, sentinel)
 
 
-def _import(port: Port, preparation: Preparation) -> None:
+def _be_worker(port: Port, preparation: Preparation, sentinel: int) -> int:
+    with _importing(port):
+        spawn.prepare(preparation.stock)
+        for name in preparation.modules:
+            importlib.import_module(name)
+    return run_as_child(port, sentinel, lambda: _work(port, preparation))
+
+
+@contextlib.contextmanager
+def _importing(port: Port) -> Iterator[None]:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # makes any attempt to start a process raise
     try:
         with _stderr_in_log(port):
-            spawn.prepare(preparation.stock)
-            for name in preparation.modules:
-                importlib.import_module(name)
+            yield
     except BaseException as error:
         port.fail_to_start(error)
     del process._inheriting
@@ -90,22 +102,62 @@ def _stderr_in_log(port: Port) -> Iterator[None]:
             os.write(2, printed.encode())
 
 
-def _keep(port: Port, preparation: Preparation, sentinel: int) -> None:
+def _be_server(port: Port, preparation: Preparation, sentinel: int) -> None:
+    with _importing(port):
+        spawn.prepare(preparation.stock)
+        for name in preparation.modules:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    port.ready(pickle.dumps(None))
+    processes.outlive(sentinel)
+    _keep(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
+
+
+def _be_keeper(port: Port, preparation: Preparation, sentinel: int) -> None:
     if sys.platform == "linux":
-        from unstuck._child import forkable
+        from unstuck._child.forkable import Importer
+        from unstuck._os.native import pipes
+
+        importer = Importer()
+        spare = os.dup(port.link.pipe.handle)  # a fork closes the link, and a standby needs it
+        with _importing(port):
+            spawn.prepare(preparation.stock)
+            importer.run(preparation.libraries)
+        if importer.is_standby:  # its own parent goes on dying with the program
+            port.link, preparation.parent = Link(pipes.Pipe(spare, blocking=True)), os.getppid()
+        else:
+            os.close(spare)
+            processes.outlive(sentinel)
+        port.ready(pickle.dumps((importer.ran, importer.covered(), importer.is_standby)))
+        _keep(port, preparation, sentinel, importer.generators.reseed)
+
+
+def _keep(port: Port, own: Preparation, sentinel: int, after_fork: Callable[[], None]) -> None:
+    if sys.platform != "win32":
         from unstuck._child.keeper import Keeper
 
-        descriptors = forkable.open_descriptors()
-        _import(port, preparation)
-        obstacle = forkable.why_not_fork(descriptors)
-        port.ready(pickle.dumps((obstacle, reuse.users_files())))
-        if obstacle is None:
-            processes.outlive(sentinel)
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            faulthandler.disable()
-            os.close(port.log)
-            memory.return_free_heap()
-            Keeper(port.link, preparation.parent, sentinel, None).run(mask)
+        def be_worker(port: Port, unblock_signals: Callable[[], object]) -> int:
+            kind, _, _, body = port.receive()
+            if kind != frames.PREPARE:
+                return 0
+            preparation: Preparation = pickle.loads(body[0])
+            prepare_for_faults(port, preparation.parent)
+            unblock_signals()
+            after_fork()
+            return _be_worker(port, preparation, sentinel)
+
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # Our own part of a worker is shared too.
+        importlib.import_module("unstuck._child.tasks")
+        if "torch" in sys.modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module("unstuck._torch.program")
+        faulthandler.disable()
+        os.close(port.log)
+        flush_streams()
+        memory.return_free_heap()
+        method = "forkserver" if own.role == "server" else "spawn"
+        Keeper(port.link, own.parent, method, be_worker).run(mask)
 
 
 def _work(port: Port, preparation: Preparation) -> None:

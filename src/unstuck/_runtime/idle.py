@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from unstuck._child.libraries import Import
 from unstuck._os.native import processes
+from unstuck._runtime.fork_server import ServerSetup, server_setup
 from unstuck._runtime.worker import Worker
 from unstuck._wire import frames
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from unstuck._runtime.keepers import KeeperHandle
 
 _USABLE_FOR = 60.0  # seconds; each leaves by itself a little later
+_MOST_KEEPERS = 2  # for training and for validation, if their imports differ
 
 
 @dataclass
@@ -35,16 +39,29 @@ class _Entry:
 
 
 class SharedKeeper:
-    """A spawned keeper, which any number of crews may use at once."""
+    """A spawned keeper that has imported libraries only. Any number of crews may use it at once."""
 
-    def __init__(self, handle: KeeperHandle, circumstances: object, files: dict[str, int]) -> None:
-        self.handle, self.entry = handle, _Entry(circumstances, files)
+    def __init__(
+        self,
+        handle: KeeperHandle,
+        circumstances: object,
+        ran: list[Import],
+        covered: set[Import],
+        was_cut_short: bool,
+    ) -> None:
+        self.handle, self.entry = handle, _Entry(circumstances, {})
+        self._ran, self._idle_imports, self._was_cut_short = ran, covered - set(ran), was_cut_short
         self.users: set[object] = set()
+
+    def has_imported(self, imports: list[Import]) -> bool:
+        """Whether a keeper that was given these would have done the same."""
+        left = [step for step in imports if step not in self._idle_imports]
+        return (left[: len(self._ran)] if self._was_cut_short else left) == self._ran
 
     def leave(self, user: object) -> None:
         self.users.discard(user)
         if not self.users:
-            if self is _keeper:
+            if self in _keepers:
                 self.entry.since = time.monotonic()
                 self.handle.tell(frames.REST, [])
             else:
@@ -53,8 +70,9 @@ class SharedKeeper:
 
 # These change by single operations only: finalizers reach them, so they cannot take a lock.
 _workers: list[tuple[_Entry, Worker]] = []
-_keeper: SharedKeeper | None = None
-_unforkable: _Entry | None = None
+_keepers: list[SharedKeeper] = []
+_servers: list[KeeperHandle] = []  # one, unless threads have raced to start it
+_server_setups: list[ServerSetup] = []
 
 
 def park(worker: Worker, circumstances: object, files: dict[str, int]) -> None:
@@ -85,45 +103,79 @@ def _end(worker: Worker) -> None:
     worker.process.release()
 
 
-def keeper_for(circumstances: object, user: object) -> SharedKeeper | None:
-    keeper = _keeper
-    if keeper is None:
-        return None
-    awake = keeper.users or keeper.entry.is_recent()
-    keeper.users.add(user)
-    if awake and keeper.entry.fits(circumstances) and not keeper.handle.is_lost():
-        keeper.handle.tell(frames.START, [])
-        return keeper
-    share_keeper(None)
-    keeper.leave(user)
+def keeper_for(circumstances: object, imports: list[Import], user: object) -> SharedKeeper | None:
+    for keeper in _keepers.copy():
+        awake = keeper.users or keeper.entry.is_recent()
+        keeper.users.add(user)
+        if not awake or not keeper.entry.fits(circumstances) or keeper.handle.is_lost():
+            _forget(keeper)
+            keeper.leave(user)
+        elif keeper.has_imported(imports):
+            keeper.handle.tell(frames.START, [])
+            return keeper
+        else:
+            keeper.users.discard(user)
     return None
 
 
-def share_keeper(keeper: SharedKeeper | None) -> None:
-    global _keeper
-    before, _keeper = _keeper, keeper
-    if before and not before.users:
-        before.handle.close()
+def share_keeper(keeper: SharedKeeper) -> None:
+    _keepers.append(keeper)
+    _end_keepers(_keepers[:-_MOST_KEEPERS])
 
 
-def note_unforkable(circumstances: object, files: dict[str, int]) -> None:
-    global _unforkable
-    _unforkable = _Entry(circumstances, files)
+def _forget(keeper: SharedKeeper) -> None:
+    with contextlib.suppress(ValueError):
+        _keepers.remove(keeper)
 
 
-def is_unforkable(circumstances: object) -> bool:
-    return _unforkable is not None and _unforkable.fits(circumstances)
+def _end_keepers(keepers: list[SharedKeeper]) -> None:
+    """One that is in use ends when its last user leaves."""
+    for keeper in keepers:
+        _forget(keeper)
+        if not keeper.users:
+            keeper.handle.close()
+
+
+def keeper_count() -> int:
+    return len(_keepers) + len(_servers)
+
+
+def setup_of_server(stock: dict[str, Any]) -> ServerSetup:
+    if _servers and _servers[0].is_lost():  # stock starts another, too
+        _end_servers()
+    if not _server_setups:
+        _server_setups.append(server_setup(stock))
+    return _server_setups[0]
+
+
+def server() -> KeeperHandle | None:
+    return next(iter(_servers), None)
+
+
+def share_server(handle: KeeperHandle) -> None:
+    _servers.append(handle)
+
+
+def forget_unstarted_server() -> None:
+    if not _servers:
+        _server_setups.clear()
+
+
+def _end_servers() -> None:
+    _server_setups.clear()
+    while _servers:
+        _servers.pop().close()
 
 
 def end_all() -> None:
     take_worker(circumstances=None)  # none fits
-    share_keeper(None)
+    _end_keepers(_keepers.copy())
+    _end_servers()
 
 
 def _forget_parents() -> None:
-    global _keeper
-    _workers.clear()
-    _keeper = None
+    for known in (_workers, _keepers, _servers, _server_setups):
+        known.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,9 +8,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from unstuck._child.keeper import Keeper
-from unstuck._child.worker import Program, flush_streams
+from unstuck._child.worker import Port, Program, flush_streams, run_as_child
 from unstuck._os.native import memory, pipes, processes
 from unstuck._runtime.worker import Forked, Process, Worker
 from unstuck._wire import frames
@@ -88,6 +89,14 @@ def fork_keeper(program: Program) -> KeeperHandle:
     """Freeze this process as it is now."""
     flush_streams()
     parent = os.getpid()
+
+    def be_worker(port: Port, unblock_signals: Callable[[], object]) -> int:
+        def work() -> None:
+            unblock_signals()
+            program.serve(port)
+
+        return run_as_child(port, lifeline.far_end, work)
+
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
         pipe, far_end = pipes.pair()
         ours.callback(pipe.close)
@@ -102,7 +111,7 @@ def fork_keeper(program: Program) -> KeeperHandle:
         if pid == 0:
             try:
                 control = Link(pipes.Pipe(far_end, blocking=True))
-                Keeper(control, parent, lifeline.far_end, program).run(mask)
+                Keeper(control, parent, "fork", be_worker).run(mask)
             finally:
                 os._exit(1)
         ours.pop_all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,23 +11,28 @@ from typing import Any
 from unstuck._child.worker import Program
 from unstuck._core import budget
 from unstuck._core.death import Death
-from unstuck._os import interrupts, limits
+from unstuck._os import limits
 from unstuck._report import workers as words
+from unstuck._report.start_up import slow_starts
 from unstuck._report.text import size
 from unstuck._runtime import idle
 from unstuck._runtime.crew import Crew
+from unstuck._runtime.importer import start_keeper
 from unstuck._runtime.launchers import Launcher, SpawnLauncher, launcher_for
-from unstuck._runtime.start_errors import explaining_limits, memory_cause, start_error
+from unstuck._runtime.start_errors import memory_cause, start_error
 from unstuck._runtime.worker import Worker
 from unstuck._torch.options import Options
 from unstuck._torch.stats import Meter
 from unstuck.errors import Timeout
 
 _last_fit = 0  # how many fitted, the last time that not all did
+_WORTH_A_NOTICE = 30.0  # seconds, if they are also a fifth of the run
+_spent = 0.0  # on starting spawned workers, over all epochs and loaders
+_has_said = False
 
 
 def launcher_for_loader(context: Any, program: Program, options: Options) -> Launcher:
-    return launcher_for(context, program, reusable=True)
+    return launcher_for(context, program, options.reuse_workers, shares_imports=True)
 
 
 class Start:
@@ -44,17 +50,40 @@ class Start:
         self._error: BaseException | None = None
 
     def run(self, wanted: int) -> list[Worker]:
-        global _last_fit
         launcher = self._crew.launcher
         if not isinstance(launcher, SpawnLauncher):
             return [self._hire(number) for number in range(wanted)]
-        self._share_imports(launcher)
-        parked = 0 if launcher.keeper else idle.worker_count()
+        began = time.monotonic()
+        workers = self._spawn(launcher, wanted)
+        if not launcher.keeps_workers:
+            self._count(time.monotonic() - began)
+        return workers
+
+    def _count(self, seconds: float) -> None:
+        global _spent, _has_said
+        _spent += seconds
+        if _spent > _WORTH_A_NOTICE and not _has_said:
+            import psutil
+
+            run = max(_spent, time.time() - psutil.Process().create_time())
+            if _spent > run / 5:
+                _has_said = True
+                self._crew.reporter.say("slow_start", slow_starts(_spent, run), seconds=_spent)
+
+    def _spawn(self, launcher: SpawnLauncher, wanted: int) -> list[Worker]:
+        global _last_fit
+        if _last_fit:  # the last epoch's workers may still hold the memory
+            for thread in threading.enumerate():
+                if thread.name == "unstuck-close" and thread.is_alive():
+                    thread.join()
+        start_keeper(self._crew, self._deadline)
+        parked = idle.worker_count() if launcher.keeps_workers else 0
         if 0 < _last_fit <= parked < wanted:
             wanted = parked  # it was said then
         room = limits.memory_room()
-        # A worker imports no more than we did, and gets the dataset.
-        most = launcher.payload_size + (0 if launcher.keeper else _own_size())
+        # A worker imports no more than we did, less what it shares, and gets the dataset.
+        shared = _size(launcher.keeper.process.pid) if launcher.keeper else 0
+        most = launcher.payload_size + max(0, _size(os.getpid()) - shared)
         if room.hard and room.available < most * (wanted - parked):
             self._start(max(1, min(parked, wanted)))
             wanted = self._measure(wanted)
@@ -68,25 +97,6 @@ class Start:
         if self.cause:
             _last_fit = len(self.workers)
         return [self.workers[number] for number in sorted(self.workers)]
-
-    def _share_imports(self, launcher: SpawnLauncher) -> None:
-        """Where it is safe, have one spawned process do the imports, and fork the workers."""
-        crew, deadline = self._crew, self._deadline
-        if not launcher.needs_importer():
-            return
-        with interrupts.held(), explaining_limits():
-            importer = crew.add(launcher.interpreter("Process", as_keeper=True), "the first worker")
-        while importer in crew.workers and (deadline is None or time.monotonic() < deadline):
-            for _, news in crew.pump(crew.tick):
-                if isinstance(news, Death):
-                    if not importer.ready and (importer.failure or news.signal != "SIGKILL"):
-                        raise start_error(importer, news)
-                elif news and launcher.adopt_importer(importer, news[0][3]):
-                    crew.remove(importer)
-                elif news:
-                    importer.kill()
-        if importer in crew.workers:
-            importer.kill()
 
     def _measure(self, wanted: int) -> int:
         costs = [limits.private_memory(worker.pid) or 0 for worker in self.workers.values()]
@@ -125,5 +135,5 @@ class Start:
                     self.workers[number] = self._hire(number)
 
 
-def _own_size() -> int:
-    return limits.resident_memory(os.getpid()) or 0
+def _size(pid: int) -> int:
+    return limits.resident_memory(pid) or 0

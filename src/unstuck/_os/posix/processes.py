@@ -21,6 +21,7 @@ assert sys.platform != "win32"
 CAN_SHARE_IMPORTS = sys.platform == "linux"  # macOS's system libraries do not survive a fork
 CAN_PROVE_DEADLOCK = sys.platform == "linux"
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_INHERITED = (b"Umask", b"Uid", b"Gid", b"Groups", b"SigIgn", b"Cpus_allowed")
 _lifelines: set[int] = set()
 
 
@@ -45,6 +46,15 @@ class Lifeline:
             os.close(self._near_end)
 
 
+class _Popen(subprocess.Popen[bytes]):
+    _owner = 0
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        """A fork drops its copy, and must not warn that a process of its parent is running."""
+        if self._owner == getpid():
+            super().__del__()
+
+
 class Interpreter(Child):
     """A fresh Python that runs `code`, and finds its end of `pipe` with attach()."""
 
@@ -60,9 +70,10 @@ class Interpreter(Child):
             ours.callback(self._lifeline.close)
             theirs.callback(os.close, self._lifeline.far_end)
             handles = [far_end, self._lifeline.far_end, tracker]
-            process = subprocess.Popen(
+            process = _Popen(
                 [*command, "-c", code, *map(str, handles)], pass_fds=handles, env=environment
             )
+            process._owner = os.getpid()
             ours.pop_all()
         super().__init__(process)
 
@@ -119,6 +130,18 @@ def die_with(lifeline: int) -> None:
 def outlive(lifeline: int) -> None:
     """Undo die_with() on Linux, for a keeper, which has workers to end first."""
     fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
+
+
+def inherited() -> object:
+    """What a new process would take over from this thread, besides directory and environment."""
+    found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0)]
+    found += [resource.getrlimit(kind) for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_AS)]
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            found.append(os.fstat(stream)[1:3])  # the inode and the device
+    with contextlib.suppress(OSError), open("/proc/thread-self/status", "rb") as status:
+        found += [line for line in status if line.startswith(_INHERITED)]
+    return found
 
 
 def die_with_keeper(keeper: int) -> None:

@@ -82,6 +82,15 @@ def die_with(lifeline: int) -> None:
     """The Job sees to it."""
 
 
+def outlive(lifeline: int) -> None:
+    """There are no keepers here."""
+
+
+def inherited() -> object:
+    """Nothing is compared here but the directory and the environment."""
+    return None
+
+
 def allow_stack_reading(owner: int) -> None:
     """A user may read their own processes."""
 
