@@ -42,6 +42,8 @@ PROGRAM = """
     if __name__ == "__main__":
         lock, logger = multiprocessing.RLock(), Logger()
         {}
+        with lock, logger.queue._wlock:  # as a logger does at exit
+            pass
 """
 BYSTANDERS = """
         flag, event, mine = (getattr(multiprocessing, n)() for n in ("Semaphore", "Event", "Lock"))
@@ -73,7 +75,7 @@ def check_all(tmp_path, cases):
         list(threads.map(check, range(len(cases))))
 
 
-@support.needs_signals
+@support.linux_only
 def test_a_pool_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
     cases = [
         ("pool(die_with_lock, retries=1)", LOST.format("lock")),

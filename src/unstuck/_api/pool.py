@@ -185,6 +185,8 @@ class Pool(stock.Pool):
         )
         spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
         if type(items) in (list, tuple, range):
+            if type(items) is range and chunksize < 64:  # a range is slow to pickle
+                items = list(items)
             for index, first in enumerate(firsts):
                 arguments = func, items[first : first + chunksize], spread, first
                 self._engine.submit(_Part((run_all, arguments, {}), result, index))

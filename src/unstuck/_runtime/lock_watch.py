@@ -6,6 +6,7 @@ for a while no living worker could have been its holder.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import math
 import multiprocessing
@@ -134,16 +135,29 @@ class LockWatch:
             except (OSError, ValueError):  # the queue has been closed
                 suspect.is_cleared = True
                 continue
-            if now - suspect.since < _patience(lock):
+            if suspect.is_cleared or now - suspect.since < _patience(lock):
                 continue
             if is_needed:
-                self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
-                error.exitcode, error.where = suspect.death.code, suspect.death.where
-                # A pool's thread raises it to nobody, if the program waits for that lock too.
-                self._reporter.say("death", [str(error)], shown=not self._unattended)
-                raise error
+                raise self._give_up(suspect)
             self._tell(suspect)
         self._cpu = {worker.pid: sample.cpu for worker, sample in samples.items() if sample}
+
+    def _give_up(self, suspect: _Suspect) -> WorkerDied:
+        """The program may need the lock to log this error, or to exit."""
+        lock, is_open = suspect.lock, False
+        self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
+        error.exitcode, error.where = suspect.death.code, suspect.death.where
+        if _patience(lock) == _PATIENCE:
+            for worker in self._workers:  # first, or the next in line would die with it
+                worker.kill()
+            deadline = time.monotonic() + 1.0
+            while _living(self._workers) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            is_open = lock.force_open()
+        elif lock.is_mutex:
+            atexit.register(lock.force_open)
+        self._reporter.say("death", [str(error)], shown=not is_open)
+        return error
 
     def _tell(self, suspect: _Suspect) -> None:
         if not suspect.is_told:
@@ -183,11 +197,14 @@ class LockWatch:
                 self.check()
 
 
+def _living(workers: list[Worker]) -> list[Worker]:
+    return [worker for worker in list(workers) if worker.process.exit_code() is None]
+
+
 def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
     from unstuck._os.probe import open_probe  # a healthy run need not load it
 
-    living = [worker for worker in list(workers) if worker.process.exit_code() is None]
-    return {worker: open_probe(worker.pid).sample() if worker.pid else None for worker in living}
+    return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
 
 
 def _patience(lock: shared_locks.SharedLock) -> float:
