@@ -353,3 +353,61 @@ def test_ctrl_c_gives_one_traceback(tmp_path, method, moment):
     done = support.finish(process)
     assert done.returncode == -signal.SIGINT
     assert done.stderr.count("Traceback") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (exit_now, "exited unexpectedly with exit code 3"),
+        pytest.param(support.kill, "is killed by signal: Killed", marks=support.needs_signals),
+    ],
+)
+def test_a_deaths_error_holds_torchs_sentence(fault, words):
+    with pytest.raises(RuntimeError, match=rf"DataLoader worker \(pid \d+\) {words}"):
+        list(unstuck.DataLoader(Faulty(samples.Noisy(), 0, fault), retries=0, **OPTIONS))
+
+
+def test_dropping_an_iterator_ends_its_workers_though_their_handles_are_kept():
+    iterator = iter(unstuck.DataLoader(samples.Noisy(), **OPTIONS))
+    next(iterator)
+    workers = iterator._workers
+    assert all(worker.is_alive() for worker in workers)
+    del iterator
+    for worker in workers:
+        worker.join(support.PATIENCE)
+    assert not any(support.is_running(worker.pid) for worker in workers)
+
+
+def test_an_answer_that_comes_as_its_worker_is_killed_is_not_blamed_on_the_next_item(
+    tmp_path, monkeypatch
+):
+    from unstuck._runtime.worker import Worker
+
+    def kill_late(worker, *arguments):
+        if not (tmp_path / "seen").exists():
+            (tmp_path / "seen").touch()
+            support.wait_until(lambda: "1" in tally.lines())
+        kill(worker, *arguments)
+
+    kill, tally = Worker.kill, support.Tally(tmp_path)
+    monkeypatch.setattr(Worker, "kill", kill_late)
+    slow = Faulty(samples.Tallied(range(4), tally), 0, UntilNoticed(tmp_path / "seen"))
+    dataset = Faulty(slow, 1, samples.hang, support.Fuse(tmp_path))
+    with pytest.raises(unstuck.Timeout, match="on item 0"):
+        list(unstuck.DataLoader(dataset, num_workers=1, item_timeout=1))
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+class RefusesToStart(data.IterableDataset):
+    def __iter__(self):
+        raise Falsy
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_falsy_exception_is_raised_like_any_other(workers):
+    with pytest.raises(Falsy):
+        list(unstuck.DataLoader(RefusesToStart(), num_workers=workers))

@@ -53,6 +53,10 @@ def global_generators() -> dict[str, Any]:
     return found
 
 
+def is_global(thing: object) -> bool:
+    return any(thing is generator for generator in global_generators().values())
+
+
 def get_global_state() -> dict[str, bytes]:
     return {name: get_state(generator) for name, generator in global_generators().items()}
 

@@ -3,6 +3,7 @@
 A lane's history is the list of requests that it has answered. Replaying all of it in a fresh
 process is exact whenever the dataset repeats itself. Starting from a mark is a shortcut, which
 counts only if the recomputed batches, and then the lane's visible state, equal the recorded ones.
+Where some state could not be seen, even that is no proof, so the whole replay comes first.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 EVIDENCE = 4  # batches that a shortcut must recompute
+NOT_RECORDED = "?"  # for what an early release's mark left unchecked
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Mark:
     saved: dict[str, Any] | None  # enough to start from, if the lane can start here
     boundary: bool = False  # between epochs
     position: int = 0  # requests answered before it
+    unchecked: str = ""  # names the first state that `whole` cannot vouch for, if there is any
+    unchecked_core: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Plan:
     start: Mark | None  # None for the lane's beginning
     check: Mark | None = None
     exact: bool = True  # False: a last resort, which goes on whatever it finds
+    unchecked: str = ""  # why passing its checks would not prove it exact
 
     @property
     def position(self) -> int:
@@ -52,16 +57,23 @@ class Marks:
         return next((m for m in earlier if m.saved and length - m.position >= evidence), None)
 
     def plans(
-        self, length: int, oldest: int, iterable: bool, evidence: int = EVIDENCE
+        self, length: int, oldest: int, iterable: bool, lenient: bool = False, urgent: bool = False
     ) -> list[Plan]:
-        """Cheapest first. The history from `oldest` to `length` is still to be had."""
-        starts = {m.position: m for m in (self.boundary, self.shortcut(length, evidence)) if m}
-        usable = [
-            starts[position] for position in sorted(starts, reverse=True) if position >= oldest
-        ]
-        plans = [Plan(start, self.recent[-1]) for start in usable]
+        """Best first. The history from `oldest` to `length` is still to be had.
+
+        With `lenient`, containers may differ. With `urgent`, a whole replay would take too long.
+        """
+        latest = self.shortcut(length, 2 if lenient else EVIDENCE)
+        starts = {m.position: m for m in (self.boundary, latest) if m and m.position >= oldest}
+        plans = []
+        for _, start in sorted(starts.items(), reverse=True):
+            ends = start, self.recent[-1]
+            reasons = (mark.unchecked_core if lenient else mark.unchecked for mark in ends)
+            plans.append(Plan(*ends, unchecked=next(filter(None, reasons), "")))
         if oldest == 0:
             plans.append(Plan(None))
+        if not (urgent or lenient):
+            plans.sort(key=lambda plan: bool(plan.unchecked))
         if not iterable:
             latest = next((m for m in reversed(self.recent) if m.saved), None)
             plans.append(Plan(latest, exact=False))

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import signal
+import sys
+
 from unstuck._core.death import Death
 from unstuck._core.frames import Frame
 from unstuck._report import workers
 from unstuck._report.findings import location, place
-from unstuck._report.text import size
+from unstuck._report.text import duration, plural, size
 
 _SEEDING = "draw randomness from torch, random or numpy.random, or seed from get_worker_info().seed"
 _STATE = "keep no state between items, or use StatefulDataLoader and the dataset's state_dict()"
+_NO_REPLAY = (
+    "pass seed_per_item=True if items keep no state, or use StatefulDataLoader and give the"
+    " dataset state_dict() and load_state_dict()"
+)
 
 
 def host_name(lanes: list[int]) -> str:
@@ -21,8 +28,20 @@ def replaced(name: str, death: Death, doing: str) -> list[str]:
     return [f"{workers.died(name, death, doing)}{where}; a replacement takes over where it was"]
 
 
+def in_torchs_words(death: Death) -> str:
+    """Scripts and log alerts match the sentence that torch raises."""
+    worker = f"DataLoader worker (pid {death.pid})"
+    if death.code < 0 and sys.platform != "win32":
+        return f"{worker} is killed by signal: {signal.strsignal(-death.code)}."
+    return f"{worker} exited unexpectedly with exit code {death.code}."
+
+
 def kept_dying(name: str, death: Death, doing: str, times: int, index: str | None) -> list[str]:
-    lines = [workers.died(name, death, doing, times), workers.place_of(death)]
+    lines = [
+        workers.died(name, death, doing, times),
+        workers.place_of(death),
+        in_torchs_words(death),
+    ]
     if index and not death.out_of_memory:
         lines.append(
             f'help: run dataset[{index}] on its own to reproduce it, or pass on_error="skip"'
@@ -71,6 +90,32 @@ def dataset_differs(
         f"worker {lane} could not be restored exactly: {found}",
         "the epoch goes on with each index once, but its values may differ from an undisturbed run",
         "" if error else f"help: for exact recovery, {_STATE if only_state else _SEEDING}",
+    ]
+
+
+def unchecked(who: str, what: str) -> list[str]:
+    return [
+        f"{who} may not have been restored exactly: {what}",
+        "all that can be seen is as it was; if that part changes as items are read, values may"
+        " differ from an undisturbed run",
+        f"help: {_NO_REPLAY}",
+    ]
+
+
+def replaying(who: str, done: int, total: int, seconds: float, what: str) -> list[str]:
+    left = duration(seconds * (total - done) / done)
+    return [
+        f"restoring {who}: {done:,} of {total:,} batches read again, about {left} left",
+        what and f"a shortcut would not be sure to give the same batches: {what}",
+        what and f"help: {_NO_REPLAY}",
+    ]
+
+
+def lanes_share(lanes: int, processes: int) -> list[str]:
+    return [
+        f"{lanes} workers share {plural(processes, 'process')}, as UNSTUCK_MAX_WORKERS asks",
+        "each has its own dataset and random streams. Native state and that of installed libraries"
+        " is shared and unchecked; large data is shared until a sample shows a write to it",
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from unstuck._core import autoscale, budget
 from unstuck._os import limits
+from unstuck._runtime.worker import Worker
 from unstuck._torch.inline import InlineLanes
 from unstuck._torch.journal import Journal
 from unstuck._torch.marks import Footprints
@@ -112,10 +113,10 @@ class AutoLanes:
 
     def _cpu_seconds(self) -> float:
         """Queueing counts: workers that a busy machine holds up are not waiting for I/O."""
-        return time.process_time() + sum(map(limits.cpu_demand, self.pids()))
+        return time.process_time() + sum(limits.cpu_demand(w.pid) for w in self.workers())
 
     def _most(self) -> int:
-        costs = [limits.resident_memory(pid) or 0 for pid in self.pids()]
+        costs = [limits.resident_memory(worker.pid) or 0 for worker in self.workers()]
         share = limits.memory_room().available // (2 * ranks_on_node())
         return budget.processes_that_fit(MOST_PROCESSES, len(costs), share, max(costs, default=1))
 
@@ -150,8 +151,8 @@ class AutoLanes:
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
         return self._owner(ticket).explain_wait(ticket, limit)
 
-    def pids(self) -> list[int]:
-        return self._processes.pids() if self._processes else []
+    def workers(self) -> list[Worker]:
+        return self._processes.workers() if self._processes else []
 
     def report(self, done: int, total: int | None) -> None:
         self._reported = done, total

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unstuck._core.recovery import Mark, Marks
+from unstuck._core.recovery import NOT_RECORDED, Mark, Marks
 from unstuck._torch.saved import Own
 from unstuck._torch.ticket import Ticket
 from unstuck._wire import frames
@@ -21,14 +21,18 @@ def mark_to_data(mark: Mark | None, with_state: bool = True) -> dict[str, Any] |
     saved = mark.saved if with_state else None
     if saved:
         saved = {**saved, "own": {name: Own(state) for name, state in saved["own"].items()}}
-    return {**vars(mark), "saved": saved}
+        if mark.unchecked != NOT_RECORDED:
+            saved["unchecked"] = mark.unchecked
+    kept = {name: getattr(mark, name) for name in ("whole", "core", "boundary", "position")}
+    return {**kept, "saved": saved}
 
 
 def mark_from_data(data: dict[str, Any]) -> Mark:
-    saved = data["saved"]
+    saved, unchecked = data["saved"], ""
     if saved:
         saved = {**saved, "own": {name: own.state for name, own in saved["own"].items()}}
-    return Mark(**{**data, "saved": saved})
+        unchecked = saved.pop("unchecked", "" if saved["own"] else NOT_RECORDED)
+    return Mark(**{**data, "saved": saved}, unchecked=unchecked, unchecked_core=unchecked)
 
 
 @dataclass
@@ -50,11 +54,18 @@ class LaneBookmark:
         if ticket.notes and "mark" in ticket.notes:
             self.marks.add(ticket.notes["mark"])
 
+    def needs_only_recent_history(self) -> bool:
+        start = self.marks.shortcut(self.length)
+        is_proven = bool(start and start.saved and start.saved["complete"] and not start.unchecked)
+        return is_proven and start is not None and self.length - start.position <= REACH
+
     def to_data(self) -> dict[str, Any]:
-        starts = [self.marks.boundary, self.marks.shortcut(self.length)]
-        kept = {mark.position: mark_to_data(mark) for mark in starts if mark}
+        kept = {}
         for last in list(self.marks.recent)[-1:]:
-            kept.setdefault(last.position, mark_to_data(last, with_state=False))
+            kept[last.position] = mark_to_data(last, with_state=False)
+            for mark in filter(None, [self.marks.boundary, self.marks.shortcut(self.length)]):
+                unchecked = mark.unchecked or last.unchecked  # the last is stored without it
+                kept[mark.position] = mark_to_data(replace(mark, unchecked=unchecked))
         marks = [kept[position] for position in sorted(kept)]
         return {**vars(self), "digests": tuple(self.digests), "marks": marks}
 

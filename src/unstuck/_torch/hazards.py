@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import stat
 import zlib
@@ -10,6 +11,7 @@ from collections import defaultdict
 from typing import Any
 
 from unstuck._child import generators
+from unstuck._child.fingerprint import raw_file
 from unstuck._child.survey import FILE, Survey
 from unstuck._report import loader as words
 from unstuck._report.output import Reporter
@@ -21,13 +23,12 @@ _STREAM_BATCHES = 4
 _RESEEDING = {"seed", "manual_seed", "set_state", "setstate"}
 
 
-def open_files(survey: Survey) -> list[tuple[str, Any]]:
+def open_files(survey: Survey) -> list[tuple[str, io.FileIO]]:
     """Regular files, open for reading, whose offset a fork would share."""
     found = {}
     for place in reversed(survey.places):
-        if issubclass(type(place.value), FILE):
+        if issubclass(type(place.value), FILE) and (file := raw_file(place.value)):
             with contextlib.suppress(OSError, ValueError):
-                file = place.value
                 if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     found[id(file)] = place.path, file
     return list(found.values())
@@ -38,9 +39,8 @@ class Observer:
 
     def __init__(self, lane: Lane, survey: Survey, inherited: list[tuple[str, Any]]) -> None:
         self._lane, self._items, self._batches = lane, 0, 0
-        own = {id(generator) for generator in generators.global_generators().values()}
-        suspects = [] if survey.names & _RESEEDING else survey.of_family("generator")
-        self._generators = {p.path: p.value for p in suspects if id(p.value) not in own}
+        suspects = [] if survey.names & _RESEEDING else survey.generators()
+        self._generators = {p.path: p.value for p in suspects if not generators.is_global(p.value)}
         self._last = {path: _state(generator) for path, generator in self._generators.items()}
         self._states: dict[str, list[int]] = defaultdict(list)
         # Under a lock that all workers share, seeking and reading one file is sound.
@@ -51,7 +51,7 @@ class Observer:
             for path, file in inherited
             if id(file) in still_used and not locked
         ]
-        self._is_aware = "get_worker_info" in survey.names or bool(lane.recipe.worker_init_fn)
+        self._is_aware = "get_worker_info" in survey.names or lane.recipe.worker_init_fn is not None
         if self._generators or self._files:
             lane.after_item = self._after_item
 

@@ -17,10 +17,18 @@ from unstuck._runtime.watcher import examine_now
 from unstuck._runtime.worker import Worker
 from unstuck._torch import raising
 from unstuck._torch.recipe import IN_BATCH, IN_COLLATE, IN_PICKLING, Recipe
+from unstuck._torch.replays import ReplayProgress
 from unstuck._torch.ticket import Ticket
 from unstuck._torch.track import Step, Track
 from unstuck._wire import frames, slot
-from unstuck.errors import Timeout, WorkerDied
+from unstuck.errors import StartError, Timeout, WorkerDied
+
+
+def failed_start(worker: Worker, death: Death) -> BaseException:
+    error = start_error(worker, death)
+    if type(error) is StartError:
+        error.args = (paragraph([str(error), words.in_torchs_words(death)]),)
+    return error
 
 
 @dataclass
@@ -39,7 +47,7 @@ class Loss:
         if self.overdue:
             return Timeout(paragraph(self.overdue))
         if not self.worker.ready:
-            return start_error(self.worker, self.death)
+            return failed_start(self.worker, self.death)
         index = raising.index_text(recipe, self.ticket, self.place) if self.ticket else None
         lines = words.kept_dying(self.worker.name, self.death, self.doing, times, index)
         error = WorkerDied(paragraph(lines))
@@ -72,13 +80,16 @@ class Host:
         self.notes: dict[str, Any] | None = None
         self.replay: Iterator[Step] | None = None
         self.strikes = Strikes(recipe.retries)
-        self._overdue: list[str] | None = None
+        self.progress: ReplayProgress | None = None
+        self._overdue: tuple[list[str], int] | None = None  # why we killed it, and where
 
     def _has_begun(self, worker: Worker) -> bool:
         return bool(self.expected) and worker.fields[slot.TASK] > self.answered
 
     def _place(self, worker: Worker) -> int:
         phase = worker.fields[slot.PHASE]
+        if self._overdue:  # it may have gone on for an instant before the kill
+            return self._overdue[1]
         if not self._has_begun(worker):
             return IN_BATCH
         if phase == slot.WORKING:
@@ -96,21 +107,14 @@ class Host:
         return raising.describe(self._recipe, request, self._place(worker))
 
     def loss(self, worker: Worker, death: Death) -> Loss:
-        overdue, self._overdue = self._overdue, None
         if worker.ready and not self._has_begun(worker):
             return Loss(worker, death, "while idle", object(), None, IN_BATCH, None)
         request, place = self.expected[0], self._place(worker)
         spot = (request[:2] if isinstance(request, Step) else request), place
         ticket = request if isinstance(request, Ticket) and request.kind == frames.FETCH else None
-        return Loss(
-            worker,
-            death,
-            self.describe(worker),
-            spot if worker.ready else object(),
-            ticket,
-            place,
-            overdue,
-        )
+        doing, overdue, self._overdue = self.describe(worker), self._overdue, None
+        spot_or_none = spot if worker.ready else object()
+        return Loss(worker, death, doing, spot_or_none, ticket, place, overdue and overdue[0])
 
     def _batch_size(self, request: Ticket | Step) -> int:
         """A step's indices are packed, so the batches that wait behind it speak for it."""
@@ -130,7 +134,7 @@ class Host:
             limit_now = limit
         if worker.stall.seconds > limit_now:
             progress, what = worker.progress(), f"{worker.name}, {self.describe(worker)},"
-            finding = examine_now(worker)
+            place, finding = self._place(worker), examine_now(worker)
             if worker.progress() == progress:
-                self._overdue = worker_words.timed_out(what, limit, "item_timeout", finding)
+                self._overdue = worker_words.timed_out(what, limit, "item_timeout", finding), place
                 worker.kill()

@@ -27,7 +27,7 @@ class InlineLanes(LocalLanes):
 
     def start(self) -> None:
         self.lanes[0].begin_epoch()
-        if error := self.lanes[0].setup_error:
+        if (error := self.lanes[0].setup_error) is not None:
             raise error
 
     def submit(self, ticket: Ticket) -> None:

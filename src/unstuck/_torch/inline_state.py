@@ -15,6 +15,7 @@ from unstuck._torch.bookmark import mark_from_data, mark_to_data
 from unstuck._torch.lane import Lane
 from unstuck._torch.marks import Marker, survey_lane
 from unstuck._torch.recipe import Order
+from unstuck._torch.replays import ReplayProgress, say_unchecked
 from unstuck._wire.packer import Packer, Peer
 from unstuck.errors import NotRepeatable
 
@@ -27,23 +28,29 @@ class InlineState:
         self._marker, self._reporter = Marker(lane, survey_lane(lane)), reporter
         self._packer = Packer(Peer(), copy_tensors=True)
         self._digests: deque[int] = deque(maxlen=EVIDENCE)
+        self._has_read = False
 
     def begin(self, lane: Lane) -> None:
         """Before the lane begins its epoch."""
         lane.is_inline, self._marker.lane = True, lane
-        self._marks, self._count = Marks(), 0
-        self._marks.add(self._marker.take(boundary=True))
+        self._marks, self._count, self._marked = Marks(), 0, 0
+        start = self._marker.take(boundary=True)
+        if not self._has_read:  # a new dataset is in this very state, whatever it hides
+            start.unchecked = ""
+        self._marks.add(start)
         self._digests.clear()
 
     def note(self, batch: Any) -> None:
-        self._count += 1
+        self._count, self._has_read = self._count + 1, True
         if self._marker.lane.recipe.iterable:
             self._digests.append(self._digest(batch))
             if self._marker.is_due():
                 self._marks.add(self._now())
 
     def _now(self, boundary: bool = False) -> Mark:
-        mark = self._marker.take(boundary)
+        # accelerate asks for the state at every batch.
+        mark = self._marker.take(boundary, in_a_hurry=self._count == self._marked + 1 > 1)
+        self._marked = self._count
         mark.position = self._count
         return mark
 
@@ -62,16 +69,19 @@ class InlineState:
         }
 
     def restore_between_epochs(self, data: dict[str, Any]) -> None:
-        self._restore(mark_from_data(data["now"]))
-        self._check(mark_from_data(data["now"]), 0)
+        now, self._has_read = mark_from_data(data["now"]), True
+        self._restore(now)
+        self._check(now, 0, now.unchecked)
 
     def _restore(self, mark: Mark) -> None:
         assert mark.saved
         self._marker.restore(mark.saved)
 
-    def _check(self, mark: Mark, count: int) -> None:
+    def _check(self, mark: Mark, count: int, unchecked: str) -> None:
         if self._marker.take().whole != mark.whole:
             self._reporter.say("not_repeatable", words.dataset_differs(0, count, only_state=True))
+        else:
+            say_unchecked("the dataset", unchecked, self._reporter)
 
     def restore(
         self, lane: Lane, data: dict[str, Any], count: int, order_at: Callable[[int], Order]
@@ -80,25 +90,32 @@ class InlineState:
         self.begin(lane)
         start, now = mark_from_data(data["start"]), mark_from_data(data["now"])
         self._marks.add(start)
-        self._count = count
+        self._count, self._has_read = count, True
         self._digests += data["digests"]
         if lane.recipe.iterable:
             recent = [mark_from_data(data["recent"])] if data["recent"] else []
             self._restore_stream([*recent, start], now, order_at)
             return
-        if now.saved and now.saved["complete"]:
-            self._restore(now)
-        else:
-            self._replay(start, order_at)
-        self._check(now, count)
+        assert now.saved and start.saved
+        unchecked = now.unchecked
+        if not now.saved["complete"] or (unchecked and not start.unchecked):
+            self._replay(start, order_at, unchecked)
+            # Training drew from the global generators too, so what uses those does not repeat.
+            if not start.unchecked and generators.get_global_state() == start.saved["random"]:
+                unchecked = ""
+        self._restore(now)
+        self._check(now, count, unchecked)
 
-    def _replay(self, mark: Mark, order_at: Callable[[int], Order]) -> deque[int]:
+    def _replay(self, mark: Mark, order_at: Callable[[int], Order], why: str = "") -> deque[int]:
         lane = self._marker.lane
         self._restore(mark)
         if mark.boundary:
             lane.begin_epoch()
         digests: deque[int] = deque(maxlen=EVIDENCE)
+        progress = ReplayProgress("the dataset", self._count - mark.position, why, self._reporter)
         for position in range(mark.position, self._count):
+            progress.done = position - mark.position
+            progress.look()
             try:
                 digests.append(self._digest(lane.fetch(order_at(position))))
             except Exception:
@@ -111,6 +128,7 @@ class InlineState:
     ) -> None:
         for mark in starts:
             if self._replay(mark, order_at) == self._digests:
+                say_unchecked("the dataset", mark.unchecked, self._reporter)
                 return
         assert starts[-1].saved
         if generators.get_global_state() == starts[-1].saved["random"]:

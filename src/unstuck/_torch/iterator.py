@@ -17,6 +17,7 @@ from unstuck._core.rotation import ReadAhead, Rotation
 from unstuck._os import interrupts
 from unstuck._report.output import paragraph
 from unstuck._runtime.settings import setting
+from unstuck._runtime.worker import Worker, WorkerHandle
 from unstuck._torch import foresight, private
 from unstuck._torch.auto import MOST_PROCESSES, AutoLanes
 from unstuck._torch.draws import Draws
@@ -108,7 +109,7 @@ class LoaderIterator(private.StockIterator):
             options.seed_per_item,
             options.max_memory,
             self.stateful,
-            options.auto and not (options.needs_a_worker or self.worker_init_fn),
+            options.auto and not options.needs_a_worker and self.worker_init_fn is None,
         )
 
     @interrupts.held()
@@ -181,7 +182,7 @@ class LoaderIterator(private.StockIterator):
         return True
 
     def next_batch(self) -> Any:
-        if self._failure:
+        if self._failure is not None:
             raise self._failure
         started = _clock()
         try:
@@ -329,7 +330,7 @@ class LoaderIterator(private.StockIterator):
             raise
 
     def worker_handles(self) -> list[Any]:
-        return [_WorkerHandle(self, pid) for pid in (self._lanes.pids() if self._lanes else [])]
+        return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]
 
     def close(self, at_once: bool = False, patient: bool = False) -> None:
         if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
@@ -342,18 +343,14 @@ class LoaderIterator(private.StockIterator):
             lanes.close(at_once or self._interrupted, patient)
 
 
-class _WorkerHandle:
+class _WorkerHandle(WorkerHandle):
     """What frameworks expect to find among an iterator's workers."""
 
-    def __init__(self, iterator: LoaderIterator, pid: int) -> None:
-        self._iterator, self.pid = iterator, pid
-
-    def is_alive(self) -> bool:
-        return any(handle.pid == self.pid for handle in self._iterator.worker_handles())
+    def __init__(self, iterator: LoaderIterator, worker: Worker) -> None:
+        super().__init__(worker)
+        self._iterator = weakref.ref(iterator)  # dropping the iterator must end its workers
 
     def terminate(self) -> None:
-        """Its owner is done with the iterator: this is no crash to recover from."""
-        self._iterator.close(at_once=True)
-
-    def join(self, timeout: float | None = None) -> None:
-        """terminate() has waited."""
+        """Its owner is done with the iterator, so this is no crash to recover from."""
+        if (iterator := self._iterator()) is not None:
+            iterator.close(at_once=True)

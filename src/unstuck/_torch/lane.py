@@ -59,10 +59,10 @@ class Lane:
         self.ended = False
         try:
             self.dataset = private.seed_datapipe(self.dataset, shared_seed)
-            if self.recipe.iterable and not self.setup_error:
+            if self.recipe.iterable and self.setup_error is None:
                 self.stream = iter(self.dataset)
             if self.recipe.retry_on:
-                own = [p.value for p in Survey({"dataset": self.dataset}).of_family("generator")]
+                own = [p.value for p in Survey({"dataset": self.dataset}).generators()]
                 self._generators = [*generators.global_generators().values(), *own]
             self._by_batch = self.recipe.batched and _reads_whole_batches(self.dataset)
         except Exception as error:
@@ -71,7 +71,7 @@ class Lane:
     def fetch(self, order: Order) -> Any:
         recipe, fields = self.recipe, self._fields
         fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
-        if self.setup_error:
+        if self.setup_error is not None:
             raise self.setup_error
         started = _clock()
         try:
@@ -104,7 +104,7 @@ class Lane:
         return notes
 
     def place_of_error(self) -> int:
-        if self.setup_error:
+        if self.setup_error is not None:
             return IN_SETUP
         if self._fields[PHASE] == COLLATING:
             return IN_COLLATE

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from unstuck._report import workers as worker_words
+from unstuck._runtime.worker import Worker
 from unstuck._torch import raising
 from unstuck._torch.lane import Exhausted, Lane
 from unstuck._torch.options import Options
@@ -57,7 +58,7 @@ class LocalLanes:
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
         return worker_words.timed_out("DataLoader", limit, "timeout", None)
 
-    def pids(self) -> list[int]:
+    def workers(self) -> list[Worker]:
         return []
 
     def report(self, done: int, total: int | None) -> None:

@@ -16,17 +16,18 @@ from unstuck._report import workers as worker_words
 from unstuck._runtime import settings
 from unstuck._runtime.crew import GRACE, Crew
 from unstuck._runtime.launchers import new_identity
-from unstuck._runtime.start_errors import memory_cause, start_error
+from unstuck._runtime.start_errors import memory_cause
 from unstuck._runtime.watcher import examine_now
 from unstuck._runtime.worker import Worker
 from unstuck._torch import raising, replays
 from unstuck._torch.hazards import Judge
-from unstuck._torch.hosts import Host
+from unstuck._torch.hosts import Host, failed_start
 from unstuck._torch.options import Options
 from unstuck._torch.program import LoaderProgram
 from unstuck._torch.recipe import (
     DETAILED,
     FLAT,
+    IN_SHARED_DATA,
     IN_SHARING,
     TRACE,
     Recipe,
@@ -34,7 +35,7 @@ from unstuck._torch.recipe import (
 from unstuck._torch.start import Start, launcher_for_loader
 from unstuck._torch.stats import Meter
 from unstuck._torch.ticket import Ticket
-from unstuck._torch.track import Track
+from unstuck._torch.track import Step, Track
 from unstuck._wire import blame, frames, parcel
 from unstuck._wire.link import Message
 from unstuck._wire.packer import Packer
@@ -61,6 +62,7 @@ class ProcessLanes:
         self._backlog: deque[Ticket] = deque()  # for whichever process is free first
         self._memory_kills = self._ticks = 0
         self._may_recycle = True
+        self._written: set[str] = set()  # large data that lanes in one process need copies of
         program = LoaderProgram(**vars(recipe), forked=context.get_start_method() == "fork")
         if program.forked:
             generators.global_generators()  # or each worker would import numpy.random
@@ -84,6 +86,9 @@ class ProcessLanes:
         workers = start.run(settings.worker_count(count or len(self.tracks)))
         if start.cause:
             self._say_fewer(len(workers), start.cause)
+        elif len(workers) < len(self.tracks) and not self._recipe.seed_per_item:
+            lines = words.lanes_share(len(self.tracks), len(workers))
+            self._reporter.warn_once("shared_process", lines, processes=len(workers))
         shares = budget.share_out(len(self.tracks), len(workers))
         for worker, lanes in zip(workers, shares, strict=True):
             self._open(self._new_host(lanes[:1] if self._recipe.seed_per_item else lanes), worker)
@@ -112,8 +117,18 @@ class ProcessLanes:
         worker.name = words.host_name([track.number for track in host.tracks])
         self._host_of[worker] = host
         host.expected, host.answered, host.delivered, host.notes = deque([None]), 0, 0, None
-        starts = {t.number: replays.start_of(t, self._recipe, self._reporter) for t in host.tracks}
-        packed = self._packer.pack((starts, self._may_recycle))
+        seconds, batches = self._meter.work()
+        starts = {
+            track.number: replays.start_of(
+                track, self._recipe, self._reporter, seconds / max(1, batches)
+            )
+            for track in host.tracks
+        }
+        total = sum(track.steps_to_repeat() for track in host.tracks)
+        plans = [plan for track in host.tracks for plan in track.plans[1:]]
+        why = next((plan.unchecked for plan in plans if plan.unchecked), "")
+        host.progress = replays.ReplayProgress(worker.name, total, why, self._reporter)
+        packed = self._packer.pack((starts, self._may_recycle, self._written))
         self._crew.launcher.definitions.settle()
         self._crew.define(worker)
         worker.link.post(frames.OPEN, body=parcel.lay_out(packed, None)[0])
@@ -200,11 +215,17 @@ class ProcessLanes:
 
     def _hear(self, host: Host, worker: Worker, messages: list[Message]) -> None:
         for kind, place, digest, body in messages:
+            if host.worker is not worker or worker.doomed:  # what it held is another's to do now
+                return
             if kind == frames.NOTE:
                 host.notes = parcel.Parcel(body).load()
             elif kind == frames.ERROR and place == IN_SHARING:
                 raise NotRepeatable(pickle.loads(body).message)
-            elif kind != frames.READY and host.worker is worker:
+            elif kind == frames.ERROR and place == IN_SHARED_DATA:
+                self._written.add(pickle.loads(body).message)
+                self._let_go(host, kill=False)
+                self._open(host)
+            elif kind != frames.READY:
                 host.answered += 1
                 request = host.expected.popleft()
                 if isinstance(request, Ticket):
@@ -212,18 +233,26 @@ class ProcessLanes:
                     request.answer = body
                     request.size = len(body) if isinstance(body, bytes) else body.size
                     self._accept(host, request)
-                elif request and not replays.holds(
-                    self.tracks[request.lane], request, (place, digest), body, self._reporter
-                ):
-                    self._let_go(host, kill=True)  # the attempt has moved its state
-                    self._open(host)
+                elif request:
+                    self._check_step(host, request, (place, digest), body)
         if host.replay and host.worker is worker:
             self._replay(host)
+
+    def _check_step(self, host: Host, step: Step, digests: tuple[int, int], failure: bytes) -> None:
+        if not replays.holds(self.tracks[step.lane], step, digests, failure, self._reporter):
+            self._let_go(host, kill=True)  # the attempt has moved its state
+            self._open(host)
+        elif host.progress and step.kind != frames.CHECK:
+            host.progress.done += 1
+            host.progress.look()
 
     def _accept(self, host: Host, ticket: Ticket) -> None:
         track = self.tracks[ticket.lane]
         track.waiting.popleft()
-        track.plans, track.lenient = [], False
+        if track.plans:
+            who, unchecked = f"worker {track.number}", track.plans[0].unchecked
+            replays.say_unchecked(who, unchecked, self._reporter, once=track.lenient)
+            track.plans, track.lenient = [], False
         track.ended = ticket.outcome == frames.END
         host.delivered += 1
         host.strikes.forgive()
@@ -273,7 +302,7 @@ class ProcessLanes:
     def _mourn(self, host: Host, worker: Worker, death: Death) -> None:
         cause = None if worker.ready else memory_cause(worker, death)
         if worker.verdict or (worker.failure and not (cause and len(self._hosts) > 1)):
-            raise start_error(worker, death)
+            raise failed_start(worker, death)
         loss = host.loss(worker, death)
         self._let_go(host, kill=False)
         self._memory_kills += death.out_of_memory
@@ -334,10 +363,10 @@ class ProcessLanes:
         lines = worker_words.timed_out("DataLoader", limit, "timeout", finding)
         return [*lines, f"{worker.name} is {self._crew.describe(worker)}"] if worker else lines
 
-    def pids(self) -> list[int]:
+    def workers(self) -> list[Worker]:
         while any(not worker.pid for worker in self._host_of):  # the keeper is about to fork it
             self.wait(None, 0.001)
-        return [host.worker.pid for host in self._hosts if host.worker]
+        return [host.worker for host in self._hosts if host.worker]
 
     def report(self, done: int, total: int | None) -> None:
         self._crew.publish(done, total)

@@ -7,6 +7,8 @@ import pickle
 import signal
 import time
 import zlib
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,7 @@ from unstuck._torch.recipe import (
     DETAILED,
     FLAT,
     IN_PICKLING,
+    IN_SHARED_DATA,
     IN_SHARING,
     REPLAY,
     TRACE,
@@ -30,6 +33,7 @@ from unstuck._torch.recipe import (
     Recipe,
 )
 from unstuck._torch.seeding import seed_lane
+from unstuck._torch.shared_data import Written
 from unstuck._torch.tenancy import Tenancy
 from unstuck._wire import blame, frames, parcel, slot
 from unstuck._wire.failure import Failure
@@ -67,6 +71,7 @@ class _Server:
         self._markers: dict[int, Marker] = {}
         self._observers: dict[int, hazards.Observer] = {}
         self._tenancy: Tenancy | None = None
+        self._steps: Counter[int] = Counter()
         self._footprints: Footprints | None = None
         self._cap = MemoryCap(program.max_memory) if program.max_memory else None
 
@@ -80,30 +85,46 @@ class _Server:
                     self._open(*parcel.Parcel(body).load())
                 else:
                     self._answer(kind, self._lanes[number], flags, body)
-            except NotRepeatable as error:
-                port.post_failure(frames.ERROR, IN_SHARING, 0, error)
+            except (NotRepeatable, Written) as error:
+                place = IN_SHARED_DATA if isinstance(error, Written) else IN_SHARING
+                port.post_failure(frames.ERROR, place, 0, error)
                 fields[slot.STOP] = 1
             self._link.flush()
 
-    def _open(self, starts: dict[int, dict[str, Any] | None], may_recycle: bool) -> None:
+    def _open(
+        self, starts: dict[int, dict[str, Any] | None], may_recycle: bool, written: set[str]
+    ) -> None:
         program = self._program
         self._cap = self._cap if may_recycle else None
         if len(starts) > 1:
-            self._tenancy = Tenancy(program, list(starts))
+            self._tenancy = Tenancy(program, list(starts), written)
         for number, saved in starts.items():
             recipe = self._tenancy.recipes[number] if self._tenancy else program
             if self._tenancy:
                 self._tenancy.switch_to(number, None)
             lane = self._lanes[number] = Lane(number, recipe, self._port.fields)
-            self._open_lane(lane, saved)
+            with self._watching(lane, None):
+                self._open_lane(lane, saved)
         self._link.post(frames.RESULT)
+
+    @contextlib.contextmanager
+    def _watching(self, lane: Lane, indices: Any) -> Iterator[None]:
+        """Makes sure that lanes which share this process stay apart."""
+        if self._tenancy is None:
+            yield
+            return
+        with self._tenancy.shared_data.watching(indices):
+            yield
+        self._steps[lane.number] += 1
+        if self._steps[lane.number] <= 2:
+            self._tenancy.check_opened()
 
     def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
         survey = survey_lane(lane)
         inherited = hazards.open_files(survey) if self._program.forked else []
         seed_lane(lane.recipe.base_seed, lane.number)
         lane.become_worker(private.set_worker_info)
-        if lane.recipe.worker_init_fn:
+        if lane.recipe.worker_init_fn is not None:
             survey = survey_lane(lane)
         if not lane.recipe.seed_per_item:  # else nothing carries over, so nothing needs restoring
             self._markers[lane.number] = Marker(lane, survey)
@@ -145,7 +166,12 @@ class _Server:
             if port.definitions.pending:
                 port.definitions.apply()
             order = parcel.Parcel(body).load() if flags & FLAT else pickle.loads(body)
-            batch = lane.fetch(Order(*order) if flags & DETAILED else Order(order))
+            order = Order(*order) if flags & DETAILED else Order(order)
+            if self._tenancy:
+                with self._watching(lane, order.indices):
+                    batch = lane.fetch(order)
+            else:
+                batch = lane.fetch(order)
             fields[slot.PHASE], started = slot.SENDING, time.perf_counter_ns()
             try:
                 packed = port.packer.pack(batch)
@@ -157,11 +183,11 @@ class _Server:
         except Exhausted:
             kind, digest = frames.END, 0
         except Exception as error:
+            if self._tenancy and isinstance(error, (NotRepeatable, Written)):
+                raise
             place = IN_PICKLING if fields[slot.PHASE] == slot.SENDING else lane.place_of_error()
             kind, failure = frames.ERROR, Failure.of(error, port.packer)
             digest = zlib.crc32(failure.name.encode())
-        if self._tenancy:
-            self._tenancy.check()
         if lane.recipe.iterable and lane.number in self._observers and not failure:
             self._observers[lane.number].see_stream(parts)
         if flags & REPLAY:

@@ -13,7 +13,7 @@ REPLAY = 4  # answer with the digest alone
 TRACE = 8  # note each line, in case the process dies without a word
 
 # Where an error arose, if not in the item at an offset of 0 or more
-IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, IN_SHARING = range(-1, -6, -1)
+IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, IN_SHARING, IN_SHARED_DATA = range(-1, -7, -1)
 
 
 @dataclass

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import pickle
-from typing import Any
+import time
+from typing import TYPE_CHECKING, Any
 
-from unstuck._core import recovery
+from unstuck._core.recovery import NOT_RECORDED
 from unstuck._report import loader as words
 from unstuck._report.output import Reporter, paragraph
-from unstuck._torch.hosts import Host
 from unstuck._torch.recipe import (
     REPLAY,
     Recipe,
@@ -18,13 +18,43 @@ from unstuck._torch.track import Step, Track
 from unstuck._wire import frames
 from unstuck.errors import NotRepeatable
 
+if TYPE_CHECKING:
+    from unstuck._torch.hosts import Host
+
 _AT_ONCE = 64
+_LONGEST_REPLAY = 300.0  # seconds. Other ranks give up on this one after about twice as long.
+_FIRST_NOTICE = 3.0
 
 
-def start_of(track: Track, recipe: Recipe, reporter: Reporter) -> dict[str, Any] | None:
+class ReplayProgress:
+    """Says how far a replay has come, once it has taken some seconds, and then ever less often."""
+
+    def __init__(self, who: str, total: int, unchecked: str, reporter: Reporter) -> None:
+        self._who, self._total, self._reporter = who, total, reporter
+        self._unchecked = "" if unchecked == NOT_RECORDED else unchecked
+        self._started, self._due = time.monotonic(), _FIRST_NOTICE
+        self.done = 0
+
+    def look(self) -> None:
+        seconds = time.monotonic() - self._started
+        if seconds >= self._due and 0 < self.done < self._total:
+            lines = words.replaying(self._who, self.done, self._total, seconds, self._unchecked)
+            self._reporter.say("replay", lines, done=self.done, total=self._total)
+            self._due, self._unchecked = seconds + min(max(seconds, 10.0), 600.0), ""
+
+
+def say_unchecked(who: str, unchecked: str, reporter: Reporter, once: bool = False) -> None:
+    if unchecked not in ("", NOT_RECORDED):
+        say = reporter.warn_once if once else reporter.say
+        say("not_repeatable", words.unchecked(who, unchecked), unchecked=unchecked)
+
+
+def start_of(
+    track: Track, recipe: Recipe, reporter: Reporter, seconds_per_batch: float
+) -> dict[str, Any] | None:
     """The saved state that its plan starts from; None for the lane's very start."""
     if not track.plans:
-        track.plan(recipe.iterable, 2 if track.lenient else recovery.EVIDENCE)
+        track.plan(recipe.iterable, track.history.length * seconds_per_batch > _LONGEST_REPLAY)
         if track.repeats and track.plans and not track.plans[0].exact:
             lines = words.dataset_differs(track.number, 0, only_state=True)
             reporter.say("not_repeatable", lines, worker=track.number)
@@ -60,7 +90,7 @@ def holds(
     error = raised and raised.summary()
     if not track.plans:
         lines = words.stream_differs(step.lane, step.position, error)
-        raise NotRepeatable(paragraph(lines)) from raised and raised.rebuild()
+        raise NotRepeatable(paragraph(lines)) from raised.rebuild() if raised else None
     if not track.plans[0].exact:
         track.repeats = bool(error)
         lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)

@@ -13,7 +13,7 @@ from unstuck._child.digests import digest_of
 from unstuck._core.rotation import Rotation
 from unstuck._report import loader as words
 from unstuck._report.output import paragraph
-from unstuck._torch import private
+from unstuck._torch import lightning, private
 from unstuck._torch.bookmark import REACH, Bookmark, LaneBookmark
 from unstuck._torch.draws import Draws
 from unstuck._torch.histories import Histories
@@ -36,7 +36,6 @@ class Place:
     bookmark: Bookmark | None = None
     inline: InlineState | None = None
     loaded: dict[str, Any] | None = None  # takes effect at the next iter()
-    rolls_over: bool = False  # a state saved at an epoch's last batch goes on with the next epoch
 
     def __reduce__(self) -> Any:
         return Place, ()  # a copy of a loader starts afresh
@@ -178,7 +177,9 @@ class ResumableIterator(LoaderIterator):
         bookmark.count, bookmark.dropped = saved["count"], saved["dropped"]
         self._journal.skips_this_epoch = saved["skips"]
         inline = self._inline_state(lanes)
-        replays_here = inline and not (saved["inline"]["now"]["saved"] or {}).get("complete")
+        now = (saved["inline"]["now"]["saved"] or {}) if inline else {}
+        replays_here = inline and not (now.get("complete") and now.get("unchecked") == "")
+        is_near = all(lane.needs_only_recent_history() for lane in bookmark.lanes)
         orders: list[Order] = []
         cursors = [
             c
@@ -186,7 +187,7 @@ class ResumableIterator(LoaderIterator):
             if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)
         ]
         try:
-            cursor = None if replays_here or not cursors else cursors[0]
+            cursor = cursors[0] if cursors and is_near and not replays_here else None
             draws = self._draw_again(loader, lanes, saved, cursor, orders if replays_here else None)
         except _OtherIndices:
             if cursor is None:
@@ -216,7 +217,9 @@ class ResumableIterator(LoaderIterator):
                 sampling.set_random_state(given["random"])
                 sampling.load_samplers(given["own"])
             self._go_on(loader)
-        elif is_at_end and self._place.rolls_over:
+        elif is_at_end and lightning.is_driven_by_trainer(loader):
+            # A for loop that was saved at its last batch goes on in that epoch, and finds it empty.
+            # Lightning counts it as done, and would take the empty rest for the whole next epoch.
             self._rolling_over = weakref.ref(loader)  # later, when set_epoch() has been called
 
     def next_batch(self) -> Any:

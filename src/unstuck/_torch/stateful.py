@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -89,10 +88,6 @@ class StatefulDataLoader(DataLoader[_Item]):
             iterator.supersede()
         self.forget_iterator()
         self._place.loaded, self._place.bookmark = content, None
-        # A for loop that was saved at its last batch goes on in that epoch, and finds it empty.
-        # Lightning counts it as done, and would take the empty rest for the whole next epoch.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        self._place.rolls_over = caller.startswith(("lightning.", "pytorch_lightning."))
         if content and (not content["epoch"] or content["epoch"]["finished"]):
             sampling = Sampling(self)
             sampling.set_random_state(content["random"])

@@ -2,6 +2,7 @@
 
 Each gets a copy of the dataset and of the user's globals, closures and class attributes that the
 dataset's code can reach. Those and the random streams are swapped when another lane takes its turn.
+Large containers and arrays are not copied until a lane is seen to write to them.
 """
 
 from __future__ import annotations
@@ -9,76 +10,101 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import mmap
+import sys
 import threading
 import types
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NoReturn
 
-from unstuck._child import generators
-from unstuck._child.fingerprint import fingerprint, is_mapped
-from unstuck._child.survey import SCALARS, Place, Survey, family, is_users
+from unstuck._child import generators, kinds
+from unstuck._child.fingerprint import is_readable, is_shared, size_of
+from unstuck._child.survey import Place, Survey, family, is_scalar, is_users
+from unstuck._os.stacks import origin
 from unstuck._report import loader as words
 from unstuck._report.output import paragraph
 from unstuck._torch import private
 from unstuck._torch.recipe import Recipe
+from unstuck._torch.shared_data import SharedData
+from unstuck._wire.packer import CACHED_FUNCTION
 from unstuck.errors import NotRepeatable
 
-_BUDGET = 50_000
-_LARGEST_COPIED = 64 << 20  # a fork would not have copied it either, unless it was written to
+_PLACES = 10_000
+_COPIED_AT_ONCE = 2 << 20  # bytes of arrays, for each lane
+_LARGEST_COPIED = 64 << 20
 _CODE = (types.FunctionType, types.ModuleType, type, staticmethod, classmethod, property)
+_IMMUTABLE_PACKAGES = ("pyarrow", "polars")
 _ABSENT = object()
 
 
 class Tenancy:
-    def __init__(self, recipe: Recipe, lanes: list[int]) -> None:
-        parts = {
-            name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")
-        }
-        self._survey = survey = Survey(parts, _BUDGET)
+    """`written` holds the paths of the large parts that lanes have been seen to write to."""
+
+    def __init__(self, recipe: Recipe, lanes: list[int], written: Collection[str]) -> None:
+        self._survey = survey = Survey(_parts(recipe), _PLACES, rows=_PLACES)
         for place in survey.places:
-            if isinstance(place.value, threading.Barrier) and family(type(place.value)):
-                raise NotRepeatable(paragraph(words.cannot_share(f"{place.path} is a barrier")))
+            if reason := _why_inseparable(place):
+                _refuse(f"{place.path} {reason}")
         shared = [place for place in survey.places if place.role == "shared"]
         self._places = [place for place in shared if _is_data(place.value)]
-        holders = {
-            id(p.holder): p.holder for p in shared if not isinstance(p.holder, types.CellType)
-        }
+        holders = {id(p.holder): p.holder for p in shared if type(p.holder) is not types.CellType}
         self._holders = [(holder, set(_names(holder))) for holder in holders.values()]
-        arrays = survey.of_family("array") + survey.of_family("tensor")
-        self._large = [
-            (place, fingerprint(place.value)) for place in arrays if _is_large(place.value)
-        ]
+        large = self._large_parts()
+        for place in large:
+            if place.path in written and size_of(place.value) > _LARGEST_COPIED:
+                _refuse(f"they write to {place.path}, which is too large to copy for each")
+        # Copying later means reading again, which retries=0 forbids.
+        copied = {
+            p.path for p in large if not recipe.retries and size_of(p.value) <= _LARGEST_COPIED
+        }
+        self._copied = {id(p.value) for p in large if p.path in written or p.path in copied}
+        self._uncopied = [place for place in large if id(place.value) not in self._copied]
         self.recipes = {lanes[0]: recipe}
         self._values = {lanes[0]: [place.value for place in self._places]}
         for lane in lanes[1:]:
-            own_parts, self._values[lane] = self._copy((parts, self._values[lanes[0]]))
+            own_parts, self._values[lane] = self._copy((_parts(recipe), self._values[lanes[0]]))
             self.recipes[lane] = dataclasses.replace(recipe, **own_parts)
+        self.shared_data = SharedData(self._uncopied)
         self._random: dict[int, dict[str, bytes]] = {}
         self._current = lanes[0]
 
+    def _large_parts(self) -> list[Place]:
+        survey, room = self._survey, _COPIED_AT_ONCE
+        large = [place for place in survey.sampled if not self._holds_generators(place)]
+        insides = tuple(f"{place.path}[" for place in large)
+        for place in {id(p.value): p for p in reversed(survey.places)}.values():
+            if is_scalar(place.value) or place.path.startswith(insides):
+                continue
+            if (size := size_of(place.value)) > room or _is_a_librarys_data(place):
+                large.append(place)
+            else:
+                room -= size
+        return large
+
+    def _holds_generators(self, container: Place) -> bool:
+        return any(p.path.startswith(f"{container.path}[") for p in self._survey.generators())
+
     def _copy(self, things: Any) -> Any:
         """As a fork would: what cannot be copied stays shared, and __getstate__ has no say."""
-        kept = [
-            *generators.global_generators().values(),
-            *(place.value for place, _ in self._large),
-        ]
+        kept = [*generators.global_generators().values(), *(p.value for p in self._uncopied)]
         memo: dict[int, Any] = {id(thing): thing for thing in kept}
         shells = []
-        for place in self._survey.places:
-            thing, kind = place.value, type(place.value)
-            if kind in SCALARS or id(thing) in memo:
-                continue
-            if _is_plain_instance(thing):
-                memo[id(thing)] = object.__new__(kind)
-                shells.append(thing)
-            elif family(kind) in ("handle", "opaque") or not _can_copy(thing):
-                memo[id(thing)] = thing
         try:
+            for place in self._survey.places:
+                thing = place.value
+                if is_scalar(thing) or id(thing) in memo or id(thing) in self._copied:
+                    continue
+                if _is_plain_instance(thing):
+                    memo[id(thing)] = object.__new__(type(thing))
+                    shells.append(thing)
+                elif not _can_copy(thing):
+                    memo[id(thing)] = thing
             for thing in shells:
-                vars(memo[id(thing)]).update(copy.deepcopy(vars(thing), memo))
+                own = copy.deepcopy(kinds.attributes(thing), memo)
+                kinds.attributes(memo[id(thing)]).update(own)
             return copy.deepcopy(things, memo)
         except Exception as error:
-            reason = f"the dataset cannot be copied ({type(error).__name__}: {error})"
-            raise NotRepeatable(paragraph(words.cannot_share(reason))) from error
+            _refuse(f"the dataset cannot be copied ({type(error).__name__}: {error})")
 
     def switch_to(self, lane: int, info: Any) -> None:
         if lane == self._current:
@@ -104,52 +130,91 @@ class Tenancy:
                     for values in self._values.values():
                         values.append(_ABSENT)
 
-    def check(self) -> None:
-        for place, before in self._large:
-            if fingerprint(place.value) != before:
-                reason = f"they write to {place.path}, which is too large to copy for each"
-                raise NotRepeatable(paragraph(words.cannot_share(reason)))
+    def check_opened(self) -> None:
+        """After a lane's set-up, and after its first batch, which is where databases are opened."""
+        for place in Survey(_parts(self.recipes[self._current])).places:
+            if _is_lmdb(place.value):
+                _refuse(f"{place.path} {_why_inseparable(place)}")
 
 
-def _names(holder: Any) -> Any:
-    return holder if isinstance(holder, dict) else vars(holder)
+def _parts(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-def _is_data(value: object) -> bool:
-    return not isinstance(value, _CODE) and not hasattr(type(value), "__get__")
+def _refuse(reason: str) -> NoReturn:
+    raise NotRepeatable(paragraph(words.cannot_share(reason)))
 
 
-def _is_large(array: Any) -> bool:
-    if hasattr(array, "is_shared"):
-        return (
-            not array.is_cpu
-            or array.is_shared()
-            or array.numel() * array.itemsize > _LARGEST_COPIED
-        )
-    return bool(array.nbytes > _LARGEST_COPIED or is_mapped(array))
+def _is_lmdb(thing: object) -> bool:
+    return kinds.name_of(type(thing)) == "Environment" and "begin" in kinds.members(type(thing))
 
 
-def _is_plain_instance(thing: object) -> bool:
-    kind: Any = type(thing)
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    return (
-        kind.__new__ is object.__new__
-        and is_users(kind)
-        and hasattr(thing, "__dict__")
-        and not has_slots
+def _why_inseparable(place: Place) -> str | None:
+    thing, kind = place.value, type(place.value)
+    if issubclass(kind, threading.Barrier) and family(kind):
+        return "is a barrier"
+    if _is_lmdb(thing):
+        return "is an open LMDB, of which a process can have only one"
+    if kind is CACHED_FUNCTION:
+        code = getattr(thing.__wrapped__, "__code__", None)
+        is_own = code is not None and origin(code.co_filename) == "user"
+        return "has an lru_cache, which they would all share" if is_own else None
+    if place.in_library or not _is_native_object(thing) or kind is mmap.mmap:
+        return None
+    if issubclass(kind, threading.local):
+        return "is a threading.local, which they would all share"
+    return None if _can_copy(thing) else f"is a {kinds.name_of(kind)}, which cannot be copied"
+
+
+def _is_native_object(thing: object) -> bool:
+    kind = type(thing)
+    return not (is_scalar(thing) or family(kind) or issubclass(kind, _CODE)) and kinds.is_native(
+        kind
     )
 
 
+def _is_a_librarys_data(place: Place) -> bool:
+    """Such as a DataFrame's columns or a tokenizer's model, whose size cannot be told."""
+    package = kinds.package_of(type(place.value))
+    is_pythons = package in ("numpy", "torch") or package in sys.stdlib_module_names
+    is_inside = place.in_library or package in _IMMUTABLE_PACKAGES
+    return is_inside and not is_pythons and _is_native_object(place.value)
+
+
+def _names(holder: Any) -> Any:
+    return holder if type(holder) is dict else kinds.members(holder)
+
+
+def _is_data(value: object) -> bool:
+    kind = type(value)
+    is_descriptor = any("__get__" in kinds.members(base) for base in kinds.ancestors(kind))
+    return not issubclass(kind, _CODE) and not is_descriptor
+
+
+def _is_plain_instance(thing: object) -> bool:
+    """A library's object with no attributes may be a marker that the library knows by identity."""
+    kind: Any = type(thing)
+    is_plain = kind.__new__ is object.__new__ and not (family(kind) or kinds.slots(kind))
+    is_visible = not (kinds.is_native(kind) or kinds.hides_its_attributes(kind))
+    has_state = bool(kinds.attributes(thing)) or (is_users(kind) and kind.__dictoffset__ != 0)
+    return is_plain and is_visible and has_state
+
+
 def _can_copy(thing: Any) -> bool:
-    if isinstance(thing, (list, tuple, dict, set, types.MethodType)) or family(type(thing)):
-        return True
+    kind, sort = type(thing), family(type(thing))
+    if sort in ("array", "tensor"):
+        return is_readable(thing) and not is_shared(thing) and getattr(thing, "is_leaf", True)
+    if sort or kinds.container_base(kind) or issubclass(kind, (types.MethodType, *_CODE)):
+        return sort not in ("handle", "opaque") and not issubclass(kind, _CODE)
+    if not (kinds.is_native(kind) or kinds.slots(kind) or kinds.attributes(thing)):
+        return False
     with contextlib.suppress(Exception):
-        return bool(hasattr(type(thing), "__deepcopy__") or thing.__reduce_ex__(4))
+        return bool(hasattr(kind, "__deepcopy__") or thing.__reduce_ex__(4))
     return False
 
 
 def _get(place: Place) -> Any:
-    if isinstance(place.holder, types.CellType):
+    if type(place.holder) is types.CellType:
         return place.holder.cell_contents
     return _names(place.holder).get(place.key, _ABSENT)
 
@@ -157,7 +222,7 @@ def _get(place: Place) -> Any:
 def _put(place: Place, value: object) -> None:
     if value is not _ABSENT:
         place.set(value)
-    elif isinstance(place.holder, dict):
+    elif type(place.holder) is dict:
         del place.holder[place.key]
     else:
         delattr(place.holder, place.key)

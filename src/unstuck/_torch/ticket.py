@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from unstuck._runtime.worker import Worker
 from unstuck._torch.recipe import Order
 
 
@@ -62,7 +63,7 @@ class Lanes(Protocol):
 
     def explain_wait(self, ticket: Ticket, limit: float) -> list[str]: ...
 
-    def pids(self) -> list[int]: ...
+    def workers(self) -> list[Worker]: ...
 
     def report(self, done: int, total: int | None) -> None:
         """Bring the statistics, and the status that `unstuck why` reads, up to date."""

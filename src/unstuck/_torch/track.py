@@ -40,12 +40,17 @@ class Track:
             mark.position = before if ticket.kind == frames.NEW_EPOCH else before + 1
             self.marks.add(mark)
 
-    def plan(self, iterable: bool, evidence: int) -> None:
+    def plan(self, iterable: bool, urgent: bool) -> None:
         """No plans are left for a stream whose history is too long gone."""
         history = self.history
-        self.plans = self.marks.plans(history.length, history.oldest, iterable, evidence)
+        self.plans = self.marks.plans(
+            history.length, history.oldest, iterable, self.lenient, urgent
+        )
         if not self.repeats:
             del self.plans[:-1]
+
+    def steps_to_repeat(self) -> int:
+        return self.history.length - max(self.plans[0].position, self.history.oldest)
 
     def steps(self) -> Iterator[Step]:
         plan = self.plans[0]

@@ -1,0 +1,134 @@
+"""A lane that comes back is exact, or says that it is not, wherever its state lies."""
+
+import ctypes
+import itertools
+import random
+import time
+
+import numpy as np
+import pytest
+import samples
+import support
+import torch
+from torch.utils import data
+
+import unstuck
+
+pytestmark = support.needs_fork
+LENGTH = 600
+GLOBAL = random.Random()
+
+
+class Rare(data.Dataset):
+    """Draws from `source` so seldom that the batches before a stop seldom show it."""
+
+    def __init__(self, source, pause=0.0):
+        self.source, self.pause = source, pause
+
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        time.sleep(self.pause)
+        return float(self.source() % 1000) if index % 290 == 5 else 0.0
+
+
+def in_one_of_many_parts(count):
+    parts = [samples.Noisy() for _ in range(count)]
+    parts[31].rng = random.Random(0)
+    return lambda: parts[31].rng.random()
+
+
+def in_the_c_library():
+    library = ctypes.CDLL(None)
+    library.srand(0)
+    return lambda: library.rand()
+
+
+def in_a_global():
+    GLOBAL.seed(0)
+    return lambda: GLOBAL.random()
+
+
+def in_a_long_table():
+    table = [0] * 5000
+
+    def bump():
+        table[4321] += 1
+        return table[4321]
+
+    return bump
+
+
+SOURCES = {
+    "one of 60 parts": lambda: in_one_of_many_parts(60),
+    "one of 20,000 parts": lambda: in_one_of_many_parts(20_000),
+    "a bit generator": lambda: np.random.PCG64(0).random_raw,
+    "the C library": in_the_c_library,
+    "an iterator": lambda: itertools.cycle([1, 2, 3]).__next__,
+    "a global": in_a_global,
+    "a long table": in_a_long_table,
+}
+
+
+def resume(make, stop, events):
+    """The whole run of two epochs, and the rest of one that was saved after `stop` batches."""
+    whole = torch.cat([batch for loader in [make()] for _ in range(2) for batch in loader])
+    first = make()
+    batches = (batch for _ in range(2) for batch in first)
+    list(itertools.islice(batches, stop))
+    state, resumed = first.state_dict(), make()
+    resumed.on_event = events.append
+    resumed.load_state_dict(state)
+    epochs = range(2 - 2 * stop // LENGTH)
+    return whole[2 * stop :], torch.cat([batch for _ in epochs for batch in resumed])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_resumed_epoch_is_exact(source, workers, events):
+    def make():
+        return unstuck.StatefulDataLoader(Rare(SOURCES[source]()), 2, num_workers=workers)
+
+    expected, got = resume(make, 280, events)
+    assert got.any()
+    assert torch.equal(got, expected)
+    assert [event for event in events if event["kind"] != "replay"] == []
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_native_state_of_earlier_epochs_is_named_since_no_replay_reaches_it(options, events):
+    def make():
+        return unstuck.StatefulDataLoader(Rare(np.random.PCG64(0).random_raw), 2, **options)
+
+    expected, got = resume(make, 580, events)
+    assert not torch.equal(got, expected)
+    assert "may not have been restored exactly: dataset.source" in events[0]["message"]
+
+
+def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events):
+    tally = support.Tally(tmp_path)
+
+    def make():
+        dataset = samples.Tallied(samples.Noisy(LENGTH), tally)
+        dataset.rows, dataset.pixels = [(str(n), n) for n in range(6000)], torch.ones(600_000)
+        return unstuck.StatefulDataLoader(dataset, 2, num_workers=1, on_event=events.append)
+
+    first = make()
+    list(itertools.islice(first, 290))
+    resumed = make()
+    resumed.load_state_dict(first.state_dict())
+    assert len(list(resumed)) == 10
+    assert tally.lines().count("0") == 1
+    assert events == []
+
+
+def test_a_recovered_lane_is_exact_and_a_long_replay_says_how_far_it_is(tmp_path, events):
+    fuse = support.Fuse(tmp_path)
+    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw, 0.006), 580, support.kill, fuse)
+    got = torch.cat(list(unstuck.DataLoader(dataset, 2, num_workers=1, on_event=events.append)))
+    assert fuse.blown
+    assert got.tolist() == list(itertools.islice(Rare(np.random.PCG64(0).random_raw), LENGTH))
+    assert [event["kind"] for event in events[:2]] == ["death", "replay"]
+    assert 0 < events[1]["done"] < events[1]["total"] == 290
+    assert "dataset.inner.source" in events[1]["message"]
