@@ -10,6 +10,13 @@ import unstuck
 pytestmark = support.needs_fork
 
 
+class Subclass(unstuck.StatefulDataLoader):
+    """Its own frame stands between Lightning's and ours."""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
 def fit(folder, options, seed, resume_from=None):
     import lightning
 
@@ -42,7 +49,7 @@ def fit(folder, options, seed, resume_from=None):
     module, dataset = Module(), samples.Noisy(48)
     if options.get("sampler"):
         options = {**options, "sampler": torch.utils.data.DistributedSampler(dataset, 1, 0)}
-    trainer.fit(module, unstuck.StatefulDataLoader(dataset, 4, **options), ckpt_path=resume_from)
+    trainer.fit(module, Subclass(dataset, 4, **options), ckpt_path=resume_from)
     return module.seen, samples.bits(module.state_dict())
 
 
@@ -64,3 +71,14 @@ def test_lightning_resumes_mid_epoch(tmp_path, options):
         assert fit(tmp_path / str(step), options, step, checkpoint) == (seen[step:], weights), step
     # Lightning does not hand back the state that it saved at an epoch's end: new epochs begin.
     assert len(fit(tmp_path / "12", options, 12, tmp_path / "whole" / "epoch=0.ckpt")[0]) == 24
+
+
+def test_a_loop_of_ones_own_under_fabric_finds_a_finished_epoch_empty(tmp_path):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu")
+    first, resumed = (unstuck.StatefulDataLoader(samples.Noisy(8), 4) for _ in range(2))
+    for _ in first:
+        fabric.save(tmp_path / "last.ckpt", {"loader": first})
+    fabric.load(tmp_path / "last.ckpt", {"loader": resumed})
+    assert [len(list(resumed)) for _ in range(2)] == [0, 2]
