@@ -120,7 +120,7 @@ def test_a_retry_hands_a_descriptor_over_again(tmp_path):
 def test_results_do_not_pile_up_before_a_slow_loop():
     numbers = itertools.count()
     with unstuck.Pool(1) as pool:
-        sizes = (1 << 20 for _ in numbers if not time.sleep(0.001))
+        sizes = (1 << 20 for _ in numbers)
         for _ in itertools.islice(pool.imap(bytes, sizes), 30):
             time.sleep(0.02)
     assert next(numbers) < 300

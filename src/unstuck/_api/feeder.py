@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from unstuck._runtime.task import Task
 
 _UNREAD_BYTES = 8 << 20
 _UNREAD_RESULTS = 16  # for each worker
+_FIRST_AHEAD = 64  # tasks, until a result shows their size
 _RESULT_OVERHEAD = 128
 _READER_AWAY = 1.0  # seconds
 
@@ -18,29 +20,44 @@ _READER_AWAY = 1.0  # seconds
 class Feeder:
     def __init__(self, engine: TaskPool, result: Any) -> None:
         self._engine, self._result = engine, result
-        self._unread = getattr(result, "_items", ())  # a map's results are read all at once
-        self.sent = self.result_size = 0
+        self._unread: Any = getattr(result, "_items", None)  # a map's results are read all at once
+        self._few = _UNREAD_RESULTS * engine.size
+        self.sent = self._finished = 0
+        self._result_size = _UNREAD_BYTES // _FIRST_AHEAD
+        self._room = threading.Event()
         self._read, self._read_at = 0, -_READER_AWAY
 
     def feed(self, tasks: Iterator[Task]) -> None:
         """Each task is pickled before the next is drawn: the input may reuse what it yields."""
-        engine, unread, most = self._engine, self._unread, _UNREAD_RESULTS * self._engine.size
+        engine, unread = self._engine, self._unread
         for task in tasks:
             engine.feed(task)
             self.sent += 1
             del task
-            while len(unread) > most and self._outruns_its_reader() and engine.broken is None:
-                time.sleep(0.005)
+            while unread is not None and engine.broken is None:
+                if self._is_many(self.sent - self._finished):
+                    self._room.wait(0.5)
+                    self._room.clear()
+                elif self._is_many(len(unread)) and self._is_being_read():
+                    time.sleep(0.005)
+                else:
+                    break
             if engine.broken is not None:  # its loop must not take this for the end of the input
                 raise engine.broken
 
-    def _outruns_its_reader(self) -> bool:
-        """Being faster than stock must not pile up more results. A reader that has gone away may
-        be waiting for all the work to be done, so it holds nothing up."""
-        count = len(self._unread)
-        if count * (self.result_size + _RESULT_OVERHEAD) < _UNREAD_BYTES:
-            return False
-        now, read = time.monotonic(), self._result._index - count
+    def finished(self, result_size: int) -> None:
+        self._finished += 1
+        self._result_size = result_size + _RESULT_OVERHEAD
+        if not (self._room.is_set() or self._is_many(2 * (self.sent - self._finished))):
+            self._room.set()
+
+    def _is_many(self, results: int) -> bool:
+        """Being faster than stock must not pile up more results."""
+        return results > self._few and results * self._result_size > _UNREAD_BYTES
+
+    def _is_being_read(self) -> bool:
+        """A reader that has gone away may be waiting for all the work to be done."""
+        now, read = time.monotonic(), self._result._index - len(self._unread)
         if read > self._read:
             self._read, self._read_at = read, now
         return now - self._read_at < _READER_AWAY

@@ -52,8 +52,6 @@ class _Part(Task):
             self.item = index
 
     def succeed(self, value: Any, seconds: float) -> None:
-        if self.feeder:
-            self.feeder.result_size = self.result_size
         self._set(True, value)
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
@@ -62,6 +60,8 @@ class _Part(Task):
         self._set(False, error)
 
     def _set(self, ok: bool, outcome: Any) -> None:
+        if self.feeder:
+            self.feeder.finished(self.result_size)
         result, self.result, self.request, self.feeder = self.result, None, None, None
         result._set(self.index, (ok, outcome))
 
