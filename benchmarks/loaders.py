@@ -71,7 +71,7 @@ def stack_arrays(samples):
     return [np.stack(column) for column in columns]
 
 
-def epoch(make_loader, batch_size, epochs=1):
+def epoch(make_loader, batch_size, epochs=1, consume=torch.sum):
     """Given the dataset, does the imports, and returns what is timed."""
 
     def prepare(dataset):
@@ -83,7 +83,7 @@ def epoch(make_loader, batch_size, epochs=1):
             for batch in itertools.chain.from_iterable([loader] * epochs):
                 first_result()
                 for part in batch.values() if isinstance(batch, dict) else batch:
-                    torch.as_tensor(part).sum()
+                    consume(torch.as_tensor(part))
                 count += len(part)
             assert count == epochs * len(dataset)
 
@@ -120,6 +120,14 @@ WORKS = {
     "fashion": against_peers("Fashion-MNIST in memory, batch 32", workloads.Fashion, 32),
     "nine": against_peers("Nine small tensors a sample, batch 2", workloads.NineTensors, 2),
     "frames": against_peers("3x224x224 floats, batch 64", workloads.Frames, 64),
+    "in-place": Work(
+        "3x224x224 floats, batch 64, changed in place",
+        workloads.Frames,
+        {
+            "torch": epoch(lambda: stock(num_workers=2), 64, consume=torch.neg_),
+            "unstuck": epoch(lambda: ours(num_workers=2), 64, consume=torch.neg_),
+        },
+    ),
     "jpeg": against_peers("JPEG decode and augment, batch 32", workloads.Jpegs, 32),
     "uneven": against_peers(
         "1 ms reads, one in 150 of 150 ms; 4 workers, batch 8",

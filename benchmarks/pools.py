@@ -146,6 +146,11 @@ def check_array(item, result):
     assert result.sum() == item.size
 
 
+def double_array(item, result):
+    result *= 2
+    assert result[-1] == 2
+
+
 def joblib_calls(function, check, **options):
     def prepare(items):
         mapper = joblib_map(**options)()
@@ -198,6 +203,11 @@ WORKS = {
         echo,
         check_array,
         4,
+    ),
+    "arrays-in-place": Work(
+        "32 MiB arrays there and back, then changed in place, 20 times",
+        lambda: [np.ones(4 << 20, np.int64)] * 20,
+        {name: calls(name, echo, double_array, 4) for name in list(POOLS)[:4]},
     ),
     "map-tiny": against_maps(
         "map over 200,000 tiny items",

@@ -21,8 +21,10 @@ import page
 HERE = Path(__file__).resolve().parent
 LOADERS = ["fashion", "nine", "frames", "jpeg", "uneven"]
 WORKS = {
-    **dict.fromkeys([*LOADERS, "threads", *(f"auto-{name}" for name in LOADERS)], "loaders"),
-    **dict.fromkeys(["submit", "arrays", "map-tiny", "map-corpus"], "pools"),
+    **dict.fromkeys(
+        [*LOADERS, "in-place", "threads", *(f"auto-{name}" for name in LOADERS)], "loaders"
+    ),
+    **dict.fromkeys(["submit", "arrays", "arrays-in-place", "map-tiny", "map-corpus"], "pools"),
 }
 
 

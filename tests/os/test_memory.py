@@ -8,7 +8,7 @@ import support
 
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY
-from unstuck._wire.arena import Block
+from unstuck._wire.arena import HEADER, Block
 
 
 def bytes_of(mapping):
@@ -48,6 +48,6 @@ def test_writes_to_a_private_mapping_stay_its_own(monkeypatch, as_on_macos):
 def test_a_block_holds_what_it_is_filled_with_when_new_and_when_reused(count):
     block = Block(1, 300_000)
     for letter in (b"a", b"b"):
-        block.fill([letter * (300_000 // count)] * count, 300_000)
-        assert bytes_of(block.mapping)[:300_000] == letter * 300_000
+        block.fill([letter * (300_000 // count)] * count)
+        assert bytes_of(block.mapping)[HEADER:][:300_000] == letter * 300_000
     block.close_handle()

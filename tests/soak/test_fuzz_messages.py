@@ -15,7 +15,7 @@ fuzz = settings(max_examples=300, deadline=None, derandomize=True, database=None
 words = st.integers(-(2**63), 2**63 - 1)
 messages = st.lists(
     st.tuples(
-        st.integers(frames.RELEASE, frames.ERROR),
+        st.integers(frames.FORGET, frames.ERROR),
         st.sampled_from([frames.BYTES, frames.PARCEL]),
         words,
         words,

@@ -20,7 +20,7 @@ from unstuck._os.stacks import STACK_SIGNAL
 from unstuck._wire import frames, slot
 from unstuck._wire.definitions import Received
 from unstuck._wire.failure import Failure
-from unstuck._wire.link import Link, Message
+from unstuck._wire.link import TRIM_EVERY, Link, Message
 from unstuck._wire.packer import Packer, Peer
 from unstuck._wire.payload import Delivery
 from unstuck._wire.slot import Slot
@@ -68,6 +68,8 @@ class Port:
 
     def receive(self) -> Message:
         while not self._waiting:
+            while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
+                self.link.trim()
             messages = self.link.read()
             if messages is None:
                 return frames.FINISH, 0, 0, b""

@@ -12,9 +12,7 @@ _LONGEST = 1 << 40
 # What a message is about.
 (
     # Between the two ends of any link
-    RELEASE,
     FORGET,
-    TRIM,
     # The life of a worker. Those up to PROGRAM may carry handles.
     PREPARE,
     FORK,
@@ -42,7 +40,7 @@ _LONGEST = 1 << 40
     RESULT,
     ERROR,
     _KINDS,
-) = range(1, 27)
+) = range(1, 25)
 
 # How its body is to be read.
 BYTES, PARCEL = 0xA0, 0xA1

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import array
+import os
+import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +18,21 @@ from unstuck._wire.parcel import INLINE_LIMIT, Packed, Parcel, lay_out
 # kind, tag, extra, body. The body is bytes, a Parcel, or (bytes, handles).
 Message = tuple[int, int, int, Any]
 
+TRIM_EVERY = 0.5  # seconds
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _drop_inherited() -> None:
+    """A forked child must not write to its parent's blocks, nor keep the unused ones alive."""
+    for link in list(_links):
+        link.outbox.clear()
+        link.inbox.blocks.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited)
+
 
 class Link:
     def __init__(self, pipe: pipes.Pipe) -> None:
@@ -22,6 +40,8 @@ class Link:
         self.outbox, self.inbox = Outbox(), Inbox()
         self._decoder = frames.Decoder()
         self._posted: list[bytes] = []
+        self._next_trim = 0.0
+        _links.add(self)
 
     def post(self, kind: int, tag: int = 0, extra: int = 0, body: bytes = b"") -> None:
         """Queue a message until flush()."""
@@ -38,37 +58,36 @@ class Link:
             return
         body, blocks = lay_out(packed, self.outbox)
         new = [block.handle for block in blocks if block.handle is not None]
-        try:
-            tickets = self.pipe.export(new) if new else []
-        except OSError:  # out of descriptors: the pipe still works
-            body, tickets = lay_out(packed, None)[0], []
-            for block in blocks:
-                self.outbox.discard(block)
+
+        def frame(tickets: Sequence[int] = ()) -> bytes:
+            return frames.encode(kind, PARCEL, tag, extra, body, tickets)
+
+        if not new:
+            self._posted.append(frame())
         else:
-            for block in blocks:
-                self.outbox.lend(block)
-        self._posted.append(frames.encode(kind, PARCEL, tag, extra, body, tickets))
+            self._send()
+            if self.pipe.send_at_once(new, frame):
+                for block in blocks:
+                    block.close_handle()
+            else:  # no descriptor can go now, but bytes can
+                body = lay_out(packed, None)[0]
+                self._posted.append(frame())
+                for block in blocks:
+                    self.outbox.discard(block)
+        if self.outbox.copied:
+            self.outbox.finish_message()
 
     def flush(self) -> None:
-        """Send what was posted. News of blocks goes first, so that they are reused at once."""
-        posted = self._posted
-        if not posted:
-            return
-        self._posted = []
-        if self.inbox.released or self.outbox.forgotten:
-            self._post_block_news()
-            posted, self._posted = self._posted + posted, []
-        self.pipe.send(b"".join(posted))
+        """Send what was posted."""
+        if self._posted:
+            self._send()
+            if self.holds_blocks():
+                self.trim()
 
-    def _post_block_news(self) -> None:
-        if released := self.inbox.released:
-            self._post_numbers(frames.RELEASE, [released.popleft() for _ in range(len(released))])
-        if self.outbox.forgotten:
-            self._post_numbers(frames.FORGET, self.outbox.forgotten)
-            self.outbox.forgotten = []
-
-    def _post_numbers(self, kind: int, numbers: list[int]) -> None:
-        self.post(kind, body=array.array("q", numbers).tobytes())
+    def _send(self) -> None:
+        if posted := self._posted:
+            self._posted = []
+            self.pipe.send(b"".join(posted))
 
     def read(self) -> list[Message] | None:
         """The messages that one read completes; None at the end."""
@@ -82,35 +101,35 @@ class Link:
                 messages.append((kind, tag, extra, Parcel(body, self.inbox, handles)))
             elif kind > frames.PROGRAM:
                 messages.append((kind, tag, extra, body))
-            elif kind > frames.TRIM:
+            elif kind > frames.FORGET:
                 messages.append((kind, tag, 0, (body, [*map(self.pipe.claim, tickets)])))
             else:
-                self._settle(kind, array.array("q", body))
+                for number in array.array("q", body):
+                    self.inbox.forget(number)
         return messages
 
-    def _settle(self, kind: int, numbers: Sequence[int]) -> None:
-        if kind == frames.TRIM:
-            self.drop_blocks()
-        for number in numbers:
-            if kind == frames.RELEASE:
-                self.outbox.returned(number)
-            else:
-                self.inbox.mappings.pop(number, None)
-
     def holds_blocks(self) -> bool:
-        return bool(self.outbox or self.inbox.mappings)
+        """While it does, trim() should be called every TRIM_EVERY."""
+        outbox = self.outbox
+        return bool(self.inbox.blocks or outbox.lent or outbox.free or outbox.forgotten)
 
     def trim(self) -> None:
-        """Give up the arena on both sides. Only while the peer has nothing to answer."""
-        if self.holds_blocks():
-            self.drop_blocks()
-            self.post(frames.TRIM)
-            self.flush()
+        """Give the blocks that have lain unused back to the system, in both directions."""
+        now = time.monotonic()
+        if now >= self._next_trim:
+            self._next_trim = now + TRIM_EVERY * 0.9
+            self.inbox.trim(now)
+            self.outbox.trim(now)
+            if forgotten := self.outbox.forgotten:
+                self.outbox.forgotten = []
+                self.post(frames.FORGET, body=array.array("q", forgotten).tobytes())
+                self._send()
 
     def drop_blocks(self) -> None:
-        """What is still in use stays mapped until its last view dies."""
+        """When the peer sends no more. What is in use stays mapped until its last view dies."""
         self.outbox.clear()
-        self.inbox.mappings.clear()
+        for number in list(self.inbox.blocks):
+            self.inbox.forget(number)
 
     def close(self) -> None:
         self.pipe.close()

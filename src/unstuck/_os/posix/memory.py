@@ -21,7 +21,12 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
+_libc.mprotect.argtypes = _libc.madvise.argtypes
+if sys.platform == "linux":
+    _libc.mremap.restype = ctypes.c_ssize_t
+    _libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
+_REMOVE, _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 9, 22, 23, 25
+_MOVE_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's
 _HUGE_PAGE = 2 << 20
 _SLOW_HUGE_PAGE = 0.002  # seconds
@@ -45,10 +50,12 @@ def create(size: int) -> int:
         return _sized(handle, size)
 
 
-def write_new(handle: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
+def write_new(handle: int, at: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
     """Fill new memory without first having it zeroed. False if it must be done by a mapping."""
     with contextlib.suppress(OSError):  # such as for too many pieces
-        return sys.platform == "linux" and os.writev(handle, pieces) == size
+        if sys.platform == "linux":
+            os.lseek(handle, at, os.SEEK_SET)
+            return os.writev(handle, pieces) == size
     return False
 
 
@@ -148,7 +155,8 @@ def _map_aligned(handle: int, size: int) -> int:
 class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
-    address = 0
+    address = _spare = 0
+    can_be_private = False
     _unmap = _libc.munmap  # still here while the interpreter shuts down
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
@@ -161,6 +169,30 @@ class Mapping:
             self.address = _map_aligned(handle, size)
         else:
             self.address = _map(handle, size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+
+    def prepare_private(self, handle: int) -> None:
+        """Map it a second time, untouched, so that make_private() needs no descriptor."""
+        if sys.platform == "linux":
+            # While it is read-only, no memory is reserved for it.
+            spare = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_PRIVATE, handle, 0)
+            if spare != -1:
+                self._spare, self.can_be_private = spare, True
+
+    def make_private(self) -> None:
+        """Copy on write from now on. It is one step, so no other thread's write is lost."""
+        size, writable = self.size, mmap.PROT_READ | mmap.PROT_WRITE
+        if (
+            _libc.mprotect(self._spare, size, writable)
+            or _libc.mremap(self._spare, size, size, _MOVE_TO, self.address) == -1
+        ):
+            raise _last_error()
+        self._spare = 0
+
+    def free_pages(self, start: int = 0) -> None:
+        """In every process that maps them. Only Linux can; elsewhere all have to unmap them."""
+        start += -start % mmap.PAGESIZE
+        if sys.platform == "linux":
+            _libc.madvise(self.address + start, self.size - start, _REMOVE)
 
     def prefault(self, size: int, writing: bool) -> None:
         """One call instead of a fault for each page. Kernels before 5.14 decline, harmlessly."""
@@ -184,5 +216,7 @@ class Mapping:
         return True
 
     def __del__(self) -> None:
-        if self.address:
-            self._unmap(self.address, self.size)
+        for address in (self.address, self._spare):
+            if address:
+                self._unmap(address, self.size)
+        self.address = 0

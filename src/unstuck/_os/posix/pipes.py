@@ -5,14 +5,17 @@ from __future__ import annotations
 import array
 import contextlib
 import errno
+import fcntl
 import os
+import resource
 import select
 import socket
 import sys
+import termios
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 assert sys.platform != "win32"
 
@@ -26,6 +29,7 @@ _TRUNCATED = int(socket.MSG_CTRUNC)
 # Descriptors cannot go until some are read: Linux counts all that a user has in flight, and
 # macOS does not wait for room in a full buffer.
 _NO_ROOM_FOR_HANDLES = (errno.ETOOMANYREFS, errno.EMSGSIZE)
+_LONGEST_REFUSAL = 10.0  # seconds
 _DROPS_SOCKETS_IN_FLIGHT = sys.platform == "darwin"
 
 _open_pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
@@ -40,6 +44,29 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+@contextlib.contextmanager
+def _leaving_room(highest_handle: int) -> Iterator[None]:
+    """Have Linux refuse descriptors once half of what this user may have in flight is taken.
+
+    Unread results would else use it all, and no process of this user could start a worker. The
+    count is not shown anywhere, but it is checked against the sender's limit on open files.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    lower = max(soft // 2, highest_handle + 128)  # other threads must still be able to open files
+    if sys.platform != "linux" or lower >= soft:
+        yield
+        return
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lower, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def _rights(handles: Sequence[int]) -> list[tuple[int, int, array.array[int]]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", handles))]
+
+
 class Pipe:
     """One end. A blocking end sends everything at once; the other kind sends what fits."""
 
@@ -52,6 +79,8 @@ class Pipe:
         self._outgoing: list[int] = []
         self._incoming: deque[int] = deque()
         self._spare: int | None = None
+        self._refused_since: float | None = None
+        self._has_sent_handles = False
         _open_pipes.add(self)
 
     def hold_far_end(self, handle: int) -> None:
@@ -92,6 +121,26 @@ class Pipe:
         self.unsent.append(memoryview(data)[sent:])
         self.flush()
 
+    def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
+        """Send `frame(tickets)` with the handles. False if they cannot go; then nothing has."""
+        if self.unsent or self._outgoing:
+            return False
+        data, is_worker = frame([0] * len(handles)), self._socket.getblocking()
+        flags = _NO_SIGPIPE | socket.MSG_DONTWAIT
+        while True:
+            try:
+                with _leaving_room(max(handles)) if is_worker else contextlib.nullcontext():
+                    sent = self._socket.sendmsg([data], _rights(handles), flags)
+                break
+            except OSError as error:
+                if not (is_worker and isinstance(error, BlockingIOError)):
+                    return False
+                self._poll(select.POLLOUT, None)
+        self._has_sent_handles = True
+        if sent < len(data):
+            self.send(data[sent:])
+        return True
+
     def flush(self) -> None:
         unsent = self.unsent
         try:
@@ -117,20 +166,43 @@ class Pipe:
         handles = self._outgoing[:_MOST_HANDLES]
         if len(self._outgoing) > _MOST_HANDLES:
             data = data[:1]  # all of them must arrive before their message is complete
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", handles))
         try:
-            sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+            sent = self._socket.sendmsg([data], _rights(handles), _NO_SIGPIPE)
         except OSError as error:
             if error.errno not in _NO_ROOM_FOR_HANDLES:
                 raise
+            if error.errno == errno.ETOOMANYREFS:
+                self._limit_refusals()
             time.sleep(0.002)  # on Linux poll() says that there is room, and callers would spin
             if self._socket.getblocking():
                 return 0
             raise BlockingIOError from None
+        self._refused_since, self._has_sent_handles = None, True
         del self._outgoing[:_MOST_HANDLES]
         for handle in handles:
             os.close(handle)
         return sent
+
+    def _limit_refusals(self) -> None:
+        """Room will come while our own descriptors are unread. Those of others may never be."""
+        now = time.monotonic()
+        if self._refused_since is None or any(pipe._is_unread() for pipe in list(_open_pipes)):
+            self._refused_since = now
+        elif now - self._refused_since > _LONGEST_REFUSAL:
+            self._drop_unsent()
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            raise OSError(
+                errno.ETOOMANYREFS,
+                f"cannot start a worker: this user's processes have sent over {limit} file"
+                " descriptors that nobody has received yet, and the system takes no more."
+                " Raise the limit with `ulimit -n`",
+            )
+
+    def _is_unread(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            unread = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+            return self._has_sent_handles and any(unread)
+        return False
 
     def receive(self) -> bytes | None:
         """Some bytes; none at the end; None if nothing has come."""
@@ -156,9 +228,12 @@ class Pipe:
 
     def wait(self, timeout: float) -> bool:
         """Whether receive() has something to say within `timeout`."""
+        return self._poll(select.POLLIN, timeout * 1000)
+
+    def _poll(self, event: int, milliseconds: float | None) -> bool:
         poll = select.poll()
-        poll.register(self.handle, select.POLLIN)
-        return bool(poll.poll(timeout * 1000))
+        poll.register(self.handle, event)
+        return bool(poll.poll(milliseconds))
 
     def hang_up(self) -> None:
         """Close so that the peer sees it, even if a stray process holds a copy of this end."""
@@ -170,9 +245,12 @@ class Pipe:
         _open_pipes.discard(self)
         self._socket.close()
         self._close_spare()
-        self.unsent.clear()
+        self._drop_unsent()
         while self._incoming:
             os.close(self._incoming.pop())
+
+    def _drop_unsent(self) -> None:
+        self.unsent.clear()
         while self._outgoing:
             os.close(self._outgoing.pop())
 

@@ -31,7 +31,7 @@ def create(size: int) -> int:
     return int(api.CreateFileMapping(-1, None, _READ_WRITE, *divmod(size, 1 << 32), None))
 
 
-def write_new(handle: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
+def write_new(handle: int, at: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
     """A section can be written only through a mapping."""
     return False
 
@@ -88,11 +88,21 @@ class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
     address = file = 0
+    can_be_private = True  # nothing forks here, so it is as good as private
     _unmap = api.UnmapViewOfFile  # still here while the interpreter shuts down
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
         access = _MAP_COPY if private else _MAP_WRITE
         self.address, self.size = api.MapViewOfFile(handle, access, 0, 0, size), size
+
+    def prepare_private(self, handle: int) -> None:
+        pass
+
+    def make_private(self) -> None:
+        pass
+
+    def free_pages(self, start: int = 0) -> None:
+        """A section's pages go only when every process has unmapped it."""
 
     def prefault(self, size: int, writing: bool) -> None:
         """Windows has no call that does this for pages not yet touched."""
@@ -104,5 +114,6 @@ class Mapping:
     def __del__(self, close: Any = close) -> None:
         if self.address:
             self._unmap(self.address)
+            self.address = 0
         if self.file:
             close(self.file)

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 assert sys.platform == "win32"
@@ -55,6 +55,15 @@ class Pipe:
             for start in range(0, len(data), _LARGEST_WRITE):
                 self._write(data[start : start + _LARGEST_WRITE])
         self.flush()
+
+    def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
+        """Send `frame(tickets)` with the handles. False if they cannot go; then nothing has."""
+        try:
+            tickets = self.export(handles)
+        except OSError:
+            return False
+        self.send(frame(tickets))
+        return True
 
     def _write(self, data: bytes) -> None:
         if self._blocking:
