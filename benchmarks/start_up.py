@@ -1,7 +1,7 @@
 """Time to the first batches with 4 spawned workers and a new loader each epoch. Also on Windows.
 
-python start_up.py [ROUNDS]     stock against ours, for a script that imports transformers
-python start_up.py PEER PATHS   the figures of one peer, for a script that imports only torch
+python start_up.py [ROUNDS [PATHS]]  stock against ours, for a script that imports transformers
+python start_up.py PEER PATHS        the figures of one peer, for a script that imports only torch
 """
 
 import json
@@ -54,12 +54,12 @@ def main(peer, paths):
     print(json.dumps(figures))
 
 
-def compare(rounds=3):
+def compare(rounds=3, paths=5000):
     runs = {"torch": [], "unstuck": []}
     for _ in range(rounds):
         for peer, figures in runs.items():
             command = [sys.executable, Path(__file__).with_name("start_up_trainer.py"), peer]
-            figures.append(json.loads(subprocess.check_output(command)))
+            figures.append(json.loads(subprocess.check_output([*command, str(paths)])))
     for name in runs["torch"][0]:
         stock, ours = (statistics.median(run[name] for run in peer) for peer in runs.values())
         scale, unit = (1e6, "MB") if name == "memory" else (1, "s")
@@ -68,7 +68,7 @@ def compare(rounds=3):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
+    if len(sys.argv) > 2 and not sys.argv[1].isdigit():
         main(sys.argv[1], int(sys.argv[2]))
     else:
         compare(*map(int, sys.argv[1:]))

@@ -6,4 +6,4 @@ import start_up
 from transformers import AutoTokenizer, BertModel  # noqa: F401
 
 if __name__ == "__main__":
-    start_up.main(sys.argv[1], 5000)
+    start_up.main(sys.argv[1], int(sys.argv[2]))

@@ -65,24 +65,28 @@ def test_running_out_of_descriptors_at_any_step_leaks_none(tmp_path, method):
 def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
     pytest.importorskip("torch")
     script = """
-        import os, resource, unstuck
+        import contextlib, os, resource, unstuck
 
         def epoch():
             loader = unstuck.DataLoader(range(2), num_workers=1, multiprocessing_context="spawn")
             assert [int(batch) for batch in loader] == [0, 1]
 
         if __name__ == "__main__":
-            limits, refusals = resource.getrlimit(resource.RLIMIT_NOFILE), 0
+            resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+            refusals = 0
             for spare in range(8):
                 epoch()
-                taken = [os.open(os.devnull, os.O_RDONLY) for _ in range(40)]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (taken[-1] + 1 + spare, limits[1]))
+                taken = []
+                with contextlib.suppress(OSError):
+                    while True:
+                        taken.append(os.open(os.devnull, os.O_RDONLY))
+                for _ in range(spare):
+                    os.close(taken.pop())
                 try:
                     epoch()
                 except (unstuck.WorkerError, OSError) as error:
                     assert "oo many open files" in str(error), error
                     refusals += 1
-                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
                 list(map(os.close, taken))
             print(refusals)
     """

@@ -15,6 +15,7 @@ import os
 import select
 import signal
 import sys
+import threading
 import time
 import traceback
 import types
@@ -163,6 +164,7 @@ class Keeper:
 
 def _finalize() -> None:
     """What a spawned interpreter's shutdown does for the user's objects, without its cost."""
+    threading.excepthook = lambda _: None  # a shutdown would have stopped the daemon threads
     # The keeper's objects are frozen, so these are the worker's own.
     for names in [thing for thing in gc.get_objects() if type(thing) is dict]:
         file = "__builtins__" in names and names.get("__file__")
