@@ -247,6 +247,20 @@ def test_a_timeout_is_never_blamed_on_the_next_task():
             assert "sleep" not in str(quick.exception())
 
 
+def test_what_outlives_our_modules_at_exit_prints_nothing(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import os, sys, unstuck
+
+        if __name__ == "__main__":
+            loader = unstuck.DataLoader(range(99), num_workers=1)
+            os.kept = iter(loader), unstuck.map(abs, range(999))
+            [next(iterator) for iterator in os.kept]
+            os.modules = list(sys.modules.values())  # Python empties them before it comes to os
+    """
+    assert support.run_script(tmp_path, source).stderr == ""
+
+
 @support.needs_fork
 def test_workers_forked_on_a_thread_pool_exit_in_silence(tmp_path):
     source = """

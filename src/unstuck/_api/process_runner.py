@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from unstuck._api.chunks import Chunk, Fault, MapJob, Outcome, describe, fault_from
@@ -54,6 +55,8 @@ class _ChunkTask(Task):
 
 
 class ProcessRunner:
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, job: MapJob, context: Any, program: PoolProgram) -> None:
         self._job = job
         size = worker_count(job.workers, "workers")
@@ -73,6 +76,8 @@ class ProcessRunner:
         self._pool.done, self._pool.total = done, total
 
     def close(self, finished: bool) -> None:
+        if self._is_finalizing():  # the pool has ended, and modules' globals may be gone
+            return
         if finished:
             self._pool.close()
         else:

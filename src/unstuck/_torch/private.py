@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -149,8 +150,10 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self.next_epoch(loader)
 
-    def _shutdown_workers(self) -> None:
-        self.close()
+    def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # torch's __del__ may call this after every module's globals are gone.
+        if not is_finalizing():
+            self.close()
 
     @property
     def _workers(self) -> list[Any]:
