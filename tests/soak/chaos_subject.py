@@ -191,7 +191,7 @@ class Subject:
         if role == "parent":
             return [self.pid]
         mark = "chaos_program.py" if self._method == "fork" else "unstuck._child.spawned"
-        has_keeper = self._method == "fork" or self._with_torch
+        has_keeper = self._method != "spawn" or self._with_torch
         found = []
         for pid in self.members():
             state, parent = _state_and_parent(pid)

@@ -19,6 +19,7 @@ from unstuck._os import threads
 from unstuck._runtime import exits, settings
 from unstuck._runtime.courier import Courier
 from unstuck._runtime.crew import Crew
+from unstuck._runtime.importer import start_keeper
 from unstuck._runtime.launchers import launcher_for
 from unstuck._runtime.pickler import TaskPickler
 from unstuck._runtime.roster import Roster
@@ -60,6 +61,7 @@ class TaskPool:
         self._seats = self._roster.seats
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
         try:
+            start_keeper(self._crew)
             self._roster.hire()
             exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
             threads.start(self._thread)
