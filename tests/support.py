@@ -19,9 +19,7 @@ METHODS = [
 ]
 if sys.platform == "darwin":
     METHODS.remove("fork")  # offered there, but its system libraries do not survive it
-PATIENCE = int(
-    os.environ.get("UNSTUCK_TEST_PATIENCE", 300 if WINDOWS else 180)
-)  # a hang reaches it
+PATIENCE = int(os.environ.get("UNSTUCK_TEST_PATIENCE", 300 if WINDOWS else 180))
 CRASH = "access violation" if WINDOWS else "SIGSEGV"
 KILLED = "exited with code 137" if WINDOWS else "SIGKILL"
 

@@ -1,5 +1,6 @@
 """A lane that comes back is exact, or says that it is not, wherever its state lies."""
 
+import collections
 import ctypes
 import itertools
 import random
@@ -60,7 +61,13 @@ def in_a_long_table():
     return bump
 
 
+def in_an_order():
+    order = collections.OrderedDict.fromkeys([1, 2, 3])
+    return lambda: order.move_to_end(next(iter(order))) or next(iter(order))
+
+
 SOURCES = {
+    "an order": in_an_order,
     "one of 60 parts": lambda: in_one_of_many_parts(60),
     "one of 20,000 parts": lambda: in_one_of_many_parts(20_000),
     "a bit generator": lambda: np.random.PCG64(0).random_raw,

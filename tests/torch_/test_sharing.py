@@ -1,6 +1,9 @@
 """Lanes that share a process give the batches of separate workers, or refuse by name."""
 
 import functools
+import io
+import operator
+import os
 import random
 import threading
 
@@ -73,6 +76,30 @@ def bump_row(rows, index):
     return rows[index]["reads"]
 
 
+def bump_elsewhere(table, index):
+    table[index + 1234] += 1
+    return float(table[index + 1234])
+
+
+def bump_through_view(arrays, index):
+    arrays[0][0] += 1
+    return arrays[1][0]
+
+
+def with_view():
+    array = np.zeros(4)
+    return array, array[:2]
+
+
+def count_calls(thing, index, calls=[0]):  # noqa: B006
+    calls[0] += 1
+    return calls[0]
+
+
+def set_variable(worker):
+    os.environ["WORKER"] = str(worker)
+
+
 def shuffle_rows(_):
     random.shuffle(data.get_worker_info().dataset.thing)
 
@@ -86,22 +113,36 @@ def shuffle_rows(_):
         (lambda: torch.zeros(1 << 20), bump, None),
         (lambda: [{"reads": 0} for _ in range(11_000)], bump_row, None),
         (lambda: list(range(30_000)), list.__getitem__, shuffle_rows),
+        (lambda: [0] * 30_000, bump_elsewhere, None),
+        (lambda: np.zeros(1 << 20), bump_elsewhere, None),
+        (lambda: [0] * 30_000, lambda t, i: operator.setitem(t, i, t[i] + 1) or t[i], None),
+        (with_view, bump_through_view, None),
+        (list, count_calls, None),
+        (list, lambda *_: os.environ["WORKER"], set_variable),
+        (lambda: random.Random(1).random, lambda draw, _: draw(), None),
+        (lambda: io.BytesIO(b"0123456789"), lambda file, _: file.read(1)[0], None),
         (lambda: np.random.PCG64(0), lambda bits, _: bits.random_raw() % 100, None),
     ],
 )
-def test_large_data_that_is_written_is_each_lanes_own(make, use, init, events):
+def test_data_that_is_written_is_each_lanes_own(make, use, init, events):
     options = {"sampler": [7] * 9, "worker_init_fn": init, **OPTIONS}
     expected = samples.epochs(data.DataLoader(Holds(make(), use), **options))
     loader = unstuck.DataLoader(Holds(make(), use), on_event=events.append, **options)
     assert samples.epochs(loader) == expected
-    assert [event["kind"] for event in events] == ["shared_process"]
+    assert {event["kind"] for event in events} - {"repeated_generator"} == {"shared_process"}
     assert "Native state" in events[0]["message"]
 
 
 @support.linux_only
 def test_large_data_that_is_only_read_is_not_copied():
     rows = [{"boxes": [n]} for n in range(200_000)], np.ones(6_000_000)
-    dataset = Holds(rows, lambda rows, index: rows[0][index]["boxes"][0] + rows[1][index])
+
+    def read(rows, index):
+        sample = {"box": rows[0][index]["boxes"][0]}
+        sample["box"] += rows[1][index]
+        return sample["box"]
+
+    dataset = Holds(rows, read)
     batches = iter(unstuck.DataLoader(dataset, **OPTIONS))
     assert [next(batches).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
     assert psutil.Process(batches._workers[0].pid).memory_full_info().uss < 45e6

@@ -1,7 +1,7 @@
 """Tells whether state has moved: a number for each place of a survey, or that it is unknown.
 
 Saved loader states hold checksums of the low 32 bits of these numbers, so those must stay as they
-are. The higher bits tell the contents of sets and of large containers apart, in one process only.
+are. The higher bits tell identities, orders and large contents apart, in one process only.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import operator
 import sys
 import types
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -141,7 +142,7 @@ def _fingerprint(value: Any, is_plain: bool) -> int | None:
     if kind is CACHED_FUNCTION:
         return int(value.cache_info().currsize)
     if kind is types.FunctionType:
-        return zlib.crc32(value.__code__.co_code)
+        return zlib.crc32(value.__code__.co_code) | (id(value) & LOW_BITS) << 32
     if any(kind is iterator for iterator in _SEQUENCE_ITERATORS):
         return operator.length_hint(value)
     # An immutable object that we cannot read may still have been replaced by another.
@@ -162,6 +163,13 @@ def _of_container(value: Any, is_plain: bool) -> int:
         if all(map(is_scalar, members)) and type(members[0]) in (int, float, bool):
             low = zlib.crc32(marshal.dumps(members, 2))  # such as a table of counters
     high = 0
+    if base is dict and 1 < dict.__len__(value) <= _LONGEST_NUMBER_LIST:
+        keys = list(dict.keys(value))
+        if all(map(is_scalar, keys)):  # an OrderedDict has an order of its own, and hashes its keys
+            is_ordered = issubclass(type(value), OrderedDict)
+            high = zlib.crc32(
+                marshal.dumps([*OrderedDict.__iter__(value)] if is_ordered else keys, 2)
+            )
     for chunk in in_chunks(value) if is_plain else ():
         high = zlib.crc32(marshal.dumps(chunk, 2), high)
     return low | high << 32
@@ -226,4 +234,5 @@ def _of_array(value: Any) -> int | None:
         if is_tensor:  # a copy, since numpy() forbids its tensor to be resized from then on
             part = part.clone().view(sys.modules["torch"].uint8).numpy()
         checksum = zlib.crc32(part.tobytes(), checksum)
-    return checksum
+    layout = tuple(value.shape), tuple(value.stride() if is_tensor else value.strides)
+    return checksum | zlib.crc32(marshal.dumps(layout, 2)) << 32

@@ -12,6 +12,7 @@ import io
 import itertools
 import logging
 import opcode
+import os
 import sys
 import threading
 import types
@@ -256,10 +257,12 @@ class Survey:
         if is_own:
             if function.__name__ != "__init__":  # it ran before the workers started
                 self._add_mentioned(function)
-            self.places.append(Place(f"{name}.__defaults__", function.__defaults__))
-            if function.__kwdefaults__:
-                self.places.append(Place(f"{name}.__kwdefaults__", function.__kwdefaults__))
-            self.places += _object_members(Place(name, function))
+            for key in ("__defaults__", "__kwdefaults__"):
+                if value := getattr(function, key):
+                    self.places.append(Place(f"{name}.{key}", value, function, key, "shared"))
+            self.places += [
+                p._replace(role="shared") for p in _object_members(Place(name, function))
+            ]
 
     def _add_mentioned(self, function: types.FunctionType) -> None:
         names = names_in(function.__code__)
@@ -269,6 +272,8 @@ class Survey:
                 (Place(function.__qualname__, function), "looks names up as it runs")
             )
         self._add_globals(function.__globals__, names)
+        if "environ" in names:
+            self._add_global(Place("os.environ", os.environ))
         if _has_import(function.__code__):
             package = str(function.__globals__.get("__package__") or "").split(".")
             for depth, name in itertools.product(range(len(package) + 1), names):

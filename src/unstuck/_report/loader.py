@@ -115,7 +115,7 @@ def lanes_share(lanes: int, processes: int) -> list[str]:
     return [
         f"{lanes} workers share {plural(processes, 'process')}, as UNSTUCK_MAX_WORKERS asks",
         "each has its own dataset and random streams. Native state and that of installed libraries"
-        " is shared and unchecked; large data is shared until a sample shows a write to it",
+        " is shared and unchecked; so is large data that your code only seems to read",
     ]
 
 

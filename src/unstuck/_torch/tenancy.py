@@ -2,7 +2,7 @@
 
 Each gets a copy of the dataset and of the user's globals, closures and class attributes that the
 dataset's code can reach. Those and the random streams are swapped when another lane takes its turn.
-Large containers and arrays are not copied until a lane is seen to write to them.
+Large containers and arrays are copied only if the code could write to them, or is seen to.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import io
 import mmap
+import os
 import sys
 import threading
 import types
@@ -26,6 +28,7 @@ from unstuck._report.output import paragraph
 from unstuck._torch import private
 from unstuck._torch.recipe import Recipe
 from unstuck._torch.shared_data import SharedData
+from unstuck._torch.writes import may_write
 from unstuck._wire.packer import CACHED_FUNCTION
 from unstuck.errors import NotRepeatable
 
@@ -47,18 +50,21 @@ class Tenancy:
                 _refuse(f"{place.path} {reason}")
         shared = [place for place in survey.places if place.role == "shared"]
         self._places = [place for place in shared if _is_data(place.value)]
-        holders = {id(p.holder): p.holder for p in shared if type(p.holder) is not types.CellType}
+        holders = {
+            id(p.holder): p.holder for p in shared if issubclass(type(p.holder), (dict, type))
+        }
         self._holders = [(holder, set(_names(holder))) for holder in holders.values()]
         large = self._large_parts()
         for place in large:
             if place.path in written and size_of(place.value) > _LARGEST_COPIED:
                 _refuse(f"they write to {place.path}, which is too large to copy for each")
         # Copying later means reading again, which retries=0 forbids.
-        copied = {
-            p.path for p in large if not recipe.retries and size_of(p.value) <= _LARGEST_COPIED
-        }
-        self._copied = {id(p.value) for p in large if p.path in written or p.path in copied}
-        self._uncopied = [place for place in large if id(place.value) not in self._copied]
+        copies_all = large and (not recipe.retries or any(map(may_write, _item_code(survey))))
+        self._uncopied = [
+            place
+            for place in large
+            if size_of(place.value) > _LARGEST_COPIED or not (copies_all or place.path in written)
+        ]
         self.recipes = {lanes[0]: recipe}
         self._values = {lanes[0]: [place.value for place in self._places]}
         for lane in lanes[1:]:
@@ -67,6 +73,8 @@ class Tenancy:
         self.shared_data = SharedData(self._uncopied)
         self._random: dict[int, dict[str, bytes]] = {}
         self._current = lanes[0]
+        self._environments = {lane: dict(os.environ) for lane in lanes}
+        self._own_variables: set[str] = set()  # those that some lane has set
 
     def _large_parts(self) -> list[Place]:
         survey, room = self._survey, _COPIED_AT_ONCE
@@ -92,13 +100,15 @@ class Tenancy:
         try:
             for place in self._survey.places:
                 thing = place.value
-                if is_scalar(thing) or id(thing) in memo or id(thing) in self._copied:
+                if is_scalar(thing) or id(thing) in memo:
                     continue
                 if _is_plain_instance(thing):
                     memo[id(thing)] = object.__new__(type(thing))
                     shells.append(thing)
                 elif not _can_copy(thing):
                     memo[id(thing)] = thing
+            for place in self._survey.places:
+                _keep_link(place.value, memo)
             for thing in shells:
                 own = copy.deepcopy(kinds.attributes(thing), memo)
                 kinds.attributes(memo[id(thing)]).update(own)
@@ -117,6 +127,10 @@ class Tenancy:
         ):
             if value is not before:
                 _put(place, value)
+        for name in self._own_variables:
+            os.environ.pop(name, None)
+            if name in self._environments[lane]:
+                os.environ[name] = self._environments[lane][name]
         generators.set_global_state(self._random.get(lane, {}))
         private.set_worker_info(info)
         self._current = lane
@@ -131,7 +145,10 @@ class Tenancy:
                         values.append(_ABSENT)
 
     def check_opened(self) -> None:
-        """After a lane's set-up, and after its first batch, which is where databases are opened."""
+        """After a lane's set-up and first batch, where it opens things and sets variables."""
+        changed = os.environ.items() ^ self._environments[self._current].items()
+        self._own_variables |= {name for name, _ in changed}
+        self._environments[self._current] = dict(os.environ)
         for place in Survey(_parts(self.recipes[self._current])).places:
             if _is_lmdb(place.value):
                 _refuse(f"{place.path} {_why_inseparable(place)}")
@@ -139,6 +156,29 @@ class Tenancy:
 
 def _parts(recipe: Recipe) -> dict[str, Any]:
     return {name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
+def _item_code(survey: Survey) -> list[types.FunctionType]:
+    functions = [p.value for p in survey.places if type(p.value) is types.FunctionType]
+    return [f for f in functions if is_users(f) and f.__name__ != "__init__"]
+
+
+def _keep_link(thing: Any, memo: dict[int, Any]) -> None:
+    """deepcopy leaves a native method with its first owner, and parts a view from its array."""
+    if id(thing) in memo and type(thing) is not types.BuiltinMethodType:
+        return
+    if type(thing) is types.BuiltinMethodType:
+        if not issubclass(type(thing.__self__), (*_CODE, type(None))):
+            memo[id(thing)] = getattr(copy.deepcopy(thing.__self__, memo), thing.__name__)
+    elif family(type(thing)) == "array" and _is_plain_view(thing):
+        offset, own = thing.ctypes.data - thing.base.ctypes.data, copy.deepcopy(thing.base, memo)
+        memo[id(thing)] = type(thing)(thing.shape, thing.dtype, own, offset, thing.strides)
+
+
+def _is_plain_view(array: Any) -> bool:
+    base = array.base
+    is_plain = type(base) is type(array) and base.flags.c_contiguous and not base.dtype.hasobject
+    return bool(is_plain and base.nbytes <= min(_LARGEST_COPIED, 8 * array.nbytes + (1 << 16)))
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -202,6 +242,8 @@ def _is_plain_instance(thing: object) -> bool:
 
 def _can_copy(thing: Any) -> bool:
     kind, sort = type(thing), family(type(thing))
+    if kind is io.BytesIO or kind is io.StringIO:
+        return not thing.closed
     if sort in ("array", "tensor"):
         return is_readable(thing) and not is_shared(thing) and getattr(thing, "is_leaf", True)
     if sort or kinds.container_base(kind) or issubclass(kind, (types.MethodType, *_CODE)):
@@ -214,8 +256,8 @@ def _can_copy(thing: Any) -> bool:
 
 
 def _get(place: Place) -> Any:
-    if type(place.holder) is types.CellType:
-        return place.holder.cell_contents
+    if not issubclass(type(place.holder), (dict, type)):
+        return getattr(place.holder, place.key)
     return _names(place.holder).get(place.key, _ABSENT)
 
 
