@@ -34,6 +34,20 @@ PROGRAM = """
             time.sleep(3 * (number == 0))
         return number
 
+    def die_while_main_waits(number):
+        if number == 1 and support.Fuse(".").blow():
+            with lock:
+                open("held", "w").close()
+                support.wait_until(lambda: os.path.exists("waits"))
+                support.kill()
+        return number
+
+    def log(row):
+        support.wait_until(lambda: os.path.exists("held"))
+        open("waits", "w").close()
+        with lock:
+            return row
+
     def pool(work, **options):
         with unstuck.ProcessPoolExecutor(2, None, keep, (lock, logger), **options) as executor:
             futures = [executor.submit(work, number) for number in range(8)]
@@ -91,6 +105,10 @@ def test_a_loader_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
     loader = "multiprocessing.set_start_method('fork', force=True)" + LOADER
     cases = [
         (loader.replace("WORK", "die_with_lock"), LOST.format("lock")),
+        (
+            loader.replace("WORK", "die_while_main_waits").replace("[int(", "[log("),
+            LOST.format("lock"),
+        ),
         (loader.replace("WORK", "die_beside_holder"), str(list(range(8)))),
     ]
     check_all(tmp_path, cases)

@@ -154,6 +154,11 @@ class Keeper:
         worker_slot.fields[slot.EXIT_CODE] = code
         worker_slot.fields[slot.ENDED] = 1
         pipes.Pipe(pipe, blocking=False).hang_up()
+        # The parent may be waiting for a lock that this worker held.
+        had_work = worker_slot.fields[slot.PHASE] not in (slot.IDLE, slot.STARTING)
+        if (code or had_work) and os.getppid() == self._parent:
+            with contextlib.suppress(OSError):
+                os.kill(self._parent, signal.SIGCHLD)
 
     def _end_workers(self) -> None:
         for pid in self._workers:
