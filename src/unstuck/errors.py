@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import concurrent.futures
 import pickle
-from concurrent.futures.process import BrokenProcessPool
+import threading
+
+# This import registers an exit hook, which Python refuses once the main thread has ended. A
+# loader's first epoch may begin after that, on another thread.
+_is_late = getattr(threading, "_SHUTTING_DOWN", False)
+if _is_late:
+    vars(threading)["_SHUTTING_DOWN"] = False
+try:
+    from concurrent.futures.process import BrokenProcessPool
+finally:
+    if _is_late:
+        vars(threading)["_SHUTTING_DOWN"] = True
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -274,3 +274,19 @@ def test_workers_forked_on_a_thread_pool_exit_in_silence(tmp_path):
     """
     done = support.run_script(tmp_path, source, PYTHONWARNINGS="ignore")
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="early 3.12 starts no thread then")
+def test_the_first_pool_may_start_after_the_main_thread_has_ended(tmp_path):
+    source = """
+        import threading, unstuck
+
+        def work():
+            threading.main_thread().join()
+            with unstuck.Pool(1) as pool:
+                print(pool.apply(abs, [-1]))
+
+        if __name__ == "__main__":
+            threading.Thread(target=work).start()
+    """
+    assert support.run_script(tmp_path, source).stdout == "1\n"
