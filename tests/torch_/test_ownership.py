@@ -105,19 +105,18 @@ def test_no_write_is_lost_and_no_array_is_shared_while_another_thread_forks():
     def count():
         for _ in range(40):
             array = pool.apply(np.zeros, [LARGE])
-            latest[:] = [array]
+            kept.append(array)
             for _ in range(10):
                 array += 1
-            right.append((array == 10).all())
 
-    latest, right = [], []
+    kept = []
     with unstuck.Pool(1, context=FORK) as pool:
         thread = threading.Thread(target=count)
         thread.start()
         while thread.is_alive():
-            with forked(lambda: [array.fill(-99) for array in latest] or True):
+            with forked(lambda: [array.fill(-99) for array in kept[-2:]] or True):
                 pass
-    assert right == [True] * 40
+    assert [(array == 10).all() for array in kept] == [True] * 40
 
 
 def in_blocks():
