@@ -165,6 +165,16 @@ def test_unused_blocks_are_freed_wherever_they_lie():
         assert idle.apply(np.negative, [np.ones(LARGE)]).sum() == -LARGE
 
 
+def test_unused_blocks_are_freed_while_the_worker_runs_a_long_task():
+    before = in_blocks()
+    with unstuck.Pool(1, context=FORK) as pool:
+        result = pool.apply(np.negative, [np.ones(LARGE)])
+        pool.apply_async(support.wait_until, [bool])
+        assert in_blocks() > before + result.nbytes / 2
+        del result
+        support.wait_until(lambda: in_blocks() < before + LARGE)
+
+
 ORDINARY_USER = """
     import array, ctypes, os, resource, socket, time
     import numpy as np

@@ -16,8 +16,6 @@ from unstuck._runtime.worker import Worker
 from unstuck._wire import frames, slot
 from unstuck.errors import Timeout
 
-_TRIM_AFTER = 2.0  # seconds of idleness, after which a worker's arena is given up
-
 
 @dataclass
 class PoolOptions:
@@ -61,7 +59,7 @@ class Seat(dispatch.Seat[Task]):
         """At each tick. True if its task has passed the user's time limit."""
         worker, task, limit = self.worker, self.running(), self._options.timeout
         self._on_task.see(now, task and task.serial)
-        if self.open and not self.held and now - self.since > _TRIM_AFTER:
+        if self.open and worker.link.holds_blocks():
             worker.link.trim()
         if task is None or worker.doomed:
             return False
