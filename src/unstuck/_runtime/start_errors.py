@@ -41,7 +41,7 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
 
 
 def explained(error: OSError) -> BaseException:
-    if error.errno in (errno.EMFILE, errno.ENFILE, getattr(errno, "ETOOMANYREFS", 0)):
+    if error.errno in (errno.EMFILE, errno.ENFILE):
         return WorkerError(paragraph(words.out_of_descriptors(processes.descriptor_limit())))
     return WorkerError(f"workers cannot be started or reached: {error}")
 
