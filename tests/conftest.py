@@ -27,7 +27,7 @@ def leaves_nothing(monkeypatch):
     """Fails a test that leaves a process, a thread of ours or a descriptor behind."""
     from multiprocessing import resource_tracker
 
-    from unstuck._runtime import idle
+    from unstuck._supervisor import idle
 
     if not support.WINDOWS:
         resource_tracker.ensure_running()

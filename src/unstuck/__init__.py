@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import importlib
 
+from unstuck import _compat
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from unstuck._api.executor import ProcessPoolExecutor
-    from unstuck._api.map import map as map
-    from unstuck._api.mapping import MapIterator
-    from unstuck._api.pool import Pool
-    from unstuck._api.shared_list import SharedList
-    from unstuck._report.checks import Report as Report
-    from unstuck._report.stats import Stats as Stats
-    from unstuck._runtime.skips import Skip as Skip
-    from unstuck._takeover.backend import register_joblib_backend
-    from unstuck._takeover.install import install, uninstall
-    from unstuck._torch.check import check as check
-    from unstuck._torch.loader import DataLoader as DataLoader
-    from unstuck._torch.stateful import StatefulDataLoader as StatefulDataLoader
+    from unstuck._install.backend import register_joblib_backend
+    from unstuck._install.install import install, uninstall
+    from unstuck._loader.check import check as check
+    from unstuck._loader.check_report import Report as Report
+    from unstuck._loader.loader import DataLoader as DataLoader
+    from unstuck._loader.resume.loader import StatefulDataLoader as StatefulDataLoader
+    from unstuck._loader.stats import Stats as Stats
+    from unstuck._map.api import map as map
+    from unstuck._map.iterator import MapIterator
+    from unstuck._pools.executor import ProcessPoolExecutor
+    from unstuck._pools.pool import Pool
+    from unstuck._report.skips import Skip as Skip
+    from unstuck._shared_list import SharedList
     from unstuck.errors import (
         Deadlock,
         Error,
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     )
 
 __version__ = "0.1.0"
+_compat.enter_old_modules()
 # The names that need torch are left out, so that `import *` works without it; so is map.
 __all__ = [
     "Deadlock",
@@ -62,20 +65,20 @@ __all__ = [
 # `unstuck run` loads nothing into a program before the program does.
 _HOMES = {
     **dict.fromkeys(__all__, "errors"),
-    "install": "_takeover.install",
-    "uninstall": "_takeover.install",
-    "register_joblib_backend": "_takeover.backend",
-    "DataLoader": "_torch.loader",
-    "MapIterator": "_api.mapping",
-    "Pool": "_api.pool",
-    "ProcessPoolExecutor": "_api.executor",
-    "map": "_api.map",
-    "Report": "_report.checks",
-    "SharedList": "_api.shared_list",
-    "StatefulDataLoader": "_torch.stateful",
-    "check": "_torch.check",
-    "Skip": "_runtime.skips",
-    "Stats": "_report.stats",
+    "install": "_install.install",
+    "uninstall": "_install.install",
+    "register_joblib_backend": "_install.backend",
+    "DataLoader": "_loader.loader",
+    "MapIterator": "_map.iterator",
+    "Pool": "_pools.pool",
+    "ProcessPoolExecutor": "_pools.executor",
+    "map": "_map.api",
+    "Report": "_loader.check_report",
+    "SharedList": "_shared_list",
+    "StatefulDataLoader": "_loader.resume.loader",
+    "check": "_loader.check",
+    "Skip": "_report.skips",
+    "Stats": "_loader.stats",
 }
 
 if not TYPE_CHECKING:
@@ -92,8 +95,6 @@ if not TYPE_CHECKING:
                 raise
             message = f"unstuck.{name} needs PyTorch: pip install torch"
             raise ModuleNotFoundError(message, name="torch") from None
-        if name == "map":
-            home.back_ends["cluster"] = importlib.import_module("unstuck._cluster").starter
         globals()[name] = getattr(home, name)
         return globals()[name]
 

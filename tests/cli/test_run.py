@@ -11,7 +11,7 @@ import venv
 import pytest
 import support
 
-from unstuck._runtime import settings
+from unstuck import _settings as settings
 
 SELF_PORTRAIT = """
 import json, os, signal, sys

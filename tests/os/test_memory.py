@@ -6,9 +6,9 @@ import psutil
 import pytest
 import support
 
+from unstuck._ipc.arena import HEADER, Block
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY
-from unstuck._wire.arena import HEADER, Block
 
 
 def bytes_of(mapping):

@@ -47,7 +47,7 @@ def test_the_users_frame_comes_before_a_librarys():
     stdlib = Frame(json.__file__, 1, "loads")
     library = Frame("/env/lib/python3.7/site-packages/PIL/Image.py", 2, "open")
     user = Frame("/home/me/lib/train.py", 3, "__getitem__")
-    ours = Frame("/env/lib/python3.7/site-packages/unstuck/_child/worker.py", 4, "serve")
+    ours = Frame("/env/lib/python3.7/site-packages/unstuck/_worker/worker.py", 4, "serve")
     assert users_frame([stdlib, library, user, ours]) == user
     assert users_frame([stdlib, ours, library]) == library
     assert users_frame([stdlib, ours]) is None

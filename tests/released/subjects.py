@@ -116,3 +116,10 @@ class Row:
 def describe(item):
     """A result tells which run computed it, since the environment is no part of the digest."""
     return os.environ["RUN"], Row(item), np.full(8000 if type(item) is str else 2, 1.5)
+
+
+ROWS = unstuck.SharedList(["a", "b"])
+
+
+def look_up(index):
+    return os.environ["RUN"], ROWS[index]

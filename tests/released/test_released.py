@@ -44,6 +44,9 @@ def test_a_resume_file_serves_every_result(tmp_path, monkeypatch, capfd):
         assert [run for run, _, _ in results] == ["released"] * len(subjects.ITEMS)
         assert [row.text for _, row, _ in results] == [repr(item) * 3 for item in subjects.ITEMS]
         assert results[0][2].tolist() == [1.5] * 8000
+    path = shutil.copy(FOLDER / "map-shared-list.db", tmp_path)
+    rows = unstuck.map(subjects.look_up, range(2), resume=path)
+    assert list(rows) == [("released", "a"), ("released", "b")]
     assert capfd.readouterr().err == ""
 
 

@@ -30,6 +30,7 @@ def write_states(folder):
 def write_resume_file(folder):
     os.environ["RUN"] = "released"
     list(unstuck.map(subjects.describe, subjects.ITEMS, resume=folder / "map.db", resume_key="k"))
+    list(unstuck.map(subjects.look_up, range(2), resume=folder / "map-shared-list.db"))
 
 
 def write_loaders(folder):

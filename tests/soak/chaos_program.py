@@ -16,7 +16,7 @@ from multiprocessing import resource_tracker
 import chaos_pools
 import psutil
 
-from unstuck._runtime import idle
+from unstuck._supervisor import idle
 
 _PATIENCE = 20.0
 

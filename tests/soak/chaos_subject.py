@@ -13,8 +13,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unstuck._diagnose.probes.worker_status import read_status
 from unstuck._os import cgroups
-from unstuck._runtime.status import read_status
 
 PATIENCE = 90.0  # seconds; only ever reached by a hang
 
@@ -190,7 +190,7 @@ class Subject:
     def _having(self, role):
         if role == "parent":
             return [self.pid]
-        mark = "chaos_program.py" if self._method == "fork" else "unstuck._child.spawned"
+        mark = "chaos_program.py" if self._method == "fork" else "unstuck._worker.spawned"
         has_keeper = self._method != "spawn" or self._with_torch
         found = []
         for pid in self.members():

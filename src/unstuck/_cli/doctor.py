@@ -9,8 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from unstuck._cli import screen
-from unstuck._os import machine
-from unstuck._report import checkup
+from unstuck._diagnose.probes import machine
+from unstuck._diagnose.render import checkup
 
 
 def register(subcommands: Any) -> None:

@@ -9,9 +9,9 @@ import subprocess
 import sys
 from typing import Any
 
-from unstuck import _takeover
+from unstuck import _install as _takeover
+from unstuck import _settings as settings
 from unstuck._os import handover
-from unstuck._runtime import settings
 from unstuck.errors import OptionError
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(_takeover.__file__)), "boot")

@@ -9,12 +9,12 @@ from dataclasses import asdict
 from typing import Any
 
 from unstuck._cli import screen
-from unstuck._core.activity import PROOF_SECONDS
-from unstuck._core.conclusion import conclude
-from unstuck._core.job import Job
-from unstuck._os import family, pyspy
-from unstuck._report import jobs
-from unstuck._runtime.job_watch import JobWatch
+from unstuck._diagnose.job_watch import JobWatch
+from unstuck._diagnose.probes import family, pyspy
+from unstuck._diagnose.render import jobs
+from unstuck._diagnose.rules.activity import PROOF_SECONDS
+from unstuck._diagnose.rules.conclusion import conclude
+from unstuck._diagnose.rules.job import Job
 
 _DEFAULT_SECONDS = 2.5
 _LISTING_SECONDS = 0.3

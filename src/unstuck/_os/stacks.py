@@ -20,7 +20,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STDLIB = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+\.zip/|^<frozen ")
-_OURS = re.compile(r"/unstuck/(_[a-z]+/[\w/]+|__init__|__main__)\.py$")
+_OURS = re.compile(r"/unstuck/_[\w/]+\.py$")
 
 
 def parse_faulthandler(text: str) -> list[Frame]:
@@ -73,7 +73,7 @@ def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
 def starts_a_child(file: str, function: str) -> bool:
     path = file.replace("\\", "/")
     is_stock = function == "_bootstrap" and path.endswith("/multiprocessing/process.py")
-    return is_stock or path.endswith("/unstuck/_child/keeper.py")
+    return is_stock or (path.endswith("/keeper.py") and origin(file) == "unstuck")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,8 +6,8 @@ import sys
 import time
 from typing import Any
 
-from unstuck._report import pool as words
 from unstuck._report.output import Reporter
+from unstuck._report.text import duration
 
 _BAR_AFTER = 2.0
 _LONGEST_GAP = 600.0
@@ -41,7 +41,7 @@ class Progress:
         if now >= self._next_line:
             self._gap = min(2 * self._gap, _LONGEST_GAP)
             self._next_line = now + self._gap
-            text = words.progress(done, self._total, now - self._started, done - restored)
+            text = progress_text(done, self._total, now - self._started, done - restored)
             self._reporter.say(
                 "progress",
                 [f"{self._name}: {text}"],
@@ -70,3 +70,13 @@ class Progress:
             self._draw(done)
             self._bar.close()
             self._bar, self._as_bar, self._shown = None, False, False
+
+
+def progress_text(done: int, total: int | None, seconds: float, fresh: int | None = None) -> str:
+    """`fresh` of those `done` took the `seconds`; the others were known before."""
+    rate = (done if fresh is None else fresh) / seconds
+    pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+    text = f"item {done:,}" + (f" of {total:,}" if total else "") + f", {pace} a second"
+    if total and rate and total >= done:
+        text += f", about {duration((total - done) / rate)} left"
+    return text

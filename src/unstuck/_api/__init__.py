@@ -1,1 +1,0 @@
-"""The front ends that need no torch."""

@@ -1,0 +1,1 @@
+"""Gathers facts about any process."""

@@ -1,0 +1,210 @@
+"""Samples a process through /proc, which neither stops nor signals it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from unstuck._diagnose.probes import linux_waits
+from unstuck._diagnose.rules.position import Loop
+from unstuck._diagnose.rules.samples import ProcessSample, ThreadSample, ThreadState, Wait
+from unstuck._os import cgroups
+
+assert sys.platform == "linux"
+
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+_STATES: dict[str, ThreadState] = {"R": "running", "T": "stopped", "t": "stopped"}
+_FORKED_WITHOUT_EXEC = 0x40
+_SMALLEST_TRACKED_FILE = 1 << 16
+_MOST_DESCRIPTORS = 256
+# What a sleeping process can have arranged to be sent. Any other signal is an outsider's whim, as
+# a scheduler's SIGUSR1 is. Linux does not show whether an alarm is set, so its handler counts.
+_OWN_SIGNALS = (signal.SIGALRM, signal.SIGIO, signal.SIGCHLD)
+
+
+class LinuxProbe:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._root = f"/proc/{pid}"
+        self._cpu_groups = cgroups.folders("cpu", pid)
+        self._freezers = cgroups.folders("freezer", pid)[:1]
+        self._quota = cgroups.cpu_quota(self._cpu_groups)
+        self._started: str | None = None
+        self._files: list[str] = []
+        self._next_file_search = 0.0
+
+    def sample(self) -> ProcessSample | None:
+        """None once the process has ended."""
+        stat = _stat_fields(self._root)
+        ids = self._thread_ids()
+        threads = tuple(filter(None, map(self._thread, ids)))
+        if not stat or not threads:
+            return None
+        self._started = self._started or stat[19]
+        if stat[19] != self._started:  # the pid has been given to another process
+            return None
+        status = _read(f"{self._root}/status")
+        io = _read(f"{self._root}/io")
+        # A thread that started or ended while we read may have been missed.
+        changing = [thread.id for thread in threads] != self._thread_ids()
+        return ProcessSample(
+            time=time.monotonic(),
+            cpu=(int(stat[11]) + int(stat[12])) * _TICK,
+            threads=threads,
+            wakers=(*self._wakers(status, ids), *(["another thread"] if changing else [])),
+            forked=bool(int(stat[6]) & _FORKED_WITHOUT_EXEC),
+            frozen=self._frozen(),
+            major_faults=int(stat[9]),
+            swapped=_number(status, "VmSwap") * 1024,
+            throttled=cgroups.throttled_periods(self._cpu_groups) if self._quota else 0,
+            quota=self._quota,
+            read=_number(io, "rchar"),
+            written=_number(io, "wchar"),
+        )
+
+    def explain(self, wait: Wait) -> Wait:
+        """Adds the details that cost too much to read in every sample."""
+        if wait.kind == "lock":
+            return replace(wait, library=self._library_at(wait.caller))
+        if wait.target.startswith("socket:"):
+            return self._with_address(wait)
+        if wait.target.startswith("pipe:") and not wait.timed:
+            return replace(wait, peers=self._others_holding(wait.target))
+        return wait
+
+    def files_being_read(self) -> Iterator[Loop]:
+        # A worker of a large pool holds hundreds of pipes, so look for files only now and then.
+        if time.monotonic() >= self._next_file_search:
+            self._files = [n for n, target in _descriptors(self._pid) if target.startswith("/")]
+            self._next_file_search = time.monotonic() + 2
+        for number in self._files:
+            info = _read(f"{self._root}/fdinfo/{number}")
+            offset = _number(info, "pos")
+            if offset and _number(info, "flags", base=8) & os.O_ACCMODE == os.O_RDONLY:
+                with contextlib.suppress(OSError):
+                    link = f"{self._root}/fd/{number}"
+                    path, size = os.readlink(link), os.stat(link).st_size
+                    if size >= max(offset, _SMALLEST_TRACKED_FILE):
+                        yield Loop(number, path, offset, size - offset, path, unit="byte")
+
+    def _thread_ids(self) -> list[int]:
+        return sorted(map(int, _list(f"{self._root}/task")), key=lambda id: (id != self._pid, id))
+
+    def _thread(self, id: int) -> ThreadSample | None:
+        folder = f"{self._root}/task/{id}"
+        stat = _stat_fields(folder)
+        if not stat or stat[0] in "ZX":
+            return None
+        state, wait = _STATES.get(stat[0], "sleeping"), None
+        if state == "sleeping":
+            syscall, wchan = _read(f"{folder}/syscall"), _read(f"{folder}/wchan")
+            wait = linux_waits.decode(self._pid, syscall, wchan)
+            if stat[0] == "D" and (wait is None or wait.kind not in ("file", "device")):
+                wait = Wait("disk", wchan.strip("0\n"))
+        status = _read(f"{folder}/status")
+        return ThreadSample(
+            id,
+            state,
+            cpu=(int(stat[11]) + int(stat[12])) * _TICK,
+            # Sandboxes that imitate /proc leave the counts out or at 0; then there is no proof.
+            wakeups=_number(status, "voluntary_ctxt_switches") or None,
+            preemptions=_number(status, "nonvoluntary_ctxt_switches"),
+            wait=wait,
+        )
+
+    def _wakers(self, status: str, threads: list[int]) -> Iterator[str]:
+        if _read(f"{self._root}/timers"):
+            yield "a timer"
+        caught = _number(status, "SigCgt", base=16)
+        for own in _OWN_SIGNALS:
+            if caught >> (own - 1) & 1 and (
+                own != signal.SIGCHLD or self._may_have_children(threads)
+            ):
+                yield f"its handler for {own.name}"
+
+    def _may_have_children(self, threads: list[int]) -> bool:
+        if os.path.exists(f"{self._root}/task/{self._pid}/children"):
+            return any(_read(f"{self._root}/task/{id}/children") for id in threads)
+        parents = (_stat_fields(f"/proc/{pid}")[1:2] for pid in _list("/proc") if pid.isdigit())
+        return [str(self._pid)] in parents
+
+    def _frozen(self) -> bool:
+        return any(
+            cgroups.read(group / "freezer.state").strip() == "FROZEN"
+            or cgroups.counters(group / "cgroup.events").get("frozen")
+            for group in self._freezers
+        )
+
+    def _library_at(self, address: int) -> str:
+        for line in _read(f"{self._root}/maps").splitlines():
+            start, end = (int(bound, 16) for bound in line.partition(" ")[0].split("-"))
+            if start <= address < end:
+                return line.rpartition("/")[2] if "/" in line else ""
+        return ""
+
+    def _with_address(self, wait: Wait) -> Wait:
+        inode = wait.target[len("socket:[") : -1]
+        for table in ("tcp", "tcp6", "udp", "udp6"):
+            for line in _read(f"{self._root}/net/{table}").splitlines()[1:]:
+                _, local, remote, state, *rest = line.split()
+                if rest[5] != inode:
+                    continue
+                if state == "0A" or remote.endswith(":0000"):  # listening, or not connected
+                    return replace(wait, kind="listener", target=_address(local))
+                return replace(wait, target=_address(remote))
+        return replace(wait, target="")
+
+    def _others_holding(self, pipe: str) -> tuple[int, ...]:
+        # Pipes are inherited, so look in the session and not through the whole machine.
+        session = _stat_fields(self._root)[3:4]
+        others = (pid for pid in _list("/proc") if pid.isdigit() and int(pid) != self._pid)
+        related = (pid for pid in others if _stat_fields(f"/proc/{pid}")[3:4] == session)
+        return tuple(pid for pid in map(int, related) if pipe in dict(_descriptors(pid)).values())
+
+
+def _descriptors(pid: int) -> Iterator[tuple[str, str]]:
+    for number in _list(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
+        with contextlib.suppress(OSError):
+            yield number, os.readlink(f"/proc/{pid}/fd/{number}")
+
+
+def _address(field: str) -> str:
+    digits, port = field.split(":")
+    words = (int(digits[i : i + 8], 16) for i in range(0, len(digits), 8))
+    packed = b"".join(struct.pack("I", word) for word in words)
+    if len(packed) == 4:
+        return f"{socket.inet_ntoa(packed)}:{int(port, 16)}"
+    return f"[{socket.inet_ntop(socket.AF_INET6, packed)}]:{int(port, 16)}"
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _list(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _stat_fields(folder: str) -> list[str]:
+    """The fields from the state on. The name before them may hold spaces and brackets."""
+    return _read(f"{folder}/stat").rpartition(")")[2].split()
+
+
+def _number(text: str, name: str, base: int = 10) -> int:
+    found = re.search(rf"(?m)^{name}:\s+(\w+)", text)
+    return int(found[1], base) if found else 0

@@ -1,0 +1,164 @@
+"""Turns the system call that a Linux thread sleeps in into what it waits for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+from dataclasses import replace
+
+from unstuck._diagnose.probes.peek import Memory
+from unstuck._diagnose.rules.samples import Wait, WaitKind
+
+# Calls that wait in the same way share a name.
+_NUMBERS = {
+    "x86_64": {
+        "read": (0, 16, 17, 19, 42, 45, 47),  # also ioctl, connect and the recv family
+        "write": (1, 18, 20, 44, 46, 74, 75),  # also the send family and fsync
+        "accept": (43, 288),
+        "openat": (257,),
+        "flock": (72, 73),  # also fcntl
+        "poll": (7,),
+        "ppoll": (271,),
+        "select": (23, 270),
+        "epoll": (232, 281, 441),
+        "futex": (202,),
+        "nanosleep": (35,),
+        "clock_nanosleep": (230,),
+        "pause": (34, 128, 130),
+        "wait4": (61,),
+        "waitid": (247,),
+    },
+    "aarch64": {
+        "read": (29, 63, 65, 67, 203, 207, 212),
+        "write": (64, 66, 68, 82, 83, 206, 211),
+        "accept": (202, 242),
+        "openat": (56,),
+        "flock": (25, 32),
+        "ppoll": (73,),
+        "select": (72,),
+        "epoll": (22, 441),
+        "futex": (98,),
+        "nanosleep": (101,),
+        "clock_nanosleep": (115,),
+        "pause": (133, 137),
+        "wait4": (260,),
+        "waitid": (95,),
+    },
+}
+_MACHINE = os.uname().machine if hasattr(os, "uname") else ""
+_NAMES = {n: name for name, numbers in _NUMBERS.get(_MACHINE, {}).items() for n in numbers}
+
+_FUTEX_PRIVATE = 128
+_FUTEX_WAITS = (0, 6, 9)  # WAIT, LOCK_PI, WAIT_BITSET
+_TIMER_ABSTIME = 1
+_POLLOUT = 4
+_MOST_DESCRIPTORS = 1024
+
+# The kernel function that a thread sleeps in can be read where its system call cannot.
+_BY_KERNEL_FUNCTION: dict[str, Wait] = {
+    "futex": Wait("lock", resumes=True),
+    "nanosleep": Wait("sleep", timed=True),
+    "pipe_write": Wait("pipe", writing=True),
+    "pipe_|wait_for_partner": Wait("pipe"),
+    "do_wait": Wait("child"),
+    "accept": Wait("listener"),
+    "sk_wait|sock_|unix_|skb_": Wait("socket"),
+    "poll|select": Wait("events"),
+    "lock_inode_wait|locks_": Wait("file lock"),
+    "sigsuspend|sigtimedwait|pause": Wait("signal"),
+}
+
+
+def decode(pid: int, syscall: str, wchan: str) -> Wait | None:
+    """`syscall` and `wchan` are the thread's files of those names, empty if unreadable."""
+    fields = syscall.split()
+    if len(fields) == 9 and (name := _NAMES.get(int(fields[0]))):
+        *arguments, _, caller = (int(field, 16) for field in fields[1:])
+        with contextlib.suppress(OSError):
+            if wait := _decode_call(pid, name, arguments):
+                return replace(wait, caller=caller)
+    return next((w for known, w in _BY_KERNEL_FUNCTION.items() if re.search(known, wchan)), None)
+
+
+def _decode_call(pid: int, name: str, arguments: list[int]) -> Wait | None:
+    first, second, third, fourth, fifth, _ = arguments
+    match name:
+        case "futex" if second & 0x7F in _FUTEX_WAITS:
+            kind: WaitKind = "lock" if second & _FUTEX_PRIVATE else "shared lock"
+            return Wait(kind, timed=fourth != 0, resumes=True)
+        case "clock_nanosleep" | "nanosleep":
+            # Python sleeps until a deadline, and goes back to sleep after a signal. C's usleep
+            # and sleep give a duration, and return early.
+            until = name == "clock_nanosleep" and second == _TIMER_ABSTIME
+            return Wait("sleep", timed=True, resumes=until)
+        case "pause":
+            return Wait("signal")
+        case "wait4" | "waitid":
+            child = _int32(first if name == "wait4" else second)
+            return Wait("child", str(child) if child > 0 else "", timed=False)
+        case "read" | "write":
+            return replace(_descriptor(pid, first), writing=name == "write", timed=False)
+        case "accept":
+            return replace(_descriptor(pid, first), kind="listener")
+        case "flock":
+            return replace(_descriptor(pid, first), kind="file lock")
+        case "openat":
+            with Memory(pid) as memory:
+                return Wait("file", memory.c_string(second, 1024))
+        case "poll" | "ppoll":
+            timed = _int32(third) >= 0 if name == "poll" else third != 0
+            return _one_of(pid, _polled(pid, first, _int32(second)), timed)
+        case "select" if _int32(first) == 0:
+            return Wait("sleep", timed=fifth != 0, resumes=True)  # time.sleep before Python 3.11
+        case "select":
+            return _one_of(pid, _selected(pid, _int32(first), second, third), fifth != 0)
+        case "epoll":
+            return Wait("events")
+    return None
+
+
+def _polled(pid: int, array: int, count: int) -> list[tuple[int, bool]]:
+    if count <= 0:
+        return []
+    with Memory(pid) as memory:
+        fields = memory.unpack("ihh" * min(count, _MOST_DESCRIPTORS), array)
+    return [(fields[i], bool(fields[i + 1] & _POLLOUT)) for i in range(0, len(fields), 3)]
+
+
+def _selected(pid: int, count: int, readers: int, writers: int) -> list[tuple[int, bool]]:
+    count = min(count, _MOST_DESCRIPTORS)
+    found = []
+    with Memory(pid) as memory:
+        for address, writing in ((readers, False), (writers, True)):
+            if address:
+                bits = int.from_bytes(memory.read(address, (count + 7) // 8), "little")
+                found += [(number, writing) for number in range(count) if bits >> number & 1]
+    return found
+
+
+def _one_of(pid: int, descriptors: list[tuple[int, bool]], timed: bool) -> Wait:
+    if len(descriptors) != 1:
+        return Wait("events" if descriptors else "sleep", timed=timed)
+    number, writing = descriptors[0]
+    return replace(_descriptor(pid, number), writing=writing, timed=timed)
+
+
+def _descriptor(pid: int, number: int) -> Wait:
+    link = f"/proc/{pid}/fd/{_int32(number)}"
+    target = os.readlink(link)
+    # By name where possible: stat on a file of a dead network mount would hang us too.
+    if target.startswith("pipe:"):
+        return Wait("pipe", target)
+    if target.startswith("socket:"):
+        return Wait("socket", target)
+    if target.startswith(("/dev/pts/", "/dev/tty", "/dev/console")):
+        return Wait("terminal", target)
+    if target.startswith("/dev/") and stat.S_IFMT(os.stat(link).st_mode) != stat.S_IFREG:
+        return Wait("device", target)
+    return Wait("events") if target.startswith("anon_inode:") else Wait("file", target)
+
+
+def _int32(register: int) -> int:
+    return (register + 2**31) % 2**32 - 2**31

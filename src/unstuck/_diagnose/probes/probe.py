@@ -1,0 +1,78 @@
+"""Samples the threads of a process, as well as the platform allows."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+import psutil
+
+from unstuck._diagnose.rules.position import Loop
+from unstuck._diagnose.rules.samples import ProcessSample, ThreadSample, ThreadState, Wait
+
+
+class Probe(Protocol):
+    def sample(self) -> ProcessSample | None: ...
+    def explain(self, wait: Wait) -> Wait: ...
+    def files_being_read(self) -> Iterable[Loop]: ...
+
+
+def open_probe(pid: int) -> Probe:
+    if sys.platform == "linux":
+        from unstuck._diagnose.probes.linux_probe import LinuxProbe
+
+        return LinuxProbe(pid)
+    else:  # noqa: RET505 (mypy follows platforms only through else)
+        return PortableProbe(pid)
+
+
+def threads_tell_cpu_time() -> bool:
+    """Wine gives the caller's times for any process, but the right ones for threads.
+
+    Elsewhere the process's own are better: they include threads that no sample has seen.
+    """
+    if sys.platform == "win32":
+        from unstuck._os.windows.commit import under_wine
+
+        return under_wine()
+    else:  # noqa: RET505
+        return False
+
+
+class PortableProbe:
+    """Windows and macOS show CPU time and whether a process is stopped, but not its waits."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._process: psutil.Process | None = None
+        self._thread_cpu: dict[int, float] = {}
+
+    def sample(self) -> ProcessSample | None:
+        try:
+            process = self._process = self._process or psutil.Process(self._pid)
+            status = process.status()
+            if status == psutil.STATUS_ZOMBIE or not process.is_running():
+                return None
+            state: ThreadState = "stopped" if status == psutil.STATUS_STOPPED else "unknown"
+            if sys.platform == "win32":
+                times = {t.id: t.user_time + t.system_time for t in process.threads()}
+            else:
+                # macOS shows the threads of another process to root only.
+                times = dict.fromkeys(range(process.num_threads()), 0.0)
+            if threads_tell_cpu_time():
+                self._thread_cpu.update(times)  # those that have ended still count
+                cpu = sum(self._thread_cpu.values())
+            else:
+                cpu = sum(process.cpu_times()[:2])
+        except (psutil.Error, OSError):
+            return None
+        threads = tuple(ThreadSample(id, state, seconds) for id, seconds in times.items())
+        return ProcessSample(time.monotonic(), cpu, threads) if threads else None
+
+    def explain(self, wait: Wait) -> Wait:
+        return wait
+
+    def files_being_read(self) -> Iterable[Loop]:
+        return ()  # neither system shows another process's offsets

@@ -1,0 +1,230 @@
+"""Watches one process, and says whether it is worth waiting for."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from unstuck._core.frames import Frame, Stack
+from unstuck._diagnose.probes import own_python, pyspy
+from unstuck._diagnose.probes.cpython import Dump, Interpreter
+from unstuck._diagnose.probes.loops import read_loops
+from unstuck._diagnose.probes.probe import open_probe
+from unstuck._diagnose.rules.activity import (
+    PROOF_SECONDS,
+    Activity,
+    proves_deadlock,
+    signal_is_harmless,
+    summarise,
+)
+from unstuck._diagnose.rules.position import READINGS_NEEDED, Loop, LoopTracker, Position
+from unstuck._diagnose.rules.samples import ProcessSample, Wait
+from unstuck._diagnose.rules.source_waits import guess_wait
+from unstuck._diagnose.rules.verdict import Finding, Obstacle, judge
+from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_line, users_frame
+
+_RECENT_SECONDS = 5.0
+_STEP = 0.09
+_PATIENCE = 1.5
+_REST = 0.6
+# Not the module's generator, whose stream belongs to the user.
+_jitter = random.SystemRandom()
+
+
+def pause(mean: float) -> None:
+    """Uneven pauses, or a loop with the same period as ours would seem to creep forward."""
+    time.sleep(mean * _jitter.uniform(0.5, 1.5))
+
+
+class Watch:
+    """`ask_stack` signals the process and returns faulthandler's text, if all else fails.
+
+    `sample`, `deadlocked` and `finding` are enough for one process. To watch many at once, call
+    `read_stacks`, `look` and `conclude`, which `finding` is made of. A verdict rests on the last
+    `memory` seconds.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        ask_stack: Callable[[], str] | None = None,
+        *,
+        memory: float = _RECENT_SECONDS,
+    ) -> None:
+        self.pid = pid
+        self.gone = False
+        self._ask_stack = ask_stack
+        self._memory = max(memory, PROOF_SECONDS)
+        self._probe = open_probe(pid)
+        self._samples: list[ProcessSample] = []
+        self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
+        self._interpreter: Interpreter | None = None
+        self._obstacle: Obstacle | None = None
+        self._dumped_after: ProcessSample | None = None
+        self._last_loops: list[Loop] | None = None
+        self._unread_until = 0.0
+        self._loops = LoopTracker()
+        self._files = LoopTracker()
+
+    def sample(self) -> None:
+        # Whatever goes wrong while watching must not reach the job that is watched.
+        with contextlib.suppress(Exception):
+            sample = self._probe.sample()
+            self.gone = sample is None
+            if sample is None:
+                self._samples.clear()
+                return
+            slept = bool(self._samples) and sample.slept_since(self._samples[-1])
+            self._samples.append(sample)
+            while len(self._samples) > 2 and sample.time - self._samples[1].time >= self._memory:
+                del self._samples[0]
+            self._follow_loops(sample, slept)
+
+    def _follow_loops(self, sample: ProcessSample, slept: bool) -> None:
+        known = self._last_loops is not None and (slept or sample.time < self._unread_until)
+        if self._interpreter and not known:
+            loops = read_loops(self.pid, self._interpreter)
+            # Where threads do not show that they slept, read less often while nothing changes:
+            # under Wine, being read costs a process enough CPU time to look busy.
+            if loops == self._last_loops and sample.threads[0].state == "unknown":
+                self._unread_until = sample.time + _REST
+            self._last_loops = loops
+        if self._last_loops is not None:
+            self._loops.see(sample.time, self._last_loops)
+
+    def deadlocked(self) -> bool:
+        return proves_deadlock(self._samples)
+
+    def finding(self) -> Finding:
+        try:
+            deadline = time.monotonic() + _PATIENCE
+            self._dumps.clear()
+            self.look()
+            self.read_stacks(timeout=_PATIENCE)
+            for step in range(READINGS_NEEDED + 1):
+                if self.gone or self.deadlocked() or time.monotonic() > deadline:
+                    break
+                pause(_STEP)
+                self.look()
+                if step % 3 == 2 and (left := deadline - time.monotonic()) > 0:
+                    self.read_stacks(timeout=left)
+            if not self._dumps:
+                self._ask_for_stack()
+            return self.conclude()
+        except Exception:
+            return Finding(self.pid, "unknown", obstacle="unreadable")
+
+    def look(self) -> None:
+        """A sample, and the offsets of the files being read."""
+        self.sample()
+        self._files.see(time.monotonic(), self._probe.files_being_read())
+
+    def read_stacks(self, timeout: float) -> None:
+        """May run in another thread than `look`."""
+        for sample in self._samples[-1:]:
+            if not (self._dumps and sample.slept_since(self._dumped_after)):
+                self._dump(sample, timeout)
+
+    def _dump(self, sample: ProcessSample, timeout: float) -> None:
+        threads = [thread.id for thread in sample.threads]
+        dump: Dump | None = None
+        if self._obstacle not in ("refused", "no py-spy"):
+            answer = pyspy.dump(self.pid, threads, timeout)
+            self._obstacle, dump = (answer, None) if isinstance(answer, str) else (None, answer)
+        if dump := dump or own_python.dump(self.pid, threads):
+            self._interpreter = dump.interpreter
+            self._dumps.append(dump.stacks)
+            self._dumped_after = sample
+
+    def conclude(self) -> Finding:
+        if self.gone:
+            return Finding(self.pid, "unknown", obstacle="gone")
+        activity = summarise(self._samples)
+        # Threads of one pool wait alike, and there may be hundreds.
+        explained = {wait: self._probe.explain(wait) for wait in set(activity.waits.values())}
+        activity = replace(activity, waits={i: explained[w] for i, w in activity.waits.items()})
+        stacks = self._dumps[-1] if self._dumps else ()
+        leading = _leading_threads(stacks, activity)
+        idents = [stack.ident for stack in leading]
+        position = self._loops.moving(idents)
+        if position is None or position.total is None:
+            position = self._files.moving([None]) or position
+        focus = next((s for s in leading if position and s.ident == position.thread), None)
+        focus, where, hits = self._hottest(focus or (leading[0] if leading else None))
+        wait = None if activity.busy else self._wait(focus, activity)
+        verdict = judge(
+            activity,
+            deadlocked=self.deadlocked(),
+            moving=position is not None,
+            wait=wait,
+            has_stack=bool(stacks),
+        )
+        return Finding(
+            self.pid,
+            verdict,
+            where=where,
+            position=position if verdict == "working" else None,
+            standing=self._users_standing_loop(focus),
+            wait=wait,
+            stack=focus,
+            stacks=stacks,
+            hits=hits,
+            activity=activity,
+            obstacle=None if stacks else self._obstacle,
+        )
+
+    def _ask_for_stack(self) -> None:
+        if self._ask_stack is None or not signal_is_harmless(self._samples):
+            return
+        with contextlib.suppress(Exception):
+            if frames := own_frames(parse_faulthandler(self._ask_stack())):
+                self._dumps.append((Stack(frames, thread=self._samples[-1].threads[0].id),))
+
+    def _hottest(self, thread: Stack | None) -> tuple[Stack | None, Frame | None, tuple[int, int]]:
+        """The look at this thread that shows its most frequent line."""
+        looks = [s for dump in self._dumps for s in dump if thread and s.ident == thread.ident]
+        if not looks:
+            return None, None, (0, 0)
+        by_place = {users_frame(stack.frames): stack for stack in looks}
+        places = Counter(users_frame(stack.frames) for stack in reversed(looks))
+        where, count = places.most_common(1)[0]
+        return by_place[where], where, (count, len(looks))
+
+    @staticmethod
+    def _wait(focus: Stack | None, activity: Activity) -> Wait | None:
+        main = activity.threads[0] if activity.threads else 0
+        if wait := activity.waits.get((focus and focus.thread) or main):
+            return wait
+        if focus and focus.frames and not activity.wakeups:
+            return guess_wait(focus, source_line(focus.frames[0]))
+        return None
+
+    def _users_standing_loop(self, focus: Stack | None) -> Position | None:
+        for loop in self._loops.standing([focus.ident] if focus else []):
+            if origin(loop.file) == "user" and (loop.total or 0) > 1:
+                return replace(loop, rate=0.0, seconds_left=None)
+        return None
+
+
+def _leading_threads(stacks: tuple[Stack, ...], activity: Activity) -> list[Stack]:
+    """The threads whose progress is the program's, the most telling first.
+
+    A heartbeat thread that counts its beats must not make a stuck program look alive.
+    """
+    if not stacks:
+        return []
+    main, *others = stacks
+
+    def cores(stack: Stack) -> float:
+        return activity.thread_cores.get(stack.thread or 0, 0.0)
+
+    if activity.busy:
+        computing = [stack for stack in stacks if cores(stack) > activity.cores / (4 * len(stacks))]
+        return sorted(computing, key=cores, reverse=True) or [main]
+    waits_for_threads = main.runs("threading.py", "join", "_shutdown") or main.runs("_base.py")
+    users = [s for s in others if any(origin(frame.file) == "user" for frame in s.frames)]
+    return [*users, main] if waits_for_threads and main.is_at("threading.py") else [main]

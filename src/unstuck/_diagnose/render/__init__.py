@@ -1,0 +1,1 @@
+"""Puts verdicts into words and into JSON."""

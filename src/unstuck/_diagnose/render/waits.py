@@ -1,0 +1,90 @@
+"""Says what a thread waits for, and what that means for the user."""
+
+from __future__ import annotations
+
+from unstuck._core.frames import Stack
+from unstuck._diagnose.rules.samples import Wait
+
+# Python builds all of these on locks, so only the stack tells them apart.
+_BUILT_ON_LOCKS = {
+    "multiprocessing/pool.py": "for a pool's result",
+    "concurrent/futures/_base.py": "for a future",
+    "queue.py": "on a queue",
+}
+
+
+def _on_a_lock(stack: Stack | None) -> str:
+    if stack is None or not stack.is_at("threading.py"):
+        return "on a lock"
+    callers = Stack(stack.frames[:3])
+    if callers.runs("threading.py", "join", "_shutdown"):
+        return "for a thread to end"
+    purposes = (purpose for file, purpose in _BUILT_ON_LOCKS.items() if callers.runs(file))
+    return next(purposes, "on an event, condition or semaphore")
+
+
+def waiting_for(wait: Wait, stack: Stack | None) -> str:
+    """The words that follow "waiting"."""
+    target = wait.target
+    direction = "to write to" if wait.writing else "to read from"
+    match wait.kind:
+        case "lock":
+            return _on_a_lock(stack)
+        case "shared lock":
+            return "on a lock shared between processes"
+        case "file lock":
+            return f"for the lock on {target or 'a file'}"
+        case "sleep":
+            return "in a sleep"
+        case "signal":
+            return "for a signal"
+        case "child":
+            return f"for child process {target}" if target else "for a child process"
+        case "pipe":
+            pipe = "a full pipe" if wait.writing else "a pipe"
+            peer = f" shared with process {wait.peers[0]}" if len(wait.peers) == 1 else ""
+            return f"on {pipe}" if wait.guessed else f"{direction} {pipe}{peer}"
+        case "socket" if wait.guessed:
+            return "on a socket"
+        case "socket":
+            return f"{direction} a socket" + (f" connected to {target}" if target else "")
+        case "listener":
+            return "for a connection or message" + (f" on {target}" if target else "")
+        case "terminal":
+            return "to write to the terminal" if wait.writing else "for input from the terminal"
+        case "file":
+            return f"{'to write to' if wait.writing else 'on'} the file {target}"
+        case "device":
+            return f"on the device {target}"
+        case "disk":
+            return "for the disk or a driver" + (f" (in {target})" if target else "")
+        case "events":
+            return "for any of several pipes or sockets"
+
+
+def advice(wait: Wait) -> str:
+    match wait.kind:
+        case "lock" | "shared lock":
+            return "it goes on when another thread or process acts: check the one that should"
+        case "file lock":
+            return "another process holds that file's lock; `lslocks` names it"
+        case "sleep":
+            return "it goes on when the sleep ends; in a retry loop, check what it retries"
+        case "signal":
+            return "it goes on when a signal arrives"
+        case "child":
+            return "it goes on when the child ends"
+        case "pipe":
+            return f"it goes on when the other end {'reads' if wait.writing else 'writes'}"
+        case "socket":
+            return "check the other end; a timeout on the socket turns this wait into an error"
+        case "listener" | "events":
+            return "it is idle until something arrives"
+        case "terminal" if wait.writing:
+            return "its terminal takes no output; Ctrl-Q there undoes a Ctrl-S"
+        case "terminal":
+            return "answer the prompt in its terminal"
+        case "file":
+            return "check the file's disk or mount; a named pipe waits for its other end"
+        case "device" | "disk":
+            return "check the disk, mount or device; `dmesg` shows its errors"

@@ -1,0 +1,1 @@
+"""Pure rules, from facts about processes to verdicts."""

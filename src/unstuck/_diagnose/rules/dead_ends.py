@@ -1,0 +1,177 @@
+"""The well-known ways in which the standard library's processes wait for ever."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from unstuck._core.frames import Stack
+from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules.job import Exit, Job, Member
+from unstuck._diagnose.rules.verdict import Finding, Verdict
+
+Kind = Literal[
+    "lost task",
+    "child died starting",
+    "child died",
+    "unread pipe",
+    "respawning",
+    "inherited lock",
+    "inherited OpenMP",
+]
+
+_CONNECTION = "multiprocessing/connection.py"
+_FEWEST_RESPAWNS = 2
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    kind: Kind
+    verdict: Verdict  # "deadlocked" only where the system shows that no wait has a timeout
+    members: tuple[Member, ...]
+    exits: tuple[Exit, ...] = ()
+
+
+def find_dead_end(job: Job) -> DeadEnd | None:
+    standstills = (_lost_task, _child_died_starting, _child_died, _unread_pipe)
+    for rule in (_respawning, *(() if job.newcomers else standstills)):
+        for owner in job.members:
+            if owner.finding.stacks and (dead_end := rule(job, owner)):
+                return dead_end
+    return _inherited(job)
+
+
+def _respawning(job: Job, owner: Member) -> DeadEnd | None:
+    finding = owner.finding
+    servers = {m.pid for m in job.members if m.parent == owner.pid and m.role == "helper"}
+    exits = tuple(exit for exit in job.exits if exit.parent in {owner.pid, *servers})
+    collectors = [s for s in finding.stacks if s.runs(stock.POOL, "_handle_results")]
+    # maxtasksperchild replaces workers too, but each hands in a result and exits with 0.
+    if finding.activity.wakeups:
+        fruitless = all(finding.wakeups_of(stack) == 0 for stack in collectors)
+    else:
+        fruitless = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
+    # Children that the program starts for itself come and go beside workers that stay.
+    stayers = [m for m in job.descendants(owner) if m.finding.activity.seconds > job.seconds * 0.8]
+    if collectors and fruitless and len(exits) >= _FEWEST_RESPAWNS and not stayers:
+        return DeadEnd("respawning", "busy", (owner,), exits)
+    return None
+
+
+def _lost_task(job: Job, owner: Member) -> DeadEnd | None:
+    """A result is awaited, yet no task is on its way, at work or on its way back."""
+    finding = owner.finding
+    main, *others = finding.stacks
+    workers = [m for m in job.descendants(owner) if m.role == "Pool worker"]
+    if not (main.is_at("threading.py") and Stack(main.frames[:5]).runs(stock.POOL)):
+        return None
+    if not workers or not all(w.idle and _slept(w.finding, w.finding.stack) for w in workers):
+        return None
+    if not all(exit.unreaped for exit in job.exits) or finding.verdict != "waiting":
+        return None
+    # Any other child may be a worker that is still starting.
+    if any(m.finding.verdict != "waiting" for m in job.descendants(owner)):
+        return None
+    for stack in others:
+        if stack.runs(stock.POOL, "worker"):  # a ThreadPool, whose workers are threads
+            return None
+        if stack.runs(stock.POOL, "_handle_tasks", "_handle_results"):
+            # Elsewhere they run the user's generator or callback.
+            at_rest = stack.is_within(stock.POOL, _CONNECTION, "threading.py")
+            if not at_rest or not _slept(finding, stack):
+                return None
+    return DeadEnd("lost task", _certainty(finding, main), (owner,))
+
+
+def _child_died_starting(job: Job, owner: Member) -> DeadEnd | None:
+    """The parent holds the pipe's reading end itself, so its write never fails."""
+    finding, main = owner.finding, owner.finding.stacks[0]
+    innermost = Stack(main.frames[:2])
+    launching = innermost.runs("popen_spawn_posix.py") or innermost.runs("popen_spawn_win32.py")
+    if not launching or finding.verdict != "waiting" or not _slept(finding, main):
+        return None
+    for child in job.descendants(owner):
+        stacks = child.finding.stacks
+        if not stacks or not stacks[0].runs("multiprocessing/process.py", "_bootstrap"):
+            return None  # it may be the reader, still importing
+    return DeadEnd("child died starting", _certainty(finding, main), (owner,), _corpses(job, owner))
+
+
+def _child_died(job: Job, owner: Member) -> DeadEnd | None:
+    """It sends to or receives from a child that is no more, and holds both ends itself."""
+    finding, (main, *others) = owner.finding, owner.finding.stacks
+    wait, corpses = finding.wait, _corpses(job, owner)
+    if not corpses or any(job.descendants(owner)) or finding.verdict != "waiting":
+        return None
+    if not main.is_at(_CONNECTION) or not _slept(finding, main) or wait is None or wait.peers:
+        return None
+    if wait.kind == "socket" and wait.target:  # a network connection
+        return None
+    if not all(stack.runs("multiprocessing/queues.py", "_feed") for stack in others):
+        return None
+    if not any(exit.code for exit in corpses):
+        return None
+    # A worker's other end may be with its parent or a sibling, which we did not watch.
+    alone = not main.runs("multiprocessing/process.py", "_bootstrap")
+    return DeadEnd("child died", _certainty(finding, main), (owner,), corpses) if alone else None
+
+
+def _unread_pipe(job: Job, owner: Member) -> DeadEnd | None:
+    """It waits for a child to end, while the child waits for it to read."""
+    finding, main = owner.finding, owner.finding.stacks[0]
+    if not finding.wait or finding.wait.kind != "child" or len(finding.stacks) > 1:
+        return None
+    for child in job.descendants(owner):
+        if finding.wait.target != str(child.pid) or child.finding.verdict != "waiting":
+            continue
+        activity = child.finding.activity
+        blocked = any(
+            wait.kind == "pipe"
+            and wait.writing
+            and wait.timed is False
+            and owner.pid in wait.peers
+            # Its siblings inherit the pipe, but they are writers too.
+            and set(wait.peers) <= {owner.pid, *(m.pid for m in job.descendants(owner))}
+            for wait in activity.waits.values()
+        )
+        if blocked and _slept(finding, main) and _all_asleep(job, owner):
+            return DeadEnd("unread pipe", _certainty(finding, main), (owner, child))
+    return None
+
+
+def _inherited(job: Job) -> DeadEnd | None:
+    workers = [member for member in job.members if member.is_worker or member is job.root]
+    if stuck := tuple(m for m in workers if m.finding.inherited == "OpenMP"):
+        return DeadEnd("inherited OpenMP", "deadlocked", stuck)
+    if stuck := tuple(m for m in workers if m.finding.inherited == "lock"):
+        return DeadEnd("inherited lock", "deadlocked", stuck)
+    return None
+
+
+def _all_asleep(job: Job, owner: Member) -> bool:
+    """Whether no descendant woke or will by itself, so that none can be a slow reader."""
+    return all(
+        set(activity.threads) == set(activity.wakeups) == set(activity.waits)
+        and not any(activity.wakeups.values())
+        and all(wait.timed is False for wait in activity.waits.values())
+        and all(wait.writing or "lock" in wait.kind for wait in activity.waits.values())
+        for activity in (member.finding.activity for member in job.descendants(owner))
+    )
+
+
+def _corpses(job: Job, owner: Member) -> tuple[Exit, ...]:
+    return tuple(exit for exit in job.exits if exit.unreaped and exit.parent == owner.pid)
+
+
+def _slept(finding: Finding, stack: Stack | None) -> bool:
+    wakeups = finding.wakeups_of(stack) if stack else None
+    if finding.activity.wakeups:
+        return wakeups == 0
+    there, looks = finding.hits
+    return finding.activity.quiet and there == looks
+
+
+def _certainty(finding: Finding, stack: Stack) -> Verdict:
+    wait = finding.wait_of(stack)
+    untimed = wait is not None and wait.timed is False and finding.wakeups_of(stack) == 0
+    return "deadlocked" if untimed and not finding.activity.wakers else "waiting"

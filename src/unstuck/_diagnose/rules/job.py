@@ -1,0 +1,131 @@
+"""A process and its descendants, as they were seen over a few seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules.position import Position, Unit, time_left
+from unstuck._diagnose.rules.status import WorkerStatus
+from unstuck._diagnose.rules.verdict import Finding
+
+_UNITS: dict[str, Unit] = {"DataLoader": "batch", "map": "item"}
+
+
+@dataclass(frozen=True)
+class Published:
+    """Two readings of what a worker of ours says about itself."""
+
+    first: WorkerStatus
+    last: WorkerStatus
+    seconds: float
+
+    @property
+    def items_per_second(self) -> float:
+        moved = self.last.items_done - self.first.items_done
+        return moved / self.seconds if moved > 0 and self.seconds else 0.0
+
+    @property
+    def job_position(self) -> Position:
+        done, total = self.last.job_done, self.last.job_total
+        unit = _UNITS.get(self.last.job, "task")
+        if (moved := done - self.first.job_done) <= 0 or not self.seconds:
+            return Position(done, total, unit=unit)
+        left = None if total is None else time_left(max(total - done, 0), moved, self.seconds)
+        return Position(done, total, moved / self.seconds, left, unit)
+
+
+@dataclass(frozen=True)
+class Member:
+    finding: Finding
+    parent: int
+    command: str
+    role: stock.Role = "process"
+    published: Published | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.finding.pid
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role.endswith("worker")
+
+    @property
+    def idle(self) -> bool:
+        if self.published:
+            return self.finding.verdict == "waiting" and self.published.last.phase == "idle"
+        return stock.is_idle_worker(self.finding)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A child that ended while we watched, or before and was never reaped."""
+
+    pid: int
+    parent: int
+    unreaped: bool
+    code: int | None = None  # negative for a signal
+
+
+@dataclass(frozen=True)
+class Job:
+    members: tuple[Member, ...]  # the root first, parents before their children
+    exits: tuple[Exit, ...] = ()
+    newcomers: int = 0  # descendants that started too late to be judged
+    seconds: float = 0.0
+    oom_kills: int = 0
+
+    @property
+    def root(self) -> Member:
+        return self.members[0]
+
+    def descendants(self, ancestor: Member) -> Iterator[Member]:
+        """Helpers left out."""
+        family = {ancestor.pid}
+        for member in self.members:
+            if member.parent in family and member is not ancestor:
+                family.add(member.pid)
+                if member.role != "helper":
+                    yield member
+
+
+def with_shared_evidence(job: Job) -> Job:
+    """Tasks too short to have a position still show: as results that reach the parent."""
+    fed = {
+        worker.pid
+        for owner in job.members
+        if stock.results_arrive(owner.finding)
+        for worker in job.descendants(owner)
+    }
+
+    # Where its stack cannot be read, a keeper still shows: by standing between owner and workers.
+    keepers = {m.parent for m in job.members if m.published and m.published.last.owner != m.parent}
+
+    def updated(member: Member) -> Member:
+        finding = member.finding
+        if finding.verdict == "deadlocked" or finding.activity.starvation in ("stopped", "frozen"):
+            return member
+        if member.pid in keepers:
+            return replace(member, role="helper")
+        if member.published:
+            delivers = member.published.items_per_second > 0
+        elif member.role == "loader worker":
+            delivers = stock.sends_batches(finding)
+        else:
+            delivers = member.is_worker and member.pid in fed and finding.activity.written > 0
+            # Under maxtasksperchild no worker lives long enough to be watched.
+            recycles = any(not exit.unreaped for exit in job.exits) and not finding.position
+            delivers = delivers or (recycles and stock.results_arrive(finding))
+            alone = not any(job.descendants(member)) and not finding.position
+            delivers = delivers or (alone and stock.takes_results(finding))
+        if delivers:  # then a position inside one task says little
+            return replace(member, finding=replace(finding, verdict="working", position=None))
+        for published in (m.published for m in job.members if m.published):
+            if published.last.owner == member.pid and (position := published.job_position).rate:
+                finding = replace(finding, verdict="working", position=position)
+                return replace(member, finding=finding)
+        return member
+
+    return replace(job, members=tuple(map(updated, job.members)))

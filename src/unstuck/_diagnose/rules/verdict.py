@@ -1,0 +1,81 @@
+"""The answer to "should I wait?" for one process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from unstuck._core.frames import Frame, Stack
+from unstuck._diagnose.rules.activity import Activity
+from unstuck._diagnose.rules.position import Position
+from unstuck._diagnose.rules.samples import Wait
+
+Verdict = Literal["working", "busy", "waiting", "starved", "deadlocked", "unknown"]
+# Why stacks could not be read.
+Obstacle = Literal["refused", "gone", "no py-spy", "not python", "unreadable"]
+
+_OPENMP = ("libgomp", "libomp", "libiomp")
+
+
+@dataclass(frozen=True)
+class Finding:
+    pid: int
+    verdict: Verdict
+    where: Frame | None = None  # the user's line
+    position: Position | None = None  # only of a loop that advances
+    standing: Position | None = None  # a loop of the user's that does not
+    wait: Wait | None = None
+    stack: Stack | None = None  # of the thread that the verdict is about
+    stacks: tuple[Stack, ...] = ()
+    hits: tuple[int, int] = (0, 0)  # in how many of how many looks it was at `where`
+    activity: Activity = field(default_factory=Activity)
+    obstacle: Obstacle | None = None
+
+    def wait_of(self, stack: Stack) -> Wait | None:
+        return self.activity.waits.get(stack.thread or 0)
+
+    def wakeups_of(self, stack: Stack) -> int | None:
+        return self.activity.wakeups.get(stack.thread or 0)
+
+    @property
+    def inherited(self) -> Literal["lock", "OpenMP"] | None:
+        """What a forked process seems to wait for, because fork copies locks but not threads."""
+        if not self.activity.forked or self.wait is None or self.wait.kind != "lock":
+            return None
+        # An Event or a Condition that nobody sets is no lock that fork has copied.
+        if self.verdict != "deadlocked" or (
+            self.stack and self.stack.is_at("threading.py", "wait")
+        ):
+            return None
+        if self.wait.library.startswith(_OPENMP):
+            return "OpenMP"
+        # With two threads in the user's code, they may as well be holding each other's locks.
+        others = (s for s in self.stacks if not s.main)
+        return "lock" if all(s.runs("multiprocessing/queues.py", "_feed") for s in others) else None
+
+
+def judge(
+    activity: Activity, *, deadlocked: bool, moving: bool, wait: Wait | None, has_stack: bool
+) -> Verdict:
+    if activity.starvation in ("stopped", "frozen"):
+        return "starved"
+    if deadlocked:
+        return "deadlocked"
+    # Slow progress is still progress, and its estimate answers the question best.
+    if moving:
+        return "working"
+    if activity.starvation:
+        return "starved"
+    if not activity.seconds:
+        return "unknown"
+    if activity.busy:
+        return "busy"
+    # Where threads show no state, some CPU time is all that a crowded process has to show.
+    if not activity.quiet and (wait is None or (wait.guessed and wait.kind == "lock")):
+        return "busy"
+    if wait is None:
+        return "waiting" if has_stack else "unknown"
+    # Without its timeout and its line, a wait on a lock may be a deadlock as well as not.
+    if wait.kind == "lock" and wait.timed is None and not has_stack:
+        return "unknown"
+    return "waiting"

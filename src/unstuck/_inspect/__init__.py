@@ -1,0 +1,1 @@
+"""The walks over users' objects, whose answer is same, different or unknown."""

@@ -1,0 +1,238 @@
+"""Tells whether state has moved: a number for each place of a survey, or that it is unknown.
+
+Saved loader states hold checksums of the low 32 bits of these numbers, so those must stay as they
+are. The higher bits tell identities, orders and large contents apart, in one process only.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import gc
+import io
+import itertools
+import marshal
+import mmap
+import operator
+import sys
+import types
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from unstuck._inspect import generators, kinds
+from unstuck._inspect.walk import (
+    FILE,
+    TOO_LARGE,
+    Place,
+    Survey,
+    family,
+    in_chunks,
+    is_readable_generator,
+    is_scalar,
+    is_users,
+)
+from unstuck._ipc.packer import CACHED_FUNCTION
+
+LOW_BITS = 0xFFFFFFFF
+_LONGEST_NUMBER_LIST = 4096
+_CHUNK = 1 << 22
+_SEQUENCE_ITERATORS = [type(iter([0])), type(iter((0,))), type(iter(range(1)))]
+# Their functions keep no state that could reach a batch, beyond the global random generators.
+_STATELESS_PACKAGES = {
+    *(sys.stdlib_module_names - {"ctypes", "_ctypes", "importlib"}),
+    *("numpy", "torch", "torchvision", "torchaudio", "PIL", "typing_extensions", "unstuck"),
+}
+
+
+def fingerprints(survey: Survey, most_bytes: int = 1 << 22) -> dict[str, int | None]:
+    """By path. None stands for what could not be read, or not within `most_bytes` in all."""
+    found: dict[str, int | None] = {}
+    for place in survey.places:
+        number = None
+        with contextlib.suppress(Exception):
+            if (size := size_of(place.value)) <= max(most_bytes, 1024):
+                most_bytes -= size
+                number = _fingerprint(place.value, id(place.value) in survey.plain)
+        before = found.get(place.path, 0)
+        if before is None or number is None:
+            found[place.path] = None
+        else:
+            low = before * 31 + number & LOW_BITS
+            found[place.path] = low | ((before >> 32) * 31 + (number >> 32) & LOW_BITS) << 32
+    return found
+
+
+def unknowns(survey: Survey, prints: dict[str, int | None]) -> Iterator[tuple[Place, str]]:
+    """Each place whose state might change unseen, and why. What is merely large comes last."""
+    for place in survey.places:
+        if not is_scalar(place.value) and (reason := _hidden_state(place.value)):
+            yield place, reason
+    yield from survey.unseen
+    for place in survey.places:
+        if prints[place.path] is None:
+            yield place, TOO_LARGE if size_of(place.value) else "could not be read"
+
+
+def _hidden_state(value: Any) -> str | None:
+    kind, sort = type(value), family(type(value))
+    if kind is types.FunctionType or issubclass(kind, (type, types.ModuleType)):
+        package = kinds.package_of(value) if issubclass(kind, type) else _home_of(value)
+        is_known = package in _STATELESS_PACKAGES or is_users(value)
+        return None if is_known else f"comes from {package}, which may keep state of its own"
+    if issubclass(kind, FILE):
+        raw = raw_file(value)
+        return None if raw and (raw.closed or not raw.readable()) else "is an open file"
+    if sort:
+        return None if sort != "generator" or is_readable_generator(value) else "cannot be read"
+    if kinds.is_native(kind) or kinds.hides_its_attributes(kind):
+        is_read = kind is array.array or kind is itertools.count
+        return None if is_read else f"is a {kinds.name_of(kind)}, whose state cannot be read"
+    return None
+
+
+def _home_of(code: Any) -> str:
+    namespace = code.__globals__ if type(code) is types.FunctionType else kinds.attributes(code)
+    name = namespace.get("__name__")
+    return name.partition(".")[0] if type(name) is str else "a library"
+
+
+def raw_file(file: object) -> io.FileIO | None:
+    """The descriptor's own object beneath any wrappers, if there is one."""
+    level = [file]
+    for _ in range(6):
+        for thing in level:
+            if type(thing) is io.FileIO:
+                return thing
+        wrappers = [thing for thing in level if issubclass(type(thing), (FILE, dict))]
+        level = gc.get_referents(*wrappers)[:200]
+    return None
+
+
+def size_of(value: Any) -> int:
+    """The bytes that taking its fingerprint would read."""
+    kind = type(value)
+    if kind is str or kind is bytes or kind is bytearray:
+        return len(value)
+    if kind is array.array:
+        return int(len(value) * value.itemsize)
+    with contextlib.suppress(Exception):
+        if family(kind) in ("array", "tensor") and is_readable(value) and not is_shared(value):
+            return int(value.nbytes)
+    return 0
+
+
+def _fingerprint(value: Any, is_plain: bool) -> int | None:
+    kind = type(value)
+    if is_scalar(value):
+        return zlib.crc32(marshal.dumps(value, 2))
+    if is_readable_generator(value):
+        seeds = getattr(getattr(value, "bit_generator", None), "seed_seq", None)
+        spawned = getattr(seeds, "n_children_spawned", 0)  # no part of the state
+        return zlib.crc32(generators.get_state(value)) | spawned << 32
+    if family(kind) in ("array", "tensor"):
+        return _of_array(value) if is_readable(value) else None
+    if not family(kind) and kinds.container_base(kind):
+        return _of_container(value, is_plain)
+    if issubclass(kind, bytearray) or kind is array.array:
+        return zlib.crc32(value)
+    if kind is itertools.count or "numpy.generic" in _numpy_lineage(kind):
+        return zlib.crc32(repr(value).encode())
+    if kind is CACHED_FUNCTION:
+        return int(value.cache_info().currsize)
+    if kind is types.FunctionType:
+        return zlib.crc32(value.__code__.co_code) | (id(value) & LOW_BITS) << 32
+    if any(kind is iterator for iterator in _SEQUENCE_ITERATORS):
+        return operator.length_hint(value)
+    # An immutable object that we cannot read may still have been replaced by another.
+    is_value = not (family(kind) or kinds.attributes(value) or kinds.slots(kind) or callable(value))
+    identity = id(value) & LOW_BITS if is_value and not kinds.is_native(kind) else 0
+    return zlib.crc32(kinds.name_of(kind).rpartition(".")[2].encode()) | identity << 32
+
+
+def _numpy_lineage(kind: type) -> set[str]:
+    return kinds.lineage(kind) if kinds.package_of(kind) == "numpy" else set()
+
+
+def _of_container(value: Any, is_plain: bool) -> int:
+    base = kinds.container_base(type(value))
+    low: int = base.__len__(value)
+    if 0 < low <= _LONGEST_NUMBER_LIST and base not in (set, frozenset):
+        members = list(dict.values(value) if base is dict else base.__iter__(value))
+        if all(map(is_scalar, members)) and type(members[0]) in (int, float, bool):
+            low = zlib.crc32(marshal.dumps(members, 2))  # such as a table of counters
+    high = 0
+    if base is dict and 1 < dict.__len__(value) <= _LONGEST_NUMBER_LIST:
+        keys = list(dict.keys(value))
+        if all(map(is_scalar, keys)):  # an OrderedDict has an order of its own, and hashes its keys
+            is_ordered = issubclass(type(value), OrderedDict)
+            high = zlib.crc32(
+                marshal.dumps([*OrderedDict.__iter__(value)] if is_ordered else keys, 2)
+            )
+    for chunk in in_chunks(value) if is_plain else ():
+        high = zlib.crc32(marshal.dumps(chunk, 2), high)
+    return low | high << 32
+
+
+def is_readable(value: Any) -> bool:
+    """Whether an array or a tensor has plain memory, so that reading it cannot fault."""
+    kind = type(value)
+    if kinds.package_of(kind) not in ("numpy", "torch"):
+        return False
+    if family(kind) == "array":
+        owner = _owner_of(value)
+        if family(type(owner)) == "tensor":
+            return is_readable(owner) and owner.untyped_storage().nbytes() >= value.nbytes
+        is_ours = kinds.package_of(type(owner)) == "unstuck" or type(owner) in (bytes, bytearray)
+        is_sound = owner is None or is_ours or type(owner) is mmap.mmap
+        return is_sound and kinds.name_of(kind) in ("ndarray", "memmap")
+    torch = sys.modules["torch"]
+    # A fork does not inherit pinned pages, and asking whether these are would start the device.
+    if kind not in (torch.Tensor, torch.nn.Parameter) or torch.cuda._is_in_bad_fork():
+        return False
+    if not value.is_cpu or value.layout != torch.strided or value.is_quantized or value.is_nested:
+        return False
+    steps = zip(value.shape, value.stride(), strict=True)
+    end = value.storage_offset() + 1 + sum((length - 1) * stride for length, stride in steps)
+    try:
+        storage = value.untyped_storage()
+        has_memory = bool(storage.data_ptr()) and end * value.element_size() <= storage.nbytes()
+    except RuntimeError:  # such as for the tensors that torch.func wraps
+        return False
+    return has_memory or not value.numel()
+
+
+def _owner_of(array: Any) -> Any:
+    """What keeps a numpy array's memory alive; None if an array does."""
+    base = sys.modules["numpy"].ndarray.base.__get__
+    while family(type(array)) == "array" or type(array) is memoryview:
+        array = array.obj if type(array) is memoryview else base(array)
+    return array
+
+
+def is_shared(value: Any) -> bool:
+    """Whether a readable array or tensor lies in a file or in memory that all workers share."""
+    if family(type(value)) == "tensor":
+        return bool(value.untyped_storage().is_shared())
+    owner = _owner_of(value)
+    if family(type(owner)) == "tensor":
+        return is_shared(owner)
+    return type(owner) is mmap.mmap and "ACCESS_COPY" not in repr(owner)
+
+
+def _of_array(value: Any) -> int | None:
+    is_tensor = family(type(value)) == "tensor"
+    if is_shared(value):  # what other processes can write is not this worker's state
+        return 0 if is_tensor else int(value.size)
+    if not is_tensor and value.dtype.hasobject:
+        return None
+    flat = value.detach().reshape(-1) if is_tensor else value.ravel("K")
+    checksum, step = 0, max(1, _CHUNK // max(1, flat.itemsize))
+    for start in range(0, len(flat), step):
+        part = flat[start : start + step]
+        if is_tensor:  # a copy, since numpy() forbids its tensor to be resized from then on
+            part = part.clone().view(sys.modules["torch"].uint8).numpy()
+        checksum = zlib.crc32(part.tobytes(), checksum)
+    layout = tuple(value.shape), tuple(value.stride() if is_tensor else value.strides)
+    return checksum | zlib.crc32(marshal.dumps(layout, 2)) << 32

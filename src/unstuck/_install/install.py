@@ -1,0 +1,60 @@
+"""`unstuck.install()` and `unstuck.uninstall()`.
+
+Classes are changed in place, so names and subclasses from before the call are reached too. Nothing
+is imported for the program: each class is changed when the program imports its module.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from _thread import RLock
+
+from unstuck._install.import_hooks import ImportHooks
+from unstuck._install.patches import Patches
+
+# A module, and the function here that is then given it.
+_TAKERS = {
+    "multiprocessing.process": "children.follow",
+    "concurrent.futures.process": "pools.take_executor",
+    "multiprocessing.pool": "pools.take_pool",
+    # In two steps, since it may be our own module that is importing torch.
+    "torch": "loaders.load_private",
+    "unstuck._loader.private": "loaders.take_loader",
+    "fastai.data.load": "loaders.take_fastai",
+    "joblib": "backend.offer",
+}
+_lock = RLock()
+_patches: Patches | None = None
+
+
+def install() -> None:
+    """Run torch's DataLoader, ProcessPoolExecutor and multiprocessing's Pool on our engine.
+
+    It holds for every pool made, and every epoch begun, from now on: in this process, and in those
+    that it starts through multiprocessing. A second call does nothing.
+    """
+    global _patches
+    with _lock:
+        if _patches:
+            return
+        _patches = patches = Patches()
+
+    def take(name: str, module: object) -> None:
+        home, function = _TAKERS[name].split(".")
+        getattr(importlib.import_module(f"unstuck._install.{home}"), function)(module, patches)
+
+    hooks = ImportHooks(list(_TAKERS), take)
+    patches.on_undo(hooks.stop)
+    hooks.start()
+
+
+def uninstall() -> None:
+    """Undo install(). Pools and epochs that are running go on as they began."""
+    global _patches
+    with _lock:
+        patches, _patches = _patches, None
+    if patches:
+        patches.undo()
+    if getattr(os._exit, "__module__", None) == "unstuck._worker.worker":  # this is a worker
+        os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]

@@ -1,0 +1,82 @@
+"""Runs torch's DataLoader, its subclasses and fastai's loader on our engine."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from unstuck._install.patches import Patches
+
+if TYPE_CHECKING:
+    from unstuck._loader.history import Journal
+
+_PRIVATE = "unstuck._loader.private"
+# Kept beside the loaders, so that one which is pickled can be loaded without us.
+_journals: weakref.WeakKeyDictionary[Any, Journal] = weakref.WeakKeyDictionary()
+
+
+def load_private(torch: Any, patches: Patches) -> None:
+    if hasattr(torch, "Tensor"):  # a file of the user's may have this name
+        importlib.import_module(_PRIVATE)
+
+
+def take_loader(private: Any, patches: Patches) -> None:
+    loader_class = private.DataLoader
+    if private.MISSING:
+        patches.set(loader_class, "__iter__", _warning_first(loader_class.__iter__, private))
+        return
+    private.route_iterators(patches.set, functools.partial(_iterator, patches))
+    if os.environ.get("UNSTUCK_VERBOSE"):
+        private.watch_foreign_iterators(patches.set, _note_foreign)
+
+
+def take_fastai(module: Any, patches: Patches) -> None:
+    """Its loader is no subclass: it calls torch's iterator classes, from a tuple."""
+    private = importlib.import_module(_PRIVATE)
+    if not private.MISSING and len(getattr(module, "_loaders", ())) == 2:
+        routed = [functools.partial(_iterator, patches, stock) for stock in module._loaders]
+        patches.set(module, "_loaders", tuple(routed))
+
+
+def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any:
+    if not patches.active:
+        return stock(loader)
+    from unstuck._install import notes, obstacles
+    from unstuck._loader.loader import iterator_for, why_left_to_stock
+    from unstuck._loader.options import options_of
+
+    options = options_of(loader, own=False)
+    obstacle = why_left_to_stock(loader, options)
+    if loader.num_workers:
+        obstacle = obstacle or obstacles.in_context(loader.multiprocessing_context)
+    notes.tell("DataLoader", type(loader), obstacle)
+    return stock(loader) if obstacle else iterator_for(loader, options, _journal(loader))
+
+
+def _journal(loader: Any) -> Journal:
+    from unstuck._loader.history import Journal
+
+    try:
+        return _journals.setdefault(loader, Journal())
+    except TypeError:  # a subclass that cannot be hashed
+        return Journal()
+
+
+def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any], Any]:
+    @functools.wraps(iterate)
+    def warning(loader: Any) -> Any:
+        if loader.num_workers:
+            private.warn_of_unknown_torch()
+        return iterate(loader)
+
+    return warning
+
+
+def _note_foreign(loader: Any) -> None:
+    from unstuck._install import notes
+
+    notes.tell("DataLoader", type(loader), "it has an iterator of its own")

@@ -1,0 +1,331 @@
+"""Reused blocks of shared memory, for what is too large to copy through a pipe.
+
+The sender lends its blocks, and makes new ones rather than wait for one. Each block is a mapping of
+its own, so a result that is kept holds its own bytes, and no descriptor.
+
+A block begins with two words. The sender counts its uses in the first. When the last view dies, the
+receiver copies that count to the second. So a block comes back without a message, even from a
+process that is doing something else, and either side can free one that lies unused.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from unstuck._ipc.slot import Fence
+from unstuck._os.native import memory
+from unstuck._os.views import ALL_MEMORY, copy_into, view_of
+
+HEADER = 64
+_TAKEN, _RETURNED = 0, 1
+_NEVER_AGAIN = -1  # in either word: that side will not use the block again
+_LARGEST_REUSED = 512 << 20
+_FREE_LIFE = 2.0  # seconds that an unused block is kept
+_LENT_LIFE = 15.0  # seconds after which the sender leaves a block to the receiver
+_MOST_CHECKED = 32  # lent blocks, at each take: the receiver may be keeping thousands
+_MOST_LOCAL = 32
+# Linux allows a process 65,530 mappings, and a lease takes two. Past this, data is copied out.
+MOST_LEASES = 16_000
+
+
+def capacity_for(size: int) -> int:
+    """Rounded up by at most an eighth, so that blocks of nearly the same size serve each other."""
+    step = max(1 << 16, 1 << max(0, size.bit_length() - 4))
+    return max(1, -(-size // step)) * step
+
+
+class _Mapped:
+    """A block, as either side has it. `used` counts the bytes after the header."""
+
+    def __init__(self, number: int, mapping: memory.Mapping) -> None:
+        self.number, self.mapping = number, mapping
+        self.words = ALL_MEMORY[mapping.address : mapping.address + 16].cast("q")
+        self.uses = self.used = 0
+        self.since = time.monotonic()
+
+    def is_returned(self) -> bool:
+        return self.words[_RETURNED] == self.uses
+
+    def give_back(self) -> None:
+        self.words[_RETURNED] = self.uses
+
+    def keep(self) -> None:
+        """A forked child has the same views, so nobody may reuse the block or free its pages."""
+        self.words[_RETURNED] = _NEVER_AGAIN
+
+    def view(self) -> memoryview:
+        whole = view_of(self.mapping.address, self.mapping.size, Lease(self))
+        return whole[HEADER : HEADER + self.used]
+
+
+# Whoever takes a block out of here, its lease or a fork, decides what becomes of it.
+_leased: dict[_Mapped, int] = {}  # with the process that leased it
+_forking: set[int] = set()  # threads
+_keeping = threading.RLock()
+
+
+class Lease:
+    """Lives as long as any view of a block."""
+
+    __slots__ = ("_block",)
+    count = 0
+
+    def __init__(self, block: _Mapped) -> None:
+        self._block = block
+        type(self).count += 1
+        _leased[block] = os.getpid()
+        if _forking:
+            _keep_leased()
+
+    def __del__(
+        self, leased: dict[_Mapped, int] = _leased, pid: Callable[[], int] = os.getpid
+    ) -> None:
+        type(self).count -= 1
+        # At exit the mapping may have been finalized first.
+        if leased.pop(self._block, None) == pid() and self._block.mapping.address:
+            self._block.give_back()
+
+
+def _keep_leased() -> None:
+    with _keeping:  # a second thread must not fork while the first is half way through a block
+        for block in list(_leased):
+            if _leased.pop(block, None):
+                block.keep()
+
+
+def _before_fork() -> None:
+    _forking.add(threading.get_ident())
+    _keep_leased()
+
+
+def _after_fork_in_child() -> None:
+    global _keeping
+    _keeping = threading.RLock()
+    _forking.clear()
+    _leased.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _forking.discard(threading.get_ident()),
+        after_in_child=_after_fork_in_child,
+    )
+
+
+class Block(_Mapped):
+    """The sender's."""
+
+    def __init__(self, number: int, size: int) -> None:
+        capacity = capacity_for(HEADER + size)
+        handle = memory.create(capacity)
+        try:
+            super().__init__(number, memory.Mapping(handle, capacity))
+        except BaseException:
+            memory.close(handle)
+            raise
+        self.handle: int | None = handle  # until the receiver has been given it
+        self._is_new, self._is_mapped_in = True, self.mapping.take_huge_pages(HEADER + size)
+        self.words[_TAKEN] = self.uses = 1
+        self.used = size
+
+    def map_in(self) -> None:
+        if not self._is_mapped_in:
+            self.mapping.prefault(HEADER + self.used, writing=self._is_new)
+        self._is_new, self._is_mapped_in = False, True
+
+    def fill(self, pieces: Sequence[bytes | memoryview]) -> None:
+        handle = self.handle if self._is_new and not self._is_mapped_in else None
+        if handle is not None and memory.write_new(handle, HEADER, pieces, self.used):
+            self._is_new = False
+        else:
+            self.map_in()
+            copy_into(self.mapping.address + HEADER, pieces)
+
+    def close_handle(self) -> None:
+        if self.handle is not None:
+            memory.close(self.handle)
+            self.handle = None
+
+
+class Outbox:
+    """The sender's side."""
+
+    def __init__(self) -> None:
+        self.free: list[Block] = []
+        self.lent: deque[Block] = deque()
+        self.local: set[Block] = set()  # those that are lent to this process itself
+        self.copied: list[Block] = []
+        self.forgotten: list[int] = []  # for the receiver to unmap
+        self._made, self._fence = 0, Fence()
+
+    def take(self, size: int) -> Block:
+        """The block counts as lent from here on."""
+        self._collect(_MOST_CHECKED)
+        free, needed = self.free, HEADER + size
+        for place in range(len(free) - 1, -1, -1):  # the one used last is still in the cache
+            if needed <= free[place].mapping.size <= 2 * size + (1 << 16):
+                block = free.pop(place)
+                if self._retake(block):
+                    block.used = size
+                    break
+                self._forget(block, is_unused=True)
+        else:
+            self._made += 1
+            block = Block(self._made, size)
+        self.lent.append(block)
+        return block
+
+    def _retake(self, block: Block) -> bool:
+        """For a returned block. False if the receiver is freeing it just now."""
+        # The receiver writes its word and then reads ours, so one of us sees the other's.
+        block.words[_TAKEN] = block.uses + 1
+        self._fence()
+        is_ours = block.is_returned()
+        block.uses, block.since = block.uses + 1, time.monotonic()
+        return is_ours
+
+    def scratch(self, size: int) -> memoryview | None:
+        """Memory to build a result in, which is then sent without a copy. None if there is none."""
+        if len(self.local) >= _MOST_LOCAL:
+            self._collect(_MOST_CHECKED)
+            return None
+        try:
+            block = self.take(size)
+        except OSError:
+            return None
+        block.map_in()
+        self.local.add(block)
+        return block.view()
+
+    def reclaim(self, block: Block) -> bool:
+        """Take a scratch block to send it. False if a view is left: it is to be copied from."""
+        self.local.discard(block)
+        if block.is_returned() and self._retake(block):
+            return True
+        # That view may die at any moment, and take() must not hand the block out before the copy.
+        self.lent.remove(block)
+        self.copied.append(block)
+        return False
+
+    def finish_message(self) -> None:
+        self.lent += self.copied
+        self.local.update(self.copied)
+        self.copied.clear()
+
+    def _collect(self, most: int) -> None:
+        lent = self.lent
+        for _ in range(min(most, len(lent))):
+            block = lent.popleft()
+            returned = block.words[_RETURNED]
+            if returned == block.uses:
+                self.local.discard(block)
+                block.since = time.monotonic()
+                self.free.append(block)
+            elif returned == _NEVER_AGAIN or not block.words[_TAKEN]:  # freed pages read as zero
+                self._forget(block)
+            else:
+                lent.append(block)
+
+    def trim(self, now: float) -> None:
+        self._collect(len(self.lent))
+        old = {block for block in self.free if now - block.since > _FREE_LIFE}
+        old |= {block for block in self.lent if now - block.since > _LENT_LIFE}
+        if old:
+            self.free = [block for block in self.free if block not in old]
+            self.lent = deque(block for block in self.lent if block not in old)
+            for block in old:
+                self._forget(block)
+
+    def discard(self, block: Block) -> None:
+        """For one that was taken, and could not be sent."""
+        if block in self.lent:
+            self.lent.remove(block)
+            self._forget(block, is_unused=True)
+
+    def _forget(self, block: Block, is_unused: bool = False) -> None:
+        block.words[_TAKEN] = _NEVER_AGAIN
+        self._fence()
+        if is_unused or block.is_returned():
+            block.mapping.free_pages()  # the receiver may not unmap it for a long time
+        block.close_handle()
+        self.local.discard(block)
+        self.forgotten.append(block.number)
+
+    def clear(self) -> None:
+        for block in (*self.free, *self.lent):
+            block.close_handle()
+        self.free, self.lent, self.local, self.forgotten = [], deque(), set(), []
+
+
+class _Received(_Mapped):
+    def __init__(self, number: int, mapping: memory.Mapping, table: dict[int, _Received]) -> None:
+        super().__init__(number, mapping)
+        self._table = table
+        self.is_private = False
+
+    def give_back(self) -> None:
+        if self.mapping.size > _LARGEST_REUSED:
+            self.drop()
+            return
+        if self.words[_TAKEN] == _NEVER_AGAIN:
+            self._table.pop(self.number, None)
+        self.since = time.monotonic()
+        super().give_back()
+
+    def drop(self) -> None:
+        self._table.pop(self.number, None)
+        self.words[_RETURNED] = _NEVER_AGAIN
+        self.mapping.free_pages()
+
+    def keep(self) -> None:
+        self._table.pop(self.number, None)
+        self.shrink()
+        super().keep()
+        if self.is_private:
+            self.mapping.make_private()
+
+    def shrink(self) -> None:
+        """Free what an earlier, larger use has left behind this one."""
+        if self.mapping.size > capacity_for(HEADER + self.used):
+            self.mapping.free_pages(HEADER + self.used)
+
+
+class Inbox:
+    """The receiver's side."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, _Received] = {}  # finalizers and forks remove some, on any thread
+
+    def add(self, number: int, size: int, used: int, handle: int) -> None:
+        mapping = memory.Mapping(handle, size)
+        mapping.prepare_private(handle)
+        mapping.prefault(HEADER + used, writing=False)
+        self.blocks[number] = _Received(number, mapping, self.blocks)
+
+    def lease(self, number: int, used: int, private: bool) -> tuple[memoryview, bool]:
+        """A view, and whether it must be copied. With `private`, a forked child gets its own."""
+        block = self.blocks[number]
+        block.uses, block.used = block.words[_TAKEN], used
+        block.is_private = private and block.mapping.can_be_private
+        return block.view(), block.is_private != private or Lease.count >= MOST_LEASES
+
+    def trim(self, now: float) -> None:
+        """Free what the sender does not, as while it runs a long task."""
+        for block in list(self.blocks.values()):
+            words, uses = block.words, block.uses
+            if words[_TAKEN] == words[_RETURNED] == uses > 0 and now - block.since > _FREE_LIFE:
+                words[_RETURNED] = _NEVER_AGAIN
+                Fence()()
+                if words[_TAKEN] == uses:
+                    block.drop()
+
+    def forget(self, number: int) -> None:
+        """The sender has done with it. It stays mapped until its last view dies."""
+        block = self.blocks.pop(number, None)
+        if block and block in _leased:
+            block.shrink()

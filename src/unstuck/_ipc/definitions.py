@@ -1,0 +1,153 @@
+"""Sends by value, once, the classes and globals that workers cannot find by name."""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from unstuck._ipc import arrays, blame, frames, names
+from unstuck._ipc.link import Link
+from unstuck._ipc.packer import Peer
+from unstuck._ipc.payload import Delivery, Payload
+
+_ABSENT = object()
+
+
+def _remember(thing: object) -> Callable[[], object]:
+    """Weakly where possible: a model that the user deletes must go."""
+    try:
+        return weakref.ref(thing)
+    except TypeError:
+        return lambda: thing
+
+
+class Definitions(Peer):
+    """What the workers of one crew know, and what they have still to be told.
+
+    Two kinds of module can differ there: `__main__`, and those that are half-way through their
+    import. `importable_main` names what importing `__main__` gives a spawned worker.
+    """
+
+    def __init__(self, forked: bool, importable_main: Collection[str] = ()) -> None:
+        importing = [name for name, module in list(sys.modules.items()) if _importing(module)]
+        self._partial = {"__main__", *importing}
+        self._forked, self._importable_main = forked, importable_main
+        self._known: dict[tuple[str, str], Callable[[], object]] = {}
+        if forked:
+            for module in self._partial & set(sys.modules):
+                for name, thing in list(vars(sys.modules[module]).items()):
+                    self._known[module, name] = _remember(thing)
+        self._sent: dict[object, tuple[int, Payload]] = {}
+        self.wanted: deque[tuple[object, object]] = deque()
+        self._classes: set[str] = set()
+        self.count = 0
+
+    def is_partial(self, module: str) -> bool:
+        return module in self._partial
+
+    def can_import(self, module: str) -> bool:
+        return module not in self._partial
+
+    def has(self, module: str, name: str, thing: object) -> bool:
+        """By name. What was sent by value goes on being sent so, since it is still to come."""
+        return (module, name) not in self._sent and self._will_have(module, name, thing)
+
+    def _will_have(self, module: str, name: str, thing: object) -> bool:
+        if known := self._known.get((module, name)):
+            return known() is thing
+        return not self._forked and module == "__main__" and name in self._importable_main
+
+    def need_globals(self, module: str, values: dict[str, Any]) -> None:
+        if module in self._partial:
+            for name, thing in values.items():
+                if not self._will_have(module, name, thing):
+                    self._known[module, name] = _remember(thing)
+                    self._sent.setdefault((module, name), _PENDING)
+                    self.wanted.append(((module, name), thing))
+
+    def reduce_class(self, kind: type, attach: arrays.Attach) -> Any:
+        token = names.mint_token(kind)
+        if token not in self._classes:
+            self._classes.add(token)
+            self.wanted.append((token, kind))
+        return names.class_for, (token,)
+
+    def settle(self) -> None:
+        """Pickle what the last pickle turned out to need, and what that needs in turn."""
+        taken = []
+        try:
+            while self.wanted:
+                taken.append(self.wanted.popleft())
+                label, thing = taken[-1]
+                with blame.explaining(thing, _describe(label)):
+                    payload = Payload(thing, self, by_value=isinstance(label, str))
+                self.count += 1
+                self._sent.pop(label, None)
+                self._sent[label] = self.count, payload
+        except BaseException:
+            # Forget all of it, so that the next task to need any part fails the same way.
+            for label, _ in [*taken, *self.wanted]:
+                self._classes.discard(label)
+                self._known.pop(label, None)  # type: ignore[call-overload]
+            self.wanted.clear()
+            raise
+
+    def modules(self) -> set[str]:
+        return {name for _, payload in self._sent.values() if payload for name in payload.modules}
+
+    def post(self, link: Link, already: int) -> int:
+        """Post what came after the first `already`, and return the new count."""
+        for label, (number, payload) in self._sent.items():
+            if number > already:
+                payload.post(link, frames.DEFINE, label)
+        return self.count
+
+
+_PENDING: Any = (0, None)
+
+
+def _importing(module: object) -> bool:
+    # Only plain modules: looking at a lazy one would load it.
+    return type(module) is types.ModuleType and names.being_imported(module)
+
+
+def _describe(label: object) -> str:
+    return label[1] if isinstance(label, tuple) else str(label).split(":", 1)[1].partition("#")[0]
+
+
+class Received:
+    """The worker's side. Can be undone, so that the interpreter may serve another job."""
+
+    def __init__(self) -> None:
+        self.pending: list[Delivery] = []
+        self._replaced: dict[tuple[str, str], object] = {}
+
+    def add(self, body: bytes, descriptors: list[int]) -> None:
+        delivery = Delivery(body, descriptors)
+        if isinstance(delivery.label, str):
+            names.unloaded[delivery.label] = delivery.load
+        else:
+            self.pending.append(delivery)
+
+    def apply(self) -> None:
+        """Last first: what a definition needs was found after it."""
+        latest = {delivery.label: delivery for delivery in self.pending}
+        self.pending = []
+        for (module, name), delivery in reversed(latest.items()):
+            namespace = vars(names.find_module(module, importable=False))
+            self._replaced.setdefault((module, name), namespace.get(name, _ABSENT))
+            namespace[name] = delivery.load()
+
+    def undo(self) -> None:
+        names.forget_received_classes()
+        while self._replaced:
+            (module, name), before = self._replaced.popitem()
+            namespace = vars(sys.modules[module])
+            if before is _ABSENT:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = before

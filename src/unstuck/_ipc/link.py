@@ -1,0 +1,136 @@
+"""Messages over one pipe, with the arena on both sides of it."""
+
+from __future__ import annotations
+
+import array
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from unstuck._ipc import frames
+from unstuck._ipc.arena import Inbox, Outbox
+from unstuck._ipc.frames import BYTES, PARCEL, header
+from unstuck._ipc.parcel import INLINE_LIMIT, Packed, Parcel, lay_out
+from unstuck._os.native import pipes
+
+# kind, tag, extra, body. The body is bytes, a Parcel, or (bytes, handles).
+Message = tuple[int, int, int, Any]
+
+TRIM_EVERY = 0.5  # seconds
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _drop_inherited() -> None:
+    """A forked child must not write to its parent's blocks, nor keep the unused ones alive."""
+    for link in list(_links):
+        link.outbox.clear()
+        link.inbox.blocks.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited)
+
+
+class Link:
+    def __init__(self, pipe: pipes.Pipe) -> None:
+        self.pipe = pipe
+        self.outbox, self.inbox = Outbox(), Inbox()
+        self._decoder = frames.Decoder()
+        self._posted: list[bytes] = []
+        self._next_trim = 0.0
+        _links.add(self)
+
+    def post(self, kind: int, tag: int = 0, extra: int = 0, body: bytes = b"") -> None:
+        """Queue a message until flush()."""
+        self._posted += (header(kind, BYTES, 0, tag, extra, len(body)), body)
+
+    def post_handles(self, kind: int, body: bytes, handles: Sequence[int], tag: int = 0) -> None:
+        tickets = self.pipe.export(handles)
+        self._posted.append(frames.encode(kind, BYTES, tag, 1, body, tickets))
+
+    def post_packed(self, kind: int, tag: int, extra: int, packed: Packed) -> None:
+        stream = packed.stream
+        if not packed.spans and len(stream) <= INLINE_LIMIT:
+            self._posted += (header(kind, BYTES, 0, tag, extra, len(stream)), stream)
+            return
+        body, blocks = lay_out(packed, self.outbox)
+        new = [block.handle for block in blocks if block.handle is not None]
+
+        def frame(tickets: Sequence[int] = ()) -> bytes:
+            return frames.encode(kind, PARCEL, tag, extra, body, tickets)
+
+        if not new:
+            self._posted.append(frame())
+        else:
+            self._send()
+            if self.pipe.send_at_once(new, frame):
+                for block in blocks:
+                    block.close_handle()
+            else:  # no descriptor can go now, but bytes can
+                body = lay_out(packed, None)[0]
+                self._posted.append(frame())
+                for block in blocks:
+                    self.outbox.discard(block)
+        if self.outbox.copied:
+            self.outbox.finish_message()
+
+    def flush(self) -> None:
+        """Send what was posted."""
+        if self._posted:
+            self._send()
+            if self.holds_blocks():
+                self.trim()
+
+    def _send(self) -> None:
+        if posted := self._posted:
+            self._posted = []
+            self.pipe.send(b"".join(posted))
+
+    def read(self) -> list[Message] | None:
+        """The messages that one read completes; None at the end."""
+        data = self.pipe.receive()
+        if not data:
+            return [] if data is None else None
+        messages: list[Message] = []
+        for kind, form, tag, extra, body, tickets in self._decoder.feed(data):
+            if form == PARCEL:
+                handles = [self.pipe.claim(ticket) for ticket in tickets] if tickets else None
+                messages.append((kind, tag, extra, Parcel(body, self.inbox, handles)))
+            elif kind > frames.PROGRAM:
+                messages.append((kind, tag, extra, body))
+            elif kind > frames.FORGET:
+                messages.append((kind, tag, 0, (body, [*map(self.pipe.claim, tickets)])))
+            else:
+                for number in array.array("q", body):
+                    self.inbox.forget(number)
+        return messages
+
+    def holds_blocks(self) -> bool:
+        """While it does, trim() should be called every TRIM_EVERY."""
+        outbox = self.outbox
+        return bool(self.inbox.blocks or outbox.lent or outbox.free or outbox.forgotten)
+
+    def trim(self) -> None:
+        """Give the blocks that have lain unused back to the system, in both directions."""
+        now = time.monotonic()
+        if now >= self._next_trim:
+            self._next_trim = now + TRIM_EVERY * 0.9
+            self.inbox.trim(now)
+            self.outbox.trim(now)
+            if forgotten := self.outbox.forgotten:
+                self.outbox.forgotten = []
+                self.post(frames.FORGET, body=array.array("q", forgotten).tobytes())
+                self._send()
+
+    def drop_blocks(self) -> None:
+        """When the peer sends no more. What is in use stays mapped until its last view dies."""
+        self.outbox.clear()
+        for number in list(self.inbox.blocks):
+            self.inbox.forget(number)
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.drop_blocks()

@@ -1,0 +1,152 @@
+"""What a worker is given at its start: pickled once, sent to each process.
+
+Large arrays lie once in shared memory, which each worker maps copy-on-write. Handles (locks,
+queues, proxies, shared and CUDA tensors) are pickled anew for each process, replacements too.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+from unstuck._core.per_type import per_type
+from unstuck._ipc import arena, arrays, parcel
+from unstuck._ipc.link import Link
+from unstuck._ipc.packer import Packer, Peer
+from unstuck._os import inheritance
+from unstuck._os.native import memory, processes
+from unstuck._os.views import copy_into, view_of
+
+_INLINE_LIMIT = 100_000
+_HANDLE_TYPES = {
+    "multiprocessing.synchronize.SemLock",
+    "multiprocessing.connection._ConnectionBase",
+    "multiprocessing.heap.Arena",
+    "multiprocessing.managers.BaseProxy",
+    "socket.socket",
+    "torch.cuda.streams.Event",
+    "unstuck._shared_list.Store",
+}
+_loading: list[list[Any]] = []
+
+
+@per_type
+def is_handle_type(kind: type) -> bool:
+    return any(f"{base.__module__}.{base.__name__}" in _HANDLE_TYPES for base in kind.__mro__)
+
+
+def _handle(place: int) -> Any:
+    return _loading[-1][place]
+
+
+class _PayloadPacker(Packer):
+    def __init__(self, peer: Peer, defining: type | None) -> None:
+        super().__init__(peer, copy_tensors=False)
+        self.handles: list[Any] = []
+        self.modules: set[str] = set()
+        self._defining = defining
+
+    def note_module(self, name: str) -> None:
+        self.modules.add(name)
+
+    def reduce_class(self, kind: type) -> Any:
+        if self._defining is None:
+            return super().reduce_class(kind)
+        # Classes that name each other have to be in one pickle.
+        if kind is not self._defining:
+            super().reduce_class(kind)
+        return cloudpickle._dynamic_class_reduce(kind)
+
+    def reduce_other(self, thing: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(thing) is torch.UntypedStorage and thing.device.type == "cpu":
+            if not self._share(thing):
+                return arrays.reduce_storage(thing, self._attach)
+        elif not (
+            is_handle_type(type(thing))
+            or (torch and isinstance(thing, torch.Tensor) and thing.is_cuda)
+        ):
+            return NotImplemented
+        self.handles.append(thing)
+        return _handle, (len(self.handles) - 1,)
+
+    def _share(self, storage: Any) -> bool:
+        """Move a tensor to shared memory as stock does, unless stock would fail at it."""
+        if storage.is_shared():
+            return True
+        room, descriptors = memory.named_room(), processes.descriptor_limit()
+        if not storage.nbytes() or (room is not None and storage.nbytes() > room):
+            return False
+        if len(self.handles) > min((descriptors or 1 << 20) // 4, 30_000):
+            return False
+        storage.share_memory_()
+        return True
+
+
+class Payload:
+    def __init__(self, thing: object, peer: Peer, by_value: bool = False) -> None:
+        """With `by_value`, `thing` is a class, and this is its definition."""
+        self._block: int | None = None
+        packer = _PayloadPacker(peer, thing if by_value and isinstance(thing, type) else None)
+        self._descriptors: list[int] = []
+        with inheritance.sending(self._descriptors, None):
+            packed = packer.pack(thing)
+        self._handles, self.modules = packer.handles, packer.modules
+        spans = list(enumerate(packed.spans))
+        pieces, offsets, self.size = parcel.arrange(packed.stream, spans)
+        parts = [(0, len(packed.stream)), *[(offsets[at], len(span.view)) for at, span in spans]]
+        inline = b""
+        if self.size > _INLINE_LIMIT:
+            self._block = memory.create(arena.capacity_for(self.size))
+            mapping = memory.Mapping(self._block, self.size)
+            copy_into(mapping.address, pieces)
+        else:
+            inline = b"".join(pieces)
+        self._layout = parts, inline, self.size
+
+    def post(self, link: Link, kind: int, label: object = None) -> None:
+        descriptors = list(self._descriptors)
+        with inheritance.sending(descriptors, link.pipe):
+            handles = bytes(ForkingPickler.dumps(self._handles))
+        block = [] if self._block is None else [self._block]
+        body = pickle.dumps((label, handles, *self._layout))
+        link.post_handles(kind, body, descriptors + block)
+
+    def __del__(self, close: Any = memory.close) -> None:
+        if self._block is not None:
+            close(self._block)
+
+
+class Delivery:
+    """A payload that has arrived."""
+
+    def __init__(self, body: bytes, descriptors: list[int]) -> None:
+        self.label, self._handles, self._parts, inline, size = pickle.loads(body)
+        self._descriptors = descriptors
+        if inline:
+            self._data = parcel.own_copy(memoryview(inline))
+            return
+        block, size = descriptors.pop(), arena.capacity_for(size)
+        try:
+            mapping = memory.Mapping(block, size, private=True)
+        finally:
+            memory.close(block)
+        self._data = view_of(mapping.address, size, mapping)
+
+    def load(self) -> Any:
+        stream, *buffers = (self._data[start : start + length] for start, length in self._parts)
+        with inheritance.receiving(self._descriptors):
+            _loading.append(pickle.loads(self._handles))
+            # Unpickling imports modules, and one that starts workers must not start them here.
+            process: Any = multiprocessing.current_process()
+            before, process._inheriting = getattr(process, "_inheriting", False), True
+            try:
+                return pickle.loads(stream, buffers=buffers)
+            finally:
+                process._inheriting = before
+                _loading.pop()

@@ -1,0 +1,1 @@
+"""The ways of running lanes: on processes, on threads, or in the main process."""

@@ -1,0 +1,167 @@
+"""`num_workers="auto"`: moves between the main process and any count of workers as it runs."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from typing import Any
+
+from unstuck._core import autoscale, sizing
+from unstuck._ipc import frames
+from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.backends.processes import ProcessLanes
+from unstuck._loader.config import Recipe
+from unstuck._loader.history import Journal
+from unstuck._loader.options import Options
+from unstuck._loader.request import Ticket
+from unstuck._loader.worker.checkpoints import Footprints
+from unstuck._os import limits
+from unstuck._supervisor.worker import Worker
+
+MOST_PROCESSES = 32
+
+
+def ranks_on_node() -> int:
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if (text := os.environ.get(name, "")).isdigit():
+            return max(1, int(text))
+    return 1
+
+
+class AutoLanes:
+    """Every item has its own seed, so where a batch is read makes no difference to it."""
+
+    def __init__(self, recipe: Recipe, options: Options, context: Any, journal: Journal) -> None:
+        self._arguments = recipe, options, context, journal.meter
+        self._journal, self._meter = journal, journal.meter
+        cores = min(max(1.0, limits.usable_cores() / ranks_on_node()), MOST_PROCESSES)
+        self._tuner = journal.tuner = journal.tuner or autoscale.Tuner(cores)
+        self._footprints: Footprints | None = None
+        self._inline = InlineLanes(recipe, options, journal.meter)
+        self._processes: ProcessLanes | None = None
+        self._before: tuple[float, ...] | None = None
+        self._next_look = 0.0
+        self._reported: tuple[int, int | None] = 0, None
+        self._began, self._start_up = time.perf_counter(), 0.0
+        self._submitted = self._settled_at = self._meter.batches
+        self.width = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._processes and self._processes.is_waiting)
+
+    def start(self) -> None:
+        self._inline.start()
+        self._resize()
+
+    def _resize(self) -> None:
+        """Fewer processes take effect in the next epoch: idle ones cost only their memory."""
+        if self._tuner.count and self._processes is None and self._has_left_footprints():
+            self._tuner.count = 0
+        if not (count := self._tuner.count):
+            self._footprints = self._footprints or Footprints(self._inline.lanes[0])
+        elif self._processes is None:
+            self._processes = ProcessLanes(*self._arguments)
+            self._processes.start(count)
+        while self._processes and self._processes.width < count and self._processes.add_process():
+            pass
+        width = self._processes.width if self._processes and count else 0
+        if bool(width) != bool(self.width):  # what is on order still goes the old way
+            self._settled_at = self._submitted
+        self._meter.workers = self.width = width
+        self._before = None
+
+    def _has_left_footprints(self) -> bool:
+        """Workers made from now on would share what reading here has opened."""
+        if self._footprints and self._footprints.are_left():
+            self._journal.must_stay_inline = True
+        return self._journal.must_stay_inline
+
+    def _adjust(self) -> None:
+        meter, now = self._meter, time.perf_counter()
+        self._next_look = now + self._tuner.spell_seconds / 4
+        if self._processes and not self._processes.has_warmed_up():
+            return
+        if meter.batches < self._settled_at:
+            return
+        if self._before and now - self._before[0] < self._tuner.spell_seconds:
+            return
+        self.report(*self._reported)  # so that the meter knows every worker
+        reading = (
+            now,
+            self._cpu_seconds(),
+            meter.batches,
+            meter.looping,
+            meter.waiting,
+            *meter.work(),
+        )
+        if self._before is None:
+            self._before = reading
+            return
+        seconds, cpu, batches, looping, waiting, work, done = (
+            after - before for before, after in zip(self._before, reading, strict=True)
+        )
+        if min(batches, done) >= max(2, self.width):
+            start_up = self._start_up / (self._reported[1] or math.inf)
+            spell = autoscale.Spell(
+                looping / batches, waiting / batches, work / done, cpu / seconds, start_up
+            )
+            fits_inline = bool(self._processes and self._processes.fits_inline)
+            self._tuner.see(spell, self._most(), fits_inline)
+            self._resize()
+
+    def _cpu_seconds(self) -> float:
+        """Queueing counts: workers that a busy machine holds up are not waiting for I/O."""
+        return time.process_time() + sum(limits.cpu_demand(w.pid) for w in self.workers())
+
+    def _most(self) -> int:
+        costs = [limits.resident_memory(worker.pid) or 0 for worker in self.workers()]
+        share = limits.memory_room().available // (2 * ranks_on_node())
+        return sizing.processes_that_fit(MOST_PROCESSES, len(costs), share, max(costs, default=1))
+
+    def submit(self, ticket: Ticket) -> None:
+        if ticket.kind == frames.NEW_EPOCH:
+            ticket.outcome = frames.RESULT
+            self._submitted = self._settled_at = self._meter.batches  # a break leaves some unread
+            return
+        self._submitted += 1
+        if self.width and self._processes:
+            self._processes.submit(ticket)
+        else:
+            self._inline.submit(ticket)
+
+    def _owner(self, ticket: Ticket | None) -> InlineLanes | ProcessLanes:
+        is_inline = ticket is not None and not ticket.body  # it was never packed
+        return self._inline if is_inline or self._processes is None else self._processes
+
+    def flush(self) -> None:
+        if time.perf_counter() >= self._next_look:
+            self._adjust()
+        if self._processes:
+            self._processes.flush()
+
+    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+        self._owner(wanted).wait(wanted, timeout)
+
+    def batch_of(self, ticket: Ticket) -> Any:
+        self._start_up = self._start_up or time.perf_counter() - self._began
+        return self._owner(ticket).batch_of(ticket)
+
+    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
+        return self._owner(ticket).explain_wait(ticket, limit)
+
+    def workers(self) -> list[Worker]:
+        return self._processes.workers() if self._processes else []
+
+    def report(self, done: int, total: int | None) -> None:
+        self._reported = done, total
+        if self._processes:
+            self._processes.report(done, total)
+        self._inline.report(done, total)
+
+    def close(self, at_once: bool, patient: bool) -> None:
+        self._has_left_footprints()
+        self._inline.close(at_once, patient)
+        if self._processes:
+            self._processes.close(at_once, patient)

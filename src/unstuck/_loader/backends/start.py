@@ -1,0 +1,139 @@
+"""Starts as many of a loader's processes as fit in memory."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from unstuck._core import sizing
+from unstuck._core.events import Death
+from unstuck._loader.meter import Meter
+from unstuck._loader.options import Options
+from unstuck._loader.start_messages import slow_starts
+from unstuck._os import limits
+from unstuck._report.text import size
+from unstuck._supervisor import idle
+from unstuck._supervisor import messages as words
+from unstuck._supervisor.group import Crew
+from unstuck._supervisor.importer import start_keeper
+from unstuck._supervisor.launchers import Launcher, SpawnLauncher, launcher_for
+from unstuck._supervisor.start_errors import memory_cause, start_error
+from unstuck._supervisor.worker import Worker
+from unstuck._worker.worker import Program
+from unstuck.errors import Timeout
+
+_last_fit = 0  # how many fitted, the last time that not all did
+_WORTH_A_NOTICE = 30.0  # seconds, if they are also a fifth of the run
+_spent = 0.0  # on starting spawned workers, over all epochs and loaders
+_has_said = False
+
+
+def launcher_for_loader(context: Any, program: Program, options: Options) -> Launcher:
+    return launcher_for(context, program, options.reuse_workers, shares_imports=True)
+
+
+class Start:
+    """`hire(n)` starts the nth process. Afterwards `cause` says why there are fewer, if so."""
+
+    def __init__(
+        self, crew: Crew, hire: Callable[[int], Worker], options: Options, meter: Meter
+    ) -> None:
+        self._crew, self._hire, self._retries = crew, hire, options.retries
+        timeout = options.timeout
+        # A loader's timeout is meant for batches; imports get longer.
+        self._deadline = time.monotonic() + timeout + 60 if timeout else None
+        self.workers: dict[int, Worker] = {}
+        self.cause: str | None = None
+        self._error: BaseException | None = None
+
+    def run(self, wanted: int) -> list[Worker]:
+        launcher = self._crew.launcher
+        if not isinstance(launcher, SpawnLauncher):
+            return [self._hire(number) for number in range(wanted)]
+        began = time.monotonic()
+        workers = self._spawn(launcher, wanted)
+        if not launcher.keeps_workers:
+            self._count(time.monotonic() - began)
+        return workers
+
+    def _count(self, seconds: float) -> None:
+        global _spent, _has_said
+        _spent += seconds
+        if _spent > _WORTH_A_NOTICE and not _has_said:
+            import psutil
+
+            run = max(_spent, time.time() - psutil.Process().create_time())
+            if _spent > run / 5:
+                _has_said = True
+                self._crew.reporter.say("slow_start", slow_starts(_spent, run), seconds=_spent)
+
+    def _spawn(self, launcher: SpawnLauncher, wanted: int) -> list[Worker]:
+        global _last_fit
+        if _last_fit:  # the last epoch's workers may still hold the memory
+            for thread in threading.enumerate():
+                if thread.name == "unstuck-close" and thread.is_alive():
+                    thread.join()
+        start_keeper(self._crew, self._deadline)
+        parked = idle.worker_count() if launcher.keeps_workers else 0
+        if 0 < _last_fit <= parked < wanted:
+            wanted = parked  # it was said then
+        room = limits.memory_room()
+        # A worker imports no more than we did, less what it shares, and gets the dataset.
+        shared = _size(launcher.keeper.process.pid) if launcher.keeper else 0
+        most = launcher.payload_size + max(0, _size(os.getpid()) - shared)
+        if room.hard and room.available < most * (wanted - parked):
+            self._start(max(1, min(parked, wanted)))
+            wanted = self._measure(wanted)
+        self._start(wanted)
+        while not self.workers and wanted > 1:  # they may have starved each other
+            wanted //= 2
+            self._start(wanted)
+        if not self.workers:
+            assert self._error
+            raise self._error
+        if self.cause:
+            _last_fit = len(self.workers)
+        return [self.workers[number] for number in sorted(self.workers)]
+
+    def _measure(self, wanted: int) -> int:
+        costs = [limits.private_memory(worker.pid) or 0 for worker in self.workers.values()]
+        if not costs:
+            return 1
+        available = limits.memory_room().available
+        fit = sizing.processes_that_fit(wanted, len(costs), available, max(costs))
+        if fit < wanted:
+            self.cause = f"each process takes {size(max(costs))}, and no more fit in memory"
+        return fit
+
+    def _start(self, count: int) -> None:
+        """All at once. Returns when each is ready, or has died for lack of memory."""
+        attempts = dict.fromkeys(range(count), 0)
+        self.workers |= {n: self._hire(n) for n in attempts if n not in self.workers}
+        while not all(worker.ready for worker in self.workers.values()):
+            if self._deadline and time.monotonic() > self._deadline:
+                raise Timeout("DataLoader timed out: its workers did not finish starting")
+            for worker, news in self._crew.pump(self._crew.tick):
+                number = next((n for n, known in self.workers.items() if known is worker), None)
+                if number is None or not isinstance(news, Death):
+                    continue
+                del self.workers[number]
+                self._error = start_error(worker, news)
+                attempts[number] = attempts.get(number, 0) + 1
+                if cause := memory_cause(worker, news):
+                    self.cause = cause
+                elif worker.failure or worker.verdict or attempts[number] > self._retries:
+                    raise self._error
+                else:
+                    self._crew.reporter.say(
+                        "death",
+                        [words.died(worker.name, news, "in its start-up; replaced")],
+                        **words.death_facts(news),
+                    )
+                    self.workers[number] = self._hire(number)
+
+
+def _size(pid: int) -> int:
+    return limits.resident_memory(pid) or 0

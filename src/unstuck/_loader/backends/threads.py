@@ -1,0 +1,118 @@
+"""Runs lanes on threads."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import queue
+import threading
+import time
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from unstuck._inspect.walk import family
+from unstuck._ipc import frames
+from unstuck._loader import private, raising
+from unstuck._loader.backends.local import LocalLanes, answer
+from unstuck._loader.config import Recipe
+from unstuck._loader.meter import Meter
+from unstuck._loader.options import Options
+from unstuck._loader.request import Ticket
+from unstuck._loader.worker.lane import Lane
+from unstuck._os import threads
+from unstuck._supervisor.thread_watch import ThreadWatch
+
+
+def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
+    """Of a dataset and those that it wraps: a worker may set attributes, as to pick its shard."""
+    if id(thing) not in copies:
+        copies[id(thing)] = thing
+        # One that refuses is shared. So is one with a finalizer, which would close what both hold.
+        if hasattr(thing, "__dict__") and not (family(type(thing)) or hasattr(thing, "__del__")):
+            with contextlib.suppress(Exception):
+                twin = copy.copy(thing)
+                if vars(twin) is vars(thing):
+                    return thing
+                for name, value in list(vars(twin).items()):
+                    if isinstance(value, Dataset):
+                        vars(twin)[name] = _shallow_copy(value, copies)
+                    elif type(value) in (list, tuple) and value and isinstance(value[0], Dataset):
+                        vars(twin)[name] = type(value)(_shallow_copy(v, copies) for v in value)
+                copies[id(thing)] = twin
+    return copies[id(thing)]
+
+
+class ThreadLanes(LocalLanes):
+    """A thread for each lane. They share the dataset's contents and the random state."""
+
+    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
+        super().__init__(recipe, options, meter, recipe.lanes)
+        for lane in self.lanes:
+            lane.dataset = _shallow_copy(recipe.dataset, {})
+        self._orders = [queue.SimpleQueue[Ticket | None]() for _ in self.lanes]
+        self._answered = threading.Event()
+        self._current: list[Ticket | None] = [None] * recipe.lanes
+        self._closed = False
+        self._threads = [
+            threading.Thread(
+                target=self._run, args=(lane,), name=f"worker {lane.number}", daemon=True
+            )
+            for lane in self.lanes
+        ]
+        self._watch = ThreadWatch(options.reporter, options.notice_after)
+        self.width = recipe.lanes
+
+    def start(self) -> None:
+        for thread in self._threads:
+            threads.start(thread)
+
+    def _run(self, lane: Lane) -> None:
+        fields = self._fields[lane.number]
+        private.allocate_batches_with(torch.UntypedStorage)
+        lane.owns_random_state = False
+        lane.become_worker(private.set_thread_worker_info)
+        lane.begin_epoch()
+        while (ticket := self._orders[lane.number].get()) and not self._closed:
+            self._current[lane.number] = ticket
+            try:
+                ticket.outcome = answer(lane, fields, ticket)
+            except BaseException as error:  # such as SystemExit, which would only end this thread
+                ticket.answer, ticket.place = error, lane.place_of_error()
+                ticket.outcome = frames.ERROR
+            self._current[lane.number] = ticket = None
+            self._answered.set()
+
+    def submit(self, ticket: Ticket) -> None:
+        self._orders[ticket.lane].put(ticket)
+
+    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+        self.is_waiting = True
+        self._answered.wait(min(timeout, self._watch.tick))
+        self.is_waiting = False
+        self._answered.clear()
+        if self._watch.is_due():
+            for lane, thread in zip(self.lanes, self._threads, strict=True):
+                self._watch.look(thread, self._fields[lane.number], self._doing(lane))
+
+    def _doing(self, lane: Lane) -> str | None:
+        ticket = self._current[lane.number]
+        if ticket and ticket.kind == frames.FETCH:
+            return raising.describe(self._recipe, ticket, lane.place_of_error())
+        return None if self._orders[lane.number].empty() else "in its set-up"
+
+    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
+        thread, doing = self._threads[ticket.lane], self._doing(self.lanes[ticket.lane])
+        where = self._watch.whereabouts(thread)
+        return [*super().explain_wait(ticket, limit), f"{thread.name} is {doing}", *where]
+
+    def close(self, at_once: bool, patient: bool) -> None:
+        self._closed = True
+        for orders in self._orders:
+            orders.put(None)
+        deadline = time.monotonic() + (0.0 if at_once else 0.4)
+        for thread in self._threads:
+            if thread.ident and thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+        super().close(at_once, patient)

@@ -1,0 +1,50 @@
+"""What a loader remembers across its iterators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unstuck._core.autoscale import Tuner
+from unstuck._loader import messages as words
+from unstuck._loader import raising
+from unstuck._loader.config import index_at
+from unstuck._loader.meter import Meter
+from unstuck._loader.options import Options
+from unstuck._loader.request import Ticket
+from unstuck._report.skips import Skip, check_skips, record_skip
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.meter = Meter()
+        self.skipped: list[Skip] = []
+        self.skips_this_epoch = 0
+        self.tuner: Tuner | None = None
+        self.must_stay_inline = False
+        self.warned: set[tuple[str, str]] = set()
+
+    def enter(self, ticket: Ticket, notes: dict[str, Any], batched: bool, options: Options) -> None:
+        """Take in, and report, what happened to a batch that is being delivered."""
+        reporter, order = options.reporter, ticket.order
+        for seconds, index in notes.get("slow", ()):
+            self.meter.note_slow(seconds, raising.shown(index))
+        for offset, failure in notes.get("retried", ()):
+            index = index_at(order, batched, offset)
+            reporter.say(
+                "retry", words.retried(raising.shown(index), failure.summary()), index=index
+            )
+        raised = [(at, failure.summary(), failure.where) for at, failure in notes.get("skips", ())]
+        for offset, cause, where in sorted(
+            [*raised, *notes.get("crashes", ())], key=lambda s: s[0]
+        ):
+            if offset < (len(order.indices) if batched else 1):  # else a stand-in, in its own batch
+                index = index_at(order, batched, offset)
+                label = raising.shown(index)
+                record_skip(self.skipped, Skip(index, cause), label, where, reporter)
+                self.skips_this_epoch += 1
+                check_skips(self.skips_this_epoch, options.max_errors, f"item {label}, {cause}")
+        if "stand_in" in notes:
+            index = index_at(order, batched, notes["stand_in"])
+            reporter.say(
+                "stand_in", words.stood_in(ticket.number, raising.shown(index)), index=index
+            )

@@ -1,0 +1,356 @@
+"""The loader's iterator: orders batches when torch would, and hands them over in turn."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+import sys
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+from unstuck._core.loader_scheduler import ReadAhead, Rotation
+from unstuck._ipc import frames
+from unstuck._loader import private, samplers
+from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
+from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.backends.processes import ProcessLanes
+from unstuck._loader.backends.threads import ThreadLanes
+from unstuck._loader.config import Order, Recipe
+from unstuck._loader.draws import Draws
+from unstuck._loader.history import Journal
+from unstuck._loader.options import Options
+from unstuck._loader.pinning import Pinner
+from unstuck._loader.request import Lanes, Ticket
+from unstuck._os import interrupts
+from unstuck._report.output import paragraph
+from unstuck._settings import setting
+from unstuck._supervisor.worker import Worker, WorkerHandle
+from unstuck.errors import Timeout, WorkerError
+
+# With seed_per_item, indices are drawn this far ahead whatever the count of workers, so that a
+# sampler which shares a generator with training gives the same ones.
+_FIXED_LOOKAHEAD = 64
+_REPORT_EVERY = 0.25
+_clock = time.perf_counter
+
+
+def context_of(loader: Any) -> Any:
+    context = loader.multiprocessing_context
+    if isinstance(context, multiprocessing.context.BaseContext):
+        return context.get_context()
+    return multiprocessing  # which is a context too, and names its processes as torch's does
+
+
+class LoaderIterator(private.StockIterator):
+    _lanes: Lanes | None = None
+    _pinner: Pinner | None = None
+    stateful = False
+
+    def __init__(self, loader: Any, options: Options, journal: Journal) -> None:
+        self._options, self._journal, self._meter = options, journal, journal.meter
+        options.reporter.heard = journal.warned
+        self._pid = os.getpid()
+        self._start(loader)
+
+    def _start(self, loader: Any) -> None:
+        self._failure: BaseException | None = None
+        self._interrupted = False
+        self._epoch = 0
+        self._inline = not loader.num_workers
+        if self._inline and loader.timeout:
+            raise AssertionError("timeout needs num_workers > 0")
+        if not self._inline and getattr(loader, "prefetch_factor", 2) <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        self._persistent = bool(loader.persistent_workers)
+        must_repeat = self._options.seed_per_item or self.stateful
+        self._in_order = must_repeat or getattr(loader, "in_order", True)
+        self._meter.workers = loader.num_workers
+        self._is_starting = True
+        try:
+            self._open(loader)
+        except BaseException:
+            self.close(at_once=True)
+            raise
+
+    def _open(self, loader: Any) -> None:
+        self.open(loader)
+        self._start_lanes(self._make_lanes(loader))
+        if not self._inline or self._options.seed_per_item:
+            self._restart_sampler(loader)
+        self._begin_epoch(self._new_draws())
+
+    def _restart_sampler(self, loader: Any) -> None:
+        self.restart_sampler(loader)
+
+    def _new_draws(self) -> Draws:
+        self._journal.skips_this_epoch = 0
+        return Draws(self.indices, self._recipe, self.base_seed)
+
+    def _make_recipe(self, loader: Any) -> Recipe:
+        options = self._options
+        return Recipe(
+            self.dataset,
+            self.collate_fn,
+            self.worker_init_fn,
+            self.is_iterable,
+            self.is_batched,
+            self.drops_last,
+            MOST_PROCESSES if options.auto else max(1, loader.num_workers),
+            self.base_seed,
+            self.shared_seed,
+            options.skip,
+            options.retries,
+            options.retry_on,
+            options.seed_per_item,
+            options.max_memory,
+            self.stateful,
+            options.auto and not options.needs_a_worker and self.worker_init_fn is None,
+        )
+
+    @interrupts.held()
+    def _make_lanes(self, loader: Any) -> Lanes:
+        self._recipe = recipe = self._make_recipe(loader)
+        options, meter = self._options, self._meter
+        if self._inline:
+            self.shard_in_process()
+            self._lanes = InlineLanes(recipe, options, meter)
+        elif options.threads:
+            self._lanes = ThreadLanes(recipe, options, meter)
+        elif options.auto:
+            self._lanes = AutoLanes(recipe, options, context_of(loader), self._journal)
+        else:
+            self._lanes = ProcessLanes(recipe, options, context_of(loader), meter)
+        if self.pins and not self._inline:
+            # Weakly: dropping the iterator must end its workers at once.
+            me: Any = weakref.proxy(self)
+            pin = functools.partial(LoaderIterator.pin, me)
+            self._pinner = Pinner(self._lanes, pin)
+        return self._lanes
+
+    def _start_lanes(self, lanes: Lanes) -> None:
+        lanes.start()
+
+    def _begin_epoch(self, draws: Draws, rotation: Rotation | None = None) -> None:
+        lanes, options = self._lanes, self._options
+        assert lanes
+        self._window = window = options.prefetch * lanes.width
+        self._draws = draws
+        self._rotation = rotation or Rotation(
+            self._recipe.lanes, None if self._in_order else window
+        )
+        is_predictable = samplers.is_predictable(self.index_sampler)
+        is_possible = self._can_read_ahead(is_predictable)
+        self._meter.could_read_ahead = is_possible and not options.read_ahead
+        self._read_ahead = (
+            ReadAhead(options.prefetch) if is_possible and options.read_ahead else None
+        )
+        self._pending: deque[Ticket] = deque()
+        self._last = self._reported = self._began = _clock()
+        self._epoch_ended = False
+        is_bound = options.seed_per_item and not is_predictable
+        self._most_pending = _FIXED_LOOKAHEAD if is_bound else math.inf
+        if options.seed_per_item:
+            draws.draw_up_to(self.yielded + _FIXED_LOOKAHEAD)
+        for _ in range(window):
+            self._order()
+        lanes.flush()
+        self._total = len(self.index_sampler) if is_predictable else None  # others may be endless
+        lanes.report(self.yielded, self._total)
+
+    def _can_read_ahead(self, is_predictable: bool) -> bool:
+        options = self._options
+        if self._inline or options.threads or not self._in_order:
+            return False
+        # A saved state must tell how far its sampler had drawn, so timing may not decide that.
+        return not self.stateful or is_predictable or options.seed_per_item or self.is_iterable
+
+    def _order(self) -> bool:
+        """Give the next batch to its lane."""
+        ticket = self._draws.take() if len(self._pending) < self._most_pending else None
+        lane = self._rotation.choose() if ticket else None
+        if ticket is None or lane is None:  # the sampler, or every stream, has ended
+            return False
+        ticket.lane = lane
+        assert self._lanes
+        self._lanes.submit(ticket)
+        self._pending.append(ticket)
+        return True
+
+    def next_batch(self) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        started = _clock()
+        try:
+            lanes, ticket = self._lanes, self._take(started)
+        except BaseException as error:
+            self._after_interruption(error)
+            raise
+        meter = self._meter
+        if lanes is None or ticket is None:
+            self._end_epoch(started)
+            raise StopIteration
+        if ticket.notes:
+            self._journal.enter(ticket, ticket.notes, self.is_batched, self._options)
+        arrived = _clock()
+        if ticket.pinned:
+            pinned, ticket.pinned = ticket.pinned, None
+            batch = pinned.result()
+        else:
+            batch = self.pin(lanes.batch_of(ticket)) if self.pins else lanes.batch_of(ticket)
+        now = _clock()
+        if self._is_starting:
+            self._is_starting = False
+            meter.first_waits += now - started
+        meter.batches += 1
+        meter.unpacking += now - arrived
+        meter.waiting += now - started
+        meter.looping += now - self._last
+        self._last = now
+        if now > self._reported + _REPORT_EVERY:
+            self._reported = now
+            lanes.report(ticket.number + 1, self._total)
+        return batch
+
+    def _take(self, started: float) -> Ticket | None:
+        """The next answered ticket, with the order that replaces it already sent."""
+        lanes = self._lanes
+        if lanes is None:
+            return None
+        pending = self._pending
+        if not pending and (self._inline or self._options.auto):  # with no workers, none is ahead
+            self._order()
+            lanes.flush()
+        while pending:
+            waited = not pending[0].outcome
+            ticket = self._await(lanes, started) if waited or self._pinner else pending[0]
+            pending.remove(ticket)
+            self._rotation.delivered(ticket.lane)
+            self._delivered(ticket)
+            if ticket.outcome != frames.END:
+                self._replace(lanes, ticket, waited)
+                return ticket
+            if self._rotation.end(ticket.lane) and not self._inline:
+                self._order()
+                lanes.flush()
+        return None
+
+    def _delivered(self, ticket: Ticket) -> None:
+        """A resumable iterator notes here how far it has come."""
+
+    def _replace(self, lanes: Lanes, ticket: Ticket, waited: bool) -> None:
+        if self._options.seed_per_item:
+            self._draws.draw_up_to(ticket.number + 1 + _FIXED_LOOKAHEAD)
+        if ahead := self._read_ahead:
+            for _ in range(ahead.wanted(len(self._pending), lanes.width, ticket.size, waited)):
+                if not self._order():
+                    break
+        elif not self._inline:
+            self._order()
+        lanes.flush()
+
+    def _await(self, lanes: Lanes, started: float) -> Ticket:
+        pending, limit = self._pending, self._options.timeout
+        timeout = 0.0  # for pinning, even a batch that is there already is a reason to look
+        while True:
+            answered = limit and sum(bool(ticket.outcome) for ticket in pending)
+            if not pending[0].outcome and (self._in_order or not any(t.outcome for t in pending)):
+                timeout = limit - (_clock() - started) if limit else math.inf
+            try:
+                lanes.wait(pending[0], max(0.0, timeout))
+            except Exception as error:
+                self._fail(error)
+                raise
+            if self._pinner:
+                self._pinner.begin(itertools.islice(pending, max(2, self._window)))
+            for ticket in (pending[0],) if self._in_order else pending:
+                if ticket.outcome:
+                    return ticket
+            if limit and answered != sum(bool(ticket.outcome) for ticket in pending):
+                started = _clock()  # as in torch, the limit is on the wait for any batch
+            elif timeout < 0:
+                raise Timeout(paragraph(lanes.explain_wait(pending[0], limit)))
+
+    def _after_interruption(self, error: BaseException) -> None:
+        if isinstance(error, WorkerError):
+            self._fail(error)
+        elif not isinstance(error, Exception) and self._lanes:
+            self._interrupted = True
+            if not self._lanes.is_waiting:  # a message may be half read
+                self._fail(WorkerError(f"this epoch was ended by {type(error).__name__}"))
+
+    def _fail(self, error: BaseException) -> None:
+        """Going on must raise again: StopIteration would pass for a finished epoch."""
+        self._failure = error
+        self.close(at_once=True)
+
+    def _end_epoch(self, now: float) -> None:
+        if self._lanes and not self._epoch_ended:
+            self._epoch_ended = True
+            self._meter.looping += now - self._last
+            self._lanes.report(self.yielded, self._total)
+            # Reading a process's pages takes milliseconds, which a short epoch would feel.
+            if now - self._began > 2.0 or not self._meter.has_weights():
+                self._meter.weigh_workers()
+            if setting("stats"):
+                stats = self._meter.stats()
+                self._options.reporter.say("stats", [repr(stats)], **vars(stats))
+        if not self._persistent:
+            self.close(patient=True)
+
+    def next_epoch(self, loader: Any) -> None:
+        """For persistent workers."""
+        lanes = self._lanes
+        if lanes is None:
+            self._start(loader)
+            return
+        try:
+            if self._options.seed_per_item:  # a new seed, as without persistent workers
+                self.open(loader)
+            self._restart_sampler(loader)
+            self._epoch += 1
+            self._interrupted = False
+            # What was ordered before a break still runs: it moves the lanes' random streams.
+            for lane in range(self._recipe.lanes):
+                ticket = Ticket(frames.NEW_EPOCH, lane, self._draws.count, Order(self.shared_seed))
+                self._pending.append(ticket)
+                lanes.submit(ticket)
+            lanes.flush()
+            while self._pending:
+                ticket = self._await(lanes, _clock())
+                self._pending.remove(ticket)
+                self._delivered(ticket)
+            self._begin_epoch(self._new_draws())
+        except BaseException as error:
+            self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))
+            raise
+
+    def worker_handles(self) -> list[Any]:
+        return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]
+
+    def close(self, at_once: bool = False, patient: bool = False) -> None:
+        if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
+            return
+        with interrupts.held():
+            lanes, self._lanes = self._lanes, None
+            if self._pinner:
+                self._pinner.close()
+            self._pending, self._pinner = deque(), None
+            lanes.close(at_once or self._interrupted, patient)
+
+
+class _WorkerHandle(WorkerHandle):
+    """What frameworks expect to find among an iterator's workers."""
+
+    def __init__(self, iterator: LoaderIterator, worker: Worker) -> None:
+        super().__init__(worker)
+        self._iterator = weakref.ref(iterator)  # dropping the iterator must end its workers
+
+    def terminate(self) -> None:
+        """Its owner is done with the iterator, so this is no crash to recover from."""
+        if (iterator := self._iterator()) is not None:
+            iterator.close(at_once=True)

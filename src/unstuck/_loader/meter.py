@@ -1,0 +1,76 @@
+"""Measures where a loader's time goes."""
+
+from __future__ import annotations
+
+import heapq
+from typing import Any
+
+from unstuck._ipc import slot
+from unstuck._loader.stats import Stats
+from unstuck._loader.worker.lane import SLOWEST_KEPT
+from unstuck._os import limits
+
+_TIMES = (slot.READ_NS, slot.COLLATE_NS, slot.SEND_NS, slot.TASK)
+
+
+class Meter:
+    """One for each loader, over all its epochs."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self.looping = self.waiting = self.unpacking = 0.0
+        self.workers = 0
+        self.could_read_ahead = False
+        self.first_waits = 0.0
+        self.running: dict[str, tuple[int, memoryview]] = {}
+        self._retired = [0] * len(_TIMES)
+        self._slowest: dict[str, float] = {}
+        self._memory: dict[str, int] = {}
+
+    def __reduce__(self) -> Any:
+        return Meter, ()  # a copy of a loader starts afresh
+
+    def retire(self, fields: memoryview) -> None:
+        self._retired = [sum_ + fields[at] for sum_, at in zip(self._retired, _TIMES, strict=True)]
+        self.running = {name: run for name, run in self.running.items() if run[1] is not fields}
+
+    def _totals(self) -> list[int]:
+        running = [fields for _, fields in self.running.values()]
+        pairs = zip(self._retired, _TIMES, strict=True)
+        return [sum_ + sum(fields[at] for fields in running) for sum_, at in pairs]
+
+    def work(self) -> tuple[float, int]:
+        """The seconds of reading and collating, and the batches that they gave."""
+        reading, collating, _, batches = self._totals()
+        return (reading + collating) / 1e9, batches
+
+    def note_slow(self, seconds: float, index: str) -> None:
+        self._slowest[index] = max(seconds, self._slowest.get(index, 0.0))
+        kept = heapq.nlargest(SLOWEST_KEPT, self._slowest.items(), key=lambda pair: pair[1])
+        self._slowest = dict(kept)
+
+    def has_weights(self) -> bool:
+        return bool(self._memory)
+
+    def weigh_workers(self) -> None:
+        for name, (pid, _) in self.running.items():
+            if memory := pid and limits.private_memory(pid):
+                self._memory[name] = memory
+
+    def stats(self) -> Stats:
+        self.weigh_workers()
+        reading, collating, sending, _ = (total / 1e9 for total in self._totals())
+        return Stats(
+            batches=self.batches,
+            seconds=self.looping,
+            waiting=self.waiting,
+            reading=reading,
+            collating=collating,
+            transfer=sending + self.unpacking,
+            slowest=list(self._slowest.items()),
+            memory=dict(self._memory),
+            workers=self.workers,
+            cores=limits.usable_cores(),
+            first_waits=self.first_waits,
+            could_read_ahead=self.could_read_ahead,
+        )

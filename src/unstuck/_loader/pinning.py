@@ -1,0 +1,68 @@
+"""Pins batches that have arrived, in a thread, while the consumer trains on an earlier one."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from unstuck._ipc import frames
+from unstuck._loader.request import Lanes, Ticket
+from unstuck._os import threads
+
+
+class Pinner:
+    def __init__(self, lanes: Lanes, pin: Callable[[Any], Any]) -> None:
+        self._lanes, self._pin = lanes, pin
+        self._queue = queue.SimpleQueue[tuple[Ticket, Future[Any]] | None]()
+        self._closed = False
+        # Not an executor: those refuse work once the main thread has returned.
+        device = _current_device()
+        threads.start(
+            threading.Thread(target=self._run, args=(device,), name="unstuck-pin", daemon=True)
+        )
+
+    def begin(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            if (
+                ticket.outcome == frames.RESULT
+                and not ticket.pinned
+                and ticket.kind == frames.FETCH
+            ):
+                ticket.pinned = Future()
+                self._queue.put((ticket, ticket.pinned))
+
+    def _run(self, device: int | None) -> None:
+        while (job := self._queue.get()) and not self._closed:
+            try:
+                _use_device(device)
+                device = None
+                job[1].set_result(self._pin(self._lanes.batch_of(job[0])))
+            except BaseException as error:
+                job[1].set_exception(error)
+            del job  # or it would keep the last batch
+
+    def close(self) -> None:
+        self._closed = True
+        self._queue.put(None)
+
+
+def _current_device() -> int | None:
+    if torch.cuda.is_available():
+        return torch.cuda.current_device()
+    accelerator = getattr(torch, "accelerator", None)  # torch 2.6 added it
+    if accelerator and accelerator.current_accelerator() and accelerator.device_count():
+        return int(accelerator.current_device_index())
+    return None
+
+
+def _use_device(index: int | None) -> None:
+    """Or pinning would make a context on device 0."""
+    if index is not None:
+        torch.set_num_threads(1)
+        cuda = torch.cuda.is_available()
+        (torch.cuda.set_device if cuda else torch.accelerator.set_device_index)(index)

@@ -1,0 +1,300 @@
+"""The iterator of a StatefulDataLoader: keeps a bookmark, and can start from one."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._core.loader_scheduler import Rotation
+from unstuck._inspect.digests import digest_of
+from unstuck._ipc import frames
+from unstuck._loader import messages as words
+from unstuck._loader import private
+from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.config import Order
+from unstuck._loader.draws import Draws
+from unstuck._loader.history import Journal
+from unstuck._loader.iterator import LoaderIterator
+from unstuck._loader.options import Options
+from unstuck._loader.request import Lanes, Ticket
+from unstuck._loader.resume import lightning
+from unstuck._loader.resume.epoch_position import REACH, Bookmark, LaneBookmark
+from unstuck._loader.resume.inline_state import InlineState
+from unstuck._loader.resume.request_logs import Histories
+from unstuck._loader.resume.sampling import Sampling
+from unstuck._report.output import paragraph
+from unstuck.errors import ResumeError
+
+
+@dataclass
+class Place:
+    """Where a loader stands. Its iterators keep this up to date."""
+
+    bookmark: Bookmark | None = None
+    inline: InlineState | None = None
+    loaded: dict[str, Any] | None = None  # takes effect at the next iter()
+
+    def __reduce__(self) -> Any:
+        return Place, ()  # a copy of a loader starts afresh
+
+
+class _OtherIndices(ResumeError):
+    pass
+
+
+class _Recorder:
+    """Leaves on each ticket what it takes to draw on from there, and checks a resumed epoch."""
+
+    def __init__(self, sampling: Sampling, bookmark: Bookmark, draws: Draws) -> None:
+        self._sampling, self._bookmark, self._draws = sampling, bookmark, draws
+        self.checksum = 0
+        self.expected: dict[int, int] = {}
+
+    def __call__(self, ticket: Ticket) -> None:
+        draws = self._draws
+        self.checksum = zlib.crc32(digest_of(ticket.order.indices), self.checksum)
+        if self.expected.pop(draws.count, self.checksum) != self.checksum:
+            raise _OtherIndices(paragraph(words.sampler_differs()))
+        self._bookmark.drawn = draws.count, self.checksum
+        ticket.cursor = {
+            "count": draws.count,
+            "checksum": self.checksum,
+            "items": draws.items,
+            # Stand-ins that are not plain numbers could not be stored safely.
+            "own": all(type(i) in (int, str) for i in draws.spare)
+            and self._sampling.own_state(draws.indices),
+            "spare": tuple(index for index in draws.spare if type(index) in (int, str)),
+        }
+
+
+class ResumableIterator(LoaderIterator):
+    stateful = True
+    _rolling_over: weakref.ref[Any] | None = None
+
+    def __init__(self, loader: Any, options: Options, journal: Journal, place: Place) -> None:
+        self._place, self._sampling = place, Sampling(loader)
+        self._bookmark: Bookmark | None = None
+        self._tracks_lanes = bool(loader.num_workers) and not (
+            options.seed_per_item or options.threads
+        )
+        super().__init__(loader, options, journal)
+
+    def _open(self, loader: Any) -> None:
+        loaded, self._place.loaded, self._bookmark = self._place.loaded, None, None
+        self._note_start()
+        saved = loaded and loaded["epoch"]
+        if saved and (self._persistent or not saved["finished"]):
+            assert loaded
+            self._resume(loader, saved, loaded["random"])
+            return
+        self._between_epochs = saved["inline"] if saved else None
+        super()._open(loader)
+
+    def _note_start(self) -> None:
+        sampling = self._sampling
+        self._sampler_start: dict[str, Any] = {
+            "random": sampling.random_state(),
+            "own": sampling.own_state(),
+            "epochs": sampling.epochs(),
+            "first_draw": None,
+        }
+
+    def _restart_sampler(self, loader: Any) -> None:
+        self._note_start()
+        super()._restart_sampler(loader)
+
+    def _inline_state(self, lanes: Lanes) -> InlineState | None:
+        if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
+            self._place.inline = self._place.inline or InlineState(
+                lanes.lanes[0], self._options.reporter
+            )
+            return self._place.inline
+        return None
+
+    def _start_lanes(self, lanes: Lanes) -> None:
+        if (inline := self._inline_state(lanes)) and isinstance(lanes, InlineLanes):
+            if self._between_epochs:
+                random_state = self._sampling.random_state()
+                inline.begin(lanes.lanes[0])
+                inline.restore_between_epochs(self._between_epochs)
+                self._sampling.set_random_state(random_state)
+            inline.begin(lanes.lanes[0])
+        lanes.start()
+
+    def _new_bookmark(self, lanes: list[LaneBookmark]) -> Bookmark:
+        bookmark = Bookmark(
+            self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes
+        )
+        self._bookmark = self._place.bookmark = bookmark
+        if self._inline and not self._options.seed_per_item:
+            bookmark.inline = functools.partial(_inline_data, self._place)
+        return bookmark
+
+    def _recorded_draws(self, bookmark: Bookmark) -> tuple[Draws, _Recorder]:
+        draws = Draws(self._sampling.reachable(self.indices), self._recipe, self.base_seed)
+        recorder = _Recorder(self._sampling, bookmark, draws)
+        draws.after_draw = None if self.is_iterable else recorder
+        return draws, recorder
+
+    def _new_draws(self) -> Draws:
+        self._journal.skips_this_epoch = 0
+        fresh = [LaneBookmark() for _ in range(self._recipe.lanes * self._tracks_lanes)]
+        return self._recorded_draws(
+            self._new_bookmark(self._bookmark.lanes if self._bookmark else fresh)
+        )[0]
+
+    def _order(self) -> bool:
+        if self._inline and not self._draws.count:  # training may have drawn since iter()
+            self._sampler_start["first_draw"] = self._sampling.random_state()
+        return super()._order()
+
+    def _delivered(self, ticket: Ticket) -> None:
+        assert self._bookmark
+        self._bookmark.note(ticket)
+        self._place.bookmark = self._bookmark  # a peek through another iterator may have taken it
+        if self._bookmark.inline and self._place.inline and ticket.outcome != frames.END:
+            self._place.inline.note(ticket.answer if ticket.outcome == frames.RESULT else None)
+
+    def _end_epoch(self, now: float) -> None:
+        if self._lanes and self._bookmark:
+            self._bookmark.finished = True
+        super()._end_epoch(now)
+
+    def supersede(self) -> None:
+        self._fail(ResumeError(paragraph(words.loaded_after_iter())))
+
+    def _resume(self, loader: Any, saved: dict[str, Any], random_state: dict[str, bytes]) -> None:
+        sampling, given = self._sampling, self._sampler_start
+        self.open(loader)
+        self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
+        self._epoch, self._sampler_start = saved["epoch"], saved["start"]
+        sampling.set_epochs(saved["start"]["epochs"])
+        lanes = self._make_lanes(loader)
+        bookmark = self._new_bookmark([LaneBookmark.from_data(lane) for lane in saved["lanes"]])
+        bookmark.count, bookmark.dropped = saved["count"], saved["dropped"]
+        self._journal.skips_this_epoch = saved["skips"]
+        inline = self._inline_state(lanes)
+        now = (saved["inline"]["now"]["saved"] or {}) if inline else {}
+        replays_here = inline and not (now.get("complete") and now.get("unchecked") == "")
+        is_near = all(lane.needs_only_recent_history() for lane in bookmark.lanes)
+        orders: list[Order] = []
+        cursors = [
+            c
+            for c in saved["cursors"][:1]
+            if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)
+        ]
+        try:
+            cursor = cursors[0] if cursors and is_near and not replays_here else None
+            draws = self._draw_again(loader, lanes, saved, cursor, orders if replays_here else None)
+        except _OtherIndices:
+            if cursor is None:
+                raise
+            # Its state holds no position.
+            draws = self._draw_again(loader, lanes, saved, None, None)
+        if inline and isinstance(lanes, InlineLanes):
+            stream = self._stream_order()
+            order_at = (lambda _: stream) if self.is_iterable else orders.__getitem__
+            inline.restore(lanes.lanes[0], saved["inline"], saved["count"], order_at)
+        else:
+            lanes.start()
+        bookmark.next_lane = saved["next_lane"] % self._recipe.lanes
+        rotation = Rotation(self._recipe.lanes, first=bookmark.next_lane)
+        for number in [number for number, lane in enumerate(bookmark.lanes) if lane.ended]:
+            rotation.end(number)
+        self.yielded = saved["count"]
+        self._begin_epoch(draws, rotation)
+        sampling.set_random_state(random_state)
+        pairs = zip(given["epochs"], saved["start"]["epochs"], strict=False)
+        is_later = any((now or 0) > (then or 0) for now, then in pairs)
+        # Whoever has set a later epoch, or finished this one, wants the next.
+        is_at_end = self.yielded == _length(loader)
+        if saved["finished"] or (is_later and is_at_end):
+            sampling.set_epochs(given["epochs"])
+            if saved["finished"]:  # the state took effect when it was loaded
+                sampling.set_random_state(given["random"])
+                sampling.load_samplers(given["own"])
+            self._go_on(loader)
+        elif is_at_end and lightning.is_driven_by_trainer(loader):
+            # A for loop that was saved at its last batch goes on in that epoch, and finds it empty.
+            # Lightning counts it as done, and would take the empty rest for the whole next epoch.
+            self._rolling_over = weakref.ref(loader)  # later, when set_epoch() has been called
+
+    def next_batch(self) -> Any:
+        if self._rolling_over and (loader := self._rolling_over()) is not None:
+            self._go_on(loader)
+        return super().next_batch()
+
+    def next_epoch(self, loader: Any) -> None:
+        self._rolling_over = None
+        super().next_epoch(loader)
+
+    def _go_on(self, loader: Any) -> None:
+        if not self._persistent:
+            self.close()
+        self.next_epoch(loader)
+
+    def _stream_order(self) -> Order:
+        return Order([None] * self.index_sampler.batch_size if self.is_batched else None)
+
+    def _draw_again(
+        self,
+        loader: Any,
+        lanes: Lanes,
+        saved: dict[str, Any],
+        cursor: dict[str, Any] | None,
+        orders: list[Order] | None,
+    ) -> Draws:
+        """Draw what was delivered, from `cursor` or the start, and rebuild the lanes' histories."""
+        sampling, start, bookmark = self._sampling, saved["start"], self._bookmark
+        assert bookmark
+        sampling.set_random_state(start["random"])
+        sampling.load_samplers(cursor["own"] if cursor else start["own"])
+        self.restart_sampler(loader)
+        self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
+        sampling.set_random_state(start["first_draw"] or {})
+        draws, recorder = self._recorded_draws(bookmark)
+        recorder.expected = {c["count"]: c["checksum"] for c in saved["cursors"]} | dict(
+            [saved["drawn"]]
+        )
+        if cursor:
+            sampling.load_iterator(cursor["own"], draws.indices)
+            draws.count, draws.items, draws.spare = (
+                cursor["count"],
+                cursor["items"],
+                cursor["spare"],
+            )
+            recorder.checksum = cursor["checksum"]
+        bookmark.cursors = deque([cursor] if cursor else [], REACH * len(bookmark.lanes) + 2)
+        rebuilder = Histories(lanes, bookmark, draws.count) if bookmark.lanes else None
+        if self.is_iterable:
+            draws.count = saved["count"]
+            if rebuilder:
+                rebuilder.add_streams(self._stream_order(), self._persistent)
+            return draws
+        for number in range(draws.count, saved["count"]):
+            if (ticket := draws.take()) is None:
+                raise _OtherIndices(paragraph(words.sampler_differs()))
+            dropped, singly = saved["dropped"].get(number, ((), False))
+            ticket.order = ticket.order._replace(dropped=frozenset(dropped), singly=singly)
+            bookmark.cursors.append(ticket.cursor)
+            if rebuilder:
+                rebuilder.add(number % len(bookmark.lanes), ticket)
+            if orders is not None:
+                orders.append(ticket.order)
+        return draws
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return None if private.is_iterable_kind(loader) else len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _inline_data(place: Place) -> dict[str, Any]:
+    assert place.inline and place.bookmark
+    return place.inline.to_data(place.bookmark.finished)

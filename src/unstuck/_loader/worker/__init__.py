@@ -1,0 +1,1 @@
+"""What runs a lane, wherever that is."""

@@ -1,0 +1,224 @@
+"""A lane: what torch calls a worker. Reads items and collates them, in any process or thread."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import Subset
+
+from unstuck._inspect import generators
+from unstuck._inspect.walk import Survey
+from unstuck._ipc import slot
+from unstuck._ipc.slot import COLLATE_NS, COLLATING, PHASE, READ_NS, TASK_TICKS, TICKS, WORKING
+from unstuck._loader import private
+from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_SETUP, Order, Recipe
+from unstuck._loader.worker.seeding import seed_item
+from unstuck.errors import TooManyErrors
+
+SLOWEST_KEPT = 5
+_SLOW_NS = 1_000_000
+_clock = time.perf_counter_ns
+
+
+class Exhausted(Exception):
+    """A lane's stream has ended."""
+
+
+class Lane:
+    def __init__(self, number: int, recipe: Recipe, fields: memoryview) -> None:
+        self.number, self.recipe, self._fields = number, recipe, fields
+        self.dataset = recipe.dataset
+        self.stream: Any = None
+        self.ended = False
+        self.notes: dict[str, Any] = {}  # what the parent should hear with the next answer
+        self.after_item: Callable[[], None] | None = None
+        self.owns_random_state = True  # not on a thread
+        self.is_inline = False  # then globals and random state are the whole program's
+        self.setup_error: Exception | None = None
+        self._by_batch = False
+        self._generators: list[Any] = []  # those that a retry winds back
+        self._slowest = [_SLOW_NS] * SLOWEST_KEPT
+
+    def become_worker(self, publish: Callable[[Any], None]) -> None:
+        recipe = self.recipe
+        self.dataset = private.seed_datapipe(self.dataset, recipe.shared_seed)
+        seed = recipe.base_seed + self.number
+        self.info = private.worker_info(self.number, recipe.lanes, seed, self.dataset)
+        publish(self.info)
+        try:
+            if recipe.worker_init_fn is not None:
+                recipe.worker_init_fn(self.number)
+        except Exception as error:
+            self.setup_error = error
+
+    def begin_epoch(self, shared_seed: int | None = None) -> None:
+        self.ended = False
+        try:
+            self.dataset = private.seed_datapipe(self.dataset, shared_seed)
+            if self.recipe.iterable and self.setup_error is None:
+                self.stream = iter(self.dataset)
+            if self.recipe.retry_on:
+                own = [p.value for p in Survey({"dataset": self.dataset}).generators()]
+                self._generators = [*generators.global_generators().values(), *own]
+            self._by_batch = self.recipe.batched and _reads_whole_batches(self.dataset)
+        except Exception as error:
+            self.setup_error = error
+
+    def fetch(self, order: Order) -> Any:
+        recipe, fields = self.recipe, self._fields
+        fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
+        if self.setup_error is not None:
+            raise self.setup_error
+        started = _clock()
+        try:
+            if recipe.iterable:
+                items = self._read_stream(order.indices)
+            elif recipe.detailed or recipe.retry_on or self.after_item:
+                items = self._read_carefully(order)
+            elif self._by_batch:
+                items = self.dataset.__getitems__(order.indices)
+            elif recipe.batched:
+                items = self._read(order.indices, started)
+            else:
+                items = self._read([order.indices], started)[0]
+            read = _clock()
+            fields[PHASE] = COLLATING
+            batch = recipe.collate_fn(items)
+        except StopIteration:
+            if not recipe.iterable:
+                raise
+            self.ended = True
+            raise Exhausted from None
+        fields[READ_NS] += read - started
+        fields[COLLATE_NS] += _clock() - read
+        return batch
+
+    def take_notes(self, describe: Callable[[BaseException], object]) -> dict[str, Any]:
+        notes, self.notes = self.notes, {}
+        for name in notes.keys() & {"skips", "retried"}:
+            notes[name] = [(offset, describe(error)) for offset, error in notes[name]]
+        return notes
+
+    def place_of_error(self) -> int:
+        if self.setup_error is not None:
+            return IN_SETUP
+        if self._fields[PHASE] == COLLATING:
+            return IN_COLLATE
+        return max(IN_BATCH, slot.offset_in_task(self._fields))
+
+    def _read(self, indices: Any, started: int) -> list[Any]:
+        dataset, fields, clock = self.dataset, self._fields, _clock
+        items, times = [], [started]
+        for fields[TICKS], index in enumerate(indices, fields[TICKS] + 1):  # noqa: B020
+            items.append(dataset[index])
+            times.append(clock())
+        if times[-1] - started > self._slowest[0]:
+            for index, (before, after) in zip(indices, itertools.pairwise(times), strict=False):
+                if after - before > self._slowest[0]:
+                    self._note_slow(index, after - before)
+        return items
+
+    def _note_slow(self, index: Any, nanoseconds: int) -> None:
+        heapq.heapreplace(self._slowest, nanoseconds)
+        self.notes.setdefault("slow", []).append((nanoseconds / 1e9, index))
+
+    def _read_stream(self, places: Any) -> Any:
+        if self.ended:
+            raise StopIteration
+        fields, items = self._fields, []
+        for _ in places if self.recipe.batched else [None]:
+            fields[TICKS] += 1
+            try:
+                items.append(next(self.stream))
+            except StopIteration:
+                self.ended = True
+                break
+            if self.after_item:
+                self.after_item()
+        if not items or (self.ended and self.recipe.drop_last):
+            raise StopIteration
+        return items if self.recipe.batched else items[0]
+
+    def _read_carefully(self, order: Order) -> Any:
+        """With the options that act on single items."""
+        recipe = self.recipe
+        indices = list(order.indices) if recipe.batched else [order.indices]
+        if self._by_batch and not order.singly:
+            try:
+                return self._attempt(self.dataset.__getitems__, order.indices, order, 0)
+            except Exception:
+                if not recipe.skip:
+                    raise
+        good: dict[int, Any] = {}
+        candidates = [*indices, *order.spare]
+        for offset, index in enumerate(candidates):
+            if offset >= len(indices) and good:
+                break
+            self._fields[TICKS] += 1
+            if offset in order.dropped:
+                continue
+            read = self._read_alone if self._by_batch else self.dataset.__getitem__
+            started = _clock()
+            try:
+                good[offset] = self._attempt(read, index, order, offset)
+            except Exception as error:
+                if not recipe.skip:
+                    raise
+                if offset < len(indices):
+                    self.notes.setdefault("skips", []).append((offset, error))
+            if _clock() - started > self._slowest[0]:
+                self._note_slow(index, _clock() - started)
+        if indices and not good:
+            raise TooManyErrors("every item of this batch failed, and so did each of its stand-ins")
+        if good and min(good) >= len(indices):
+            self.notes["stand_in"] = min(good)
+        if self._by_batch:
+            return self._read_together([candidates[at] for at in good], [*good.values()], order)
+        return list(good.values()) if recipe.batched else good.popitem()[1]
+
+    def _read_alone(self, index: Any) -> Any:
+        return self.dataset.__getitems__([index])
+
+    def _read_together(self, indices: list[Any], singles: list[Any], order: Order) -> Any:
+        """What __getitems__ returns may depend on the whole batch, and need not be a list."""
+        self._fields[TASK_TICKS] = self._fields[TICKS]
+        try:
+            return self._attempt(self.dataset.__getitems__, indices, order, 0)
+        except Exception:  # by chance, since each was read alone
+            if not (self.recipe.skip and all(type(single) is list for single in singles)):
+                raise
+        return [item for single in singles for item in single]
+
+    def _attempt(self, read: Callable[[Any], Any], index: Any, order: Order, offset: int) -> Any:
+        """A retry draws the random numbers that the first attempt drew."""
+        recipe = self.recipe
+        if recipe.seed_per_item:
+            seed_item(order.seed, order.first + offset)
+        rewinds = recipe.retry_on and self.owns_random_state
+        states = [(g, generators.get_state(g)) for g in self._generators] if rewinds else []
+        for attempt in itertools.count():
+            try:
+                item = read(index)
+                break
+            except recipe.retry_on as error:
+                if attempt >= recipe.retries:
+                    raise
+                self.notes.setdefault("retried", []).append((offset, error))
+                time.sleep(min(0.05 * 2**attempt, 5.0))
+                for generator, state in states:
+                    generators.set_state(generator, state)
+        if self.after_item:
+            self.after_item()
+        return item
+
+
+def _reads_whole_batches(dataset: Any) -> bool:
+    """A Subset has __getitems__ even if all that it does is to read item by item."""
+    methods = ("__getitem__", "__getitems__")
+    while all(getattr(type(dataset), n, None) is getattr(Subset, n, None) for n in methods):
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))

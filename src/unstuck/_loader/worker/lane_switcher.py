@@ -1,0 +1,270 @@
+"""Lets several lanes share one process, and still behave as if each had its own.
+
+Each gets a copy of the dataset and of the user's globals, closures and class attributes that the
+dataset's code can reach. Those and the random streams are swapped when another lane takes its turn.
+Large containers and arrays are copied only if the code could write to them, or is seen to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import io
+import mmap
+import os
+import sys
+import threading
+import types
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from unstuck._inspect import generators, kinds
+from unstuck._inspect.fingerprint import is_readable, is_shared, size_of
+from unstuck._inspect.walk import Place, Survey, family, is_scalar, is_users
+from unstuck._ipc.packer import CACHED_FUNCTION
+from unstuck._loader import messages as words
+from unstuck._loader import private
+from unstuck._loader.config import Recipe
+from unstuck._loader.worker.shared_data import SharedData
+from unstuck._loader.worker.writes import may_write
+from unstuck._os.stacks import origin
+from unstuck._report.output import paragraph
+from unstuck.errors import NotRepeatable
+
+_PLACES = 10_000
+_COPIED_AT_ONCE = 2 << 20  # bytes of arrays, for each lane
+_LARGEST_COPIED = 64 << 20
+_CODE = (types.FunctionType, types.ModuleType, type, staticmethod, classmethod, property)
+_IMMUTABLE_PACKAGES = ("pyarrow", "polars")
+_ABSENT = object()
+
+
+class Tenancy:
+    """`written` holds the paths of the large parts that lanes have been seen to write to."""
+
+    def __init__(self, recipe: Recipe, lanes: list[int], written: Collection[str]) -> None:
+        self._survey = survey = Survey(_parts(recipe), _PLACES, rows=_PLACES)
+        for place in survey.places:
+            if reason := _why_inseparable(place):
+                _refuse(f"{place.path} {reason}")
+        shared = [place for place in survey.places if place.role == "shared"]
+        self._places = [place for place in shared if _is_data(place.value)]
+        holders = {
+            id(p.holder): p.holder for p in shared if issubclass(type(p.holder), (dict, type))
+        }
+        self._holders = [(holder, set(_names(holder))) for holder in holders.values()]
+        large = self._large_parts()
+        for place in large:
+            if place.path in written and size_of(place.value) > _LARGEST_COPIED:
+                _refuse(f"they write to {place.path}, which is too large to copy for each")
+        # Copying later means reading again, which retries=0 forbids.
+        copies_all = large and (not recipe.retries or any(map(may_write, _item_code(survey))))
+        self._uncopied = [
+            place
+            for place in large
+            if size_of(place.value) > _LARGEST_COPIED or not (copies_all or place.path in written)
+        ]
+        self.recipes = {lanes[0]: recipe}
+        self._values = {lanes[0]: [place.value for place in self._places]}
+        for lane in lanes[1:]:
+            own_parts, self._values[lane] = self._copy((_parts(recipe), self._values[lanes[0]]))
+            self.recipes[lane] = dataclasses.replace(recipe, **own_parts)
+        self.shared_data = SharedData(self._uncopied)
+        self._random: dict[int, dict[str, bytes]] = {}
+        self._current = lanes[0]
+        self._environments = {lane: dict(os.environ) for lane in lanes}
+        self._own_variables: set[str] = set()  # those that some lane has set
+
+    def _large_parts(self) -> list[Place]:
+        survey, room = self._survey, _COPIED_AT_ONCE
+        large = [place for place in survey.sampled if not self._holds_generators(place)]
+        insides = tuple(f"{place.path}[" for place in large)
+        for place in {id(p.value): p for p in reversed(survey.places)}.values():
+            if is_scalar(place.value) or place.path.startswith(insides):
+                continue
+            if (size := size_of(place.value)) > room or _is_a_librarys_data(place):
+                large.append(place)
+            else:
+                room -= size
+        return large
+
+    def _holds_generators(self, container: Place) -> bool:
+        return any(p.path.startswith(f"{container.path}[") for p in self._survey.generators())
+
+    def _copy(self, things: Any) -> Any:
+        """As a fork would: what cannot be copied stays shared, and __getstate__ has no say."""
+        kept = [*generators.global_generators().values(), *(p.value for p in self._uncopied)]
+        memo: dict[int, Any] = {id(thing): thing for thing in kept}
+        shells = []
+        try:
+            for place in self._survey.places:
+                thing = place.value
+                if is_scalar(thing) or id(thing) in memo:
+                    continue
+                if _is_plain_instance(thing):
+                    memo[id(thing)] = object.__new__(type(thing))
+                    shells.append(thing)
+                elif not _can_copy(thing):
+                    memo[id(thing)] = thing
+            for place in self._survey.places:
+                _keep_link(place.value, memo)
+            for thing in shells:
+                own = copy.deepcopy(kinds.attributes(thing), memo)
+                kinds.attributes(memo[id(thing)]).update(own)
+            return copy.deepcopy(things, memo)
+        except Exception as error:
+            _refuse(f"the dataset cannot be copied ({type(error).__name__}: {error})")
+
+    def switch_to(self, lane: int, info: Any) -> None:
+        if lane == self._current:
+            return
+        self._adopt_new_names()
+        self._values[self._current] = [_get(place) for place in self._places]
+        self._random[self._current] = generators.get_global_state()
+        for place, value, before in zip(
+            self._places, self._values[lane], self._values[self._current], strict=True
+        ):
+            if value is not before:
+                _put(place, value)
+        for name in self._own_variables:
+            os.environ.pop(name, None)
+            if name in self._environments[lane]:
+                os.environ[name] = self._environments[lane][name]
+        generators.set_global_state(self._random.get(lane, {}))
+        private.set_worker_info(info)
+        self._current = lane
+
+    def _adopt_new_names(self) -> None:
+        for holder, known in self._holders:
+            if len(_names(holder)) != len(known):
+                for name in _names(holder).keys() - known:
+                    known.add(name)
+                    self._places.append(Place(name, None, holder, name, "shared"))
+                    for values in self._values.values():
+                        values.append(_ABSENT)
+
+    def check_opened(self) -> None:
+        """After a lane's set-up and first batch, where it opens things and sets variables."""
+        changed = os.environ.items() ^ self._environments[self._current].items()
+        self._own_variables |= {name for name, _ in changed}
+        self._environments[self._current] = dict(os.environ)
+        for place in Survey(_parts(self.recipes[self._current])).places:
+            if _is_lmdb(place.value):
+                _refuse(f"{place.path} {_why_inseparable(place)}")
+
+
+def _parts(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
+def _item_code(survey: Survey) -> list[types.FunctionType]:
+    functions = [p.value for p in survey.places if type(p.value) is types.FunctionType]
+    return [f for f in functions if is_users(f) and f.__name__ != "__init__"]
+
+
+def _keep_link(thing: Any, memo: dict[int, Any]) -> None:
+    """deepcopy leaves a native method with its first owner, and parts a view from its array."""
+    if id(thing) in memo and type(thing) is not types.BuiltinMethodType:
+        return
+    if type(thing) is types.BuiltinMethodType:
+        if not issubclass(type(thing.__self__), (*_CODE, type(None))):
+            memo[id(thing)] = getattr(copy.deepcopy(thing.__self__, memo), thing.__name__)
+    elif family(type(thing)) == "array" and _is_plain_view(thing):
+        offset, own = thing.ctypes.data - thing.base.ctypes.data, copy.deepcopy(thing.base, memo)
+        memo[id(thing)] = type(thing)(thing.shape, thing.dtype, own, offset, thing.strides)
+
+
+def _is_plain_view(array: Any) -> bool:
+    base = array.base
+    is_plain = type(base) is type(array) and base.flags.c_contiguous and not base.dtype.hasobject
+    return bool(is_plain and base.nbytes <= min(_LARGEST_COPIED, 8 * array.nbytes + (1 << 16)))
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise NotRepeatable(paragraph(words.cannot_share(reason)))
+
+
+def _is_lmdb(thing: object) -> bool:
+    return kinds.name_of(type(thing)) == "Environment" and "begin" in kinds.members(type(thing))
+
+
+def _why_inseparable(place: Place) -> str | None:
+    thing, kind = place.value, type(place.value)
+    if issubclass(kind, threading.Barrier) and family(kind):
+        return "is a barrier"
+    if _is_lmdb(thing):
+        return "is an open LMDB, of which a process can have only one"
+    if kind is CACHED_FUNCTION:
+        code = getattr(thing.__wrapped__, "__code__", None)
+        is_own = code is not None and origin(code.co_filename) == "user"
+        return "has an lru_cache, which they would all share" if is_own else None
+    if place.in_library or not _is_native_object(thing) or kind is mmap.mmap:
+        return None
+    if issubclass(kind, threading.local):
+        return "is a threading.local, which they would all share"
+    return None if _can_copy(thing) else f"is a {kinds.name_of(kind)}, which cannot be copied"
+
+
+def _is_native_object(thing: object) -> bool:
+    kind = type(thing)
+    return not (is_scalar(thing) or family(kind) or issubclass(kind, _CODE)) and kinds.is_native(
+        kind
+    )
+
+
+def _is_a_librarys_data(place: Place) -> bool:
+    """Such as a DataFrame's columns or a tokenizer's model, whose size cannot be told."""
+    package = kinds.package_of(type(place.value))
+    is_pythons = package in ("numpy", "torch") or package in sys.stdlib_module_names
+    is_inside = place.in_library or package in _IMMUTABLE_PACKAGES
+    return is_inside and not is_pythons and _is_native_object(place.value)
+
+
+def _names(holder: Any) -> Any:
+    return holder if type(holder) is dict else kinds.members(holder)
+
+
+def _is_data(value: object) -> bool:
+    kind = type(value)
+    is_descriptor = any("__get__" in kinds.members(base) for base in kinds.ancestors(kind))
+    return not issubclass(kind, _CODE) and not is_descriptor
+
+
+def _is_plain_instance(thing: object) -> bool:
+    """A library's object with no attributes may be a marker that the library knows by identity."""
+    kind: Any = type(thing)
+    is_plain = kind.__new__ is object.__new__ and not (family(kind) or kinds.slots(kind))
+    is_visible = not (kinds.is_native(kind) or kinds.hides_its_attributes(kind))
+    has_state = bool(kinds.attributes(thing)) or (is_users(kind) and kind.__dictoffset__ != 0)
+    return is_plain and is_visible and has_state
+
+
+def _can_copy(thing: Any) -> bool:
+    kind, sort = type(thing), family(type(thing))
+    if kind is io.BytesIO or kind is io.StringIO:
+        return not thing.closed
+    if sort in ("array", "tensor"):
+        return is_readable(thing) and not is_shared(thing) and getattr(thing, "is_leaf", True)
+    if sort or kinds.container_base(kind) or issubclass(kind, (types.MethodType, *_CODE)):
+        return sort not in ("handle", "opaque") and not issubclass(kind, _CODE)
+    if not (kinds.is_native(kind) or kinds.slots(kind) or kinds.attributes(thing)):
+        return False
+    with contextlib.suppress(Exception):
+        return bool(hasattr(kind, "__deepcopy__") or thing.__reduce_ex__(4))
+    return False
+
+
+def _get(place: Place) -> Any:
+    if not issubclass(type(place.holder), (dict, type)):
+        return getattr(place.holder, place.key)
+    return _names(place.holder).get(place.key, _ABSENT)
+
+
+def _put(place: Place, value: object) -> None:
+    if value is not _ABSENT:
+        place.set(value)
+    elif type(place.holder) is dict:
+        del place.holder[place.key]
+    else:
+        delattr(place.holder, place.key)

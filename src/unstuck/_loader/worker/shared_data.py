@@ -1,0 +1,102 @@
+"""Notices when a lane writes to large data that it shares with the other lanes of its process.
+
+Reading all of it would copy it after a fork. So this looks at a fixed sample, and at the rows that
+the batch's indices name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from unstuck._inspect import kinds
+from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared
+from unstuck._inspect.walk import Place, Survey, family
+
+_SAMPLED = 32
+_ALWAYS_WATCHED = 16  # batches; after those, watching takes a twentieth of the time at most
+_LARGEST_ROWS = 1 << 24  # bytes
+
+
+class Written(Exception):
+    """Its argument is the path of the data that a lane has written to."""
+
+
+class SharedData:
+    def __init__(self, places: list[Place]) -> None:
+        self._parts = [(place.path, part) for place in places for part in _parts_of(place.value)]
+        self._at_start = self._look(None)
+        self._watched, self._next = 0, 0.0
+
+    def _look(self, indices: list[int] | None) -> list[object]:
+        return [_glance(part, indices) for _, part in self._parts]
+
+    @contextlib.contextmanager
+    def watching(self, indices: Any = None) -> Iterator[None]:
+        started = time.monotonic()
+        if not self._parts or (self._watched > _ALWAYS_WATCHED and started < self._next):
+            yield
+            return
+        listed = indices if type(indices) is list else [indices]
+        rows = [index for index in listed if type(index) is int and index >= 0]
+        before = self._look(rows)
+        cost = time.monotonic() - started
+        yield
+        started = time.monotonic()
+        then, now = self._at_start + before, self._look(None) + self._look(rows)
+        for (path, _), first, second in zip(self._parts * 2, then, now, strict=True):
+            if first != second:
+                raise Written(path)
+        self._watched += 1
+        self._next = time.monotonic() + 20 * (cost + time.monotonic() - started)
+
+
+def _parts_of(thing: object) -> list[Any]:
+    """A native object, such as a DataFrame's set of columns, shows its arrays to the collector."""
+    if family(type(thing)) or kinds.container_base(type(thing)) or type(thing) is bytearray:
+        return [thing]
+    level, arrays = [thing], []
+    for _ in range(4):
+        level = gc.get_referents(*[t for t in level if not callable(t)])[:500]
+        arrays += [part for part in level if family(type(part)) == "array"]
+    return arrays or [thing]
+
+
+def _glance(part: Any, indices: list[int] | None) -> object:
+    """The rows at `indices`, or with None the fixed sample. What cannot be read gives None."""
+    with contextlib.suppress(Exception):
+        return fingerprints(Survey({"rows": _rows(part, indices)}, 20_000), _LARGEST_ROWS)
+    return None
+
+
+def _rows(part: Any, indices: list[int] | None) -> Any:
+    sort, base = family(type(part)), kinds.container_base(type(part))
+    if sort and (not is_readable(part) or is_shared(part)):
+        return None
+    if sort == "tensor" and indices is None:  # torch counts the writes to a tensor and its views
+        torch = sys.modules["torch"]
+        sample = part.detach().take(torch.tensor(_spread(part.numel())))
+        return sample, 0 if part.is_inference() else part._version
+    length = base.__len__(part) if base else len(part)
+    if indices is None and sort:
+        return part.flat[list(_spread(part.size))].tolist()
+    if base is dict:
+        keys = itertools.islice(dict.keys(part), _SAMPLED) if indices is None else indices
+        return length, [dict.get(part, key) for key in keys]
+    if base in (set, frozenset):
+        return length
+    chosen = _spread(length) if indices is None else [at for at in indices if at < length]
+    if sort:
+        rows = part[chosen if part.nbytes * len(chosen) <= _LARGEST_ROWS * length else []]
+        return rows.tolist() if sort == "array" and part.dtype.hasobject else rows
+    return length, [(base or type(part)).__getitem__(part, at) for at in chosen]
+
+
+def _spread(length: int) -> range:
+    # An odd step does not stay in one column of a table.
+    return range(0, length, length // _SAMPLED | 1)

@@ -1,0 +1,135 @@
+"""Spots where stock is silently wrong. Each alarm needs evidence, not a suspicious look."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import zlib
+from collections import defaultdict
+from typing import Any
+
+from unstuck._inspect import generators
+from unstuck._inspect.fingerprint import raw_file
+from unstuck._inspect.walk import FILE, Survey
+from unstuck._loader import messages as words
+from unstuck._loader.worker.lane import Lane
+from unstuck._report.output import Reporter
+
+_MOST_ITEMS = 512
+_ENOUGH_STATES = 12
+_STREAM_BATCHES = 4
+_RESEEDING = {"seed", "manual_seed", "set_state", "setstate"}
+
+
+def open_files(survey: Survey) -> list[tuple[str, io.FileIO]]:
+    """Regular files, open for reading, whose offset a fork would share."""
+    found = {}
+    for place in reversed(survey.places):
+        if issubclass(type(place.value), FILE) and (file := raw_file(place.value)):
+            with contextlib.suppress(OSError, ValueError):
+                if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    found[id(file)] = place.path, file
+    return list(found.values())
+
+
+class Observer:
+    """In the worker: watches a lane's first items, and leaves what it sees in the lane's notes."""
+
+    def __init__(self, lane: Lane, survey: Survey, inherited: list[tuple[str, Any]]) -> None:
+        self._lane, self._items, self._batches = lane, 0, 0
+        suspects = [] if survey.names & _RESEEDING else survey.generators()
+        self._generators = {p.path: p.value for p in suspects if not generators.is_global(p.value)}
+        self._last = {path: _state(generator) for path, generator in self._generators.items()}
+        self._states: dict[str, list[int]] = defaultdict(list)
+        # Under a lock that all workers share, seeking and reading one file is sound.
+        locked = any("Lock" in type(place.value).__name__ for place in survey.of_family("handle"))
+        still_used = {id(file) for _, file in open_files(survey)}
+        self._files = [
+            (path, file, _offset(file))
+            for path, file in inherited
+            if id(file) in still_used and not locked
+        ]
+        self._is_aware = "get_worker_info" in survey.names or lane.recipe.worker_init_fn is not None
+        if self._generators or self._files:
+            lane.after_item = self._after_item
+
+    def _after_item(self) -> None:
+        notes = self._lane.notes
+        for path, generator in list(self._generators.items()):
+            if (state := _state(generator)) != self._last[path]:
+                self._last[path] = state
+                self._states[path].append(state)
+                notes.setdefault("draws", {})[path] = type(generator).__name__, self._states[path]
+                if len(self._states[path]) >= _ENOUGH_STATES:
+                    del self._generators[path]
+        for path, file, offset in self._files:
+            if _offset(file) not in (offset, None):
+                notes["offset"], self._files = (path, str(getattr(file, "name", ""))), []
+                break
+        self._items += 1
+        if self._items >= _MOST_ITEMS or not (self._generators or self._files):
+            self._lane.after_item = None
+
+    def see_stream(self, digests: list[int] | None) -> None:
+        """The digests of a batch's parts, or None at the stream's end."""
+        if self._batches < _STREAM_BATCHES:
+            self._batches = self._batches + 1 if digests else _STREAM_BATCHES
+            self._lane.notes["stream"] = self._is_aware, digests
+
+
+def _state(generator: Any) -> int:
+    return zlib.crc32(generators.get_state(generator))
+
+
+def _offset(file: Any) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return os.lseek(file.fileno(), 0, os.SEEK_CUR)
+    return None
+
+
+class Judge:
+    """In the parent: compares what the lanes have seen."""
+
+    def __init__(self, reporter: Reporter, dataset: object, lanes: int) -> None:
+        self._reporter, self._name, self._lanes = reporter, type(dataset).__name__, lanes
+        self._draws: dict[str, dict[int, set[int]]] = defaultdict(dict)
+        self._streams: dict[int, list[Any]] = defaultdict(list)
+
+    def hear(self, lane: int, notes: dict[str, Any]) -> None:
+        for path, (kind, states) in notes.get("draws", {}).items():
+            others = [seen for other, seen in self._draws[path].items() if other != lane]
+            mine = self._draws[path][lane] = set(states)
+            # One common state may be a shuffle that all workers are meant to agree on.
+            if any(len(mine & seen) >= 3 for seen in others):
+                lines = words.repeated_generator(self._name, path, kind)
+                self._reporter.warn_once("repeated_generator", lines, path=path)
+        if "offset" in notes:
+            path, file = notes["offset"]
+            lines = words.shared_offset(self._name, path, file)
+            self._reporter.warn_once("shared_offset", lines, path=path, file=file)
+        if "stream" in notes:
+            is_aware, digests = notes["stream"]
+            self._streams[lane].append(digests)
+            done = [s for s in self._streams.values() if len(s) == _STREAM_BATCHES or not s[-1]]
+            if len(done) == self._lanes and _are_copies(done, is_aware):
+                lines = words.not_sharded(self._name, self._lanes)
+                self._reporter.warn_once("not_sharded", lines, dataset=self._name)
+
+
+def _are_copies(streams: list[list[Any]], is_aware: bool) -> bool:
+    first, *others = batches = [[tuple(parts) for parts in s if parts] for s in streams]
+    if not first or len({tuple(map(len, stream)) for stream in batches}) > 1:
+        return False
+    if all(other == first for other in others):
+        # Constant data looks the same however it is split.
+        return len(set(first)) > 1 or (len(first) == 1 and not is_aware)
+    if is_aware or len(first) < _STREAM_BATCHES:
+        return False
+    # Random augmentation hides the copies, but their labels or ids still run in step.
+    columns = [list(zip(*stream, strict=False))[1:] for stream in batches]
+    return any(
+        len(set(same[0])) == _STREAM_BATCHES and len(set(same)) == 1
+        for same in zip(*columns, strict=False)
+    )

@@ -1,0 +1,111 @@
+"""`unstuck.map`."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, Literal, TypeVar
+
+from unstuck import _settings as settings
+from unstuck._ipc.frozen import Freezer
+from unstuck._map import cluster
+from unstuck._map.backend import MapJob, Runner
+from unstuck._map.inputs import Input
+from unstuck._map.iterator import MapIterator, Mapping, Policy
+from unstuck._map.processes import ProcessRunner
+from unstuck._map.resume.matching import Resume
+from unstuck._map.resume.sources import ReportingImports
+from unstuck._map.threads import ThreadRunner
+from unstuck._pools.options import check_context, worker_count
+from unstuck._report.output import Event
+from unstuck._settings import setting
+from unstuck._worker.tasks import PoolProgram
+from unstuck.errors import OptionError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def map(
+    fn: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    *,
+    workers: int | None = None,
+    ordered: bool = True,
+    retries: int | None = None,
+    on_error: Literal["raise", "skip"] | None = None,
+    max_errors: int | None = None,
+    timeout: float | None = None,
+    progress: bool | None = None,
+    total: int | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    resume_key: object = None,
+    worker_method: Literal["process", "thread"] | None = None,
+    mp_context: multiprocessing.context.BaseContext | str | None = None,
+    max_memory: int | str | None = None,
+    client: Any = None,
+    notice_after: float | None = None,
+    quiet: bool | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> MapIterator[_Result]:
+    """Yield `fn(item)` for each item, computed in parallel. docs/map.md describes the options.
+
+    The input is read lazily and chunked for you. Workers start at the first `next()`.
+    """
+    if not callable(fn):
+        raise TypeError(f"map() takes a function first and then the items, not {fn!r:.60}")
+    worker_count(workers, "workers")
+    check_context(mp_context, "mp_context")
+    if resume is not None:
+        settings.checked("log", resume, "resume")
+    if resume_key is not None and resume is None:
+        raise OptionError("resume_key has no effect without resume=, the file to keep results in")
+    job = MapJob(
+        fn,
+        workers,
+        None if timeout is None else settings.checked("item_timeout", timeout, "timeout"),
+        settings.notice_after(notice_after),
+        settings.reporter("map", quiet, on_event),
+    )
+    policy = Policy(
+        ordered,
+        setting("retries", retries, 2),
+        setting("on_error", on_error) == "skip",
+        setting("max_errors", max_errors),
+        progress,
+        None if total is None else settings.checked("max_errors", total, "total"),
+    )
+    start_runner: Callable[[MapJob], Runner]
+    freezer = None
+    if client is not None:
+        _refuse(
+            "a cluster", worker_method=worker_method, mp_context=mp_context, max_memory=max_memory
+        )
+        start_runner = cluster.starter(client)
+        freezer = Freezer(shares_tensors=False)
+    elif setting("worker_method", worker_method) == "thread":
+        _refuse("threads", mp_context=mp_context, max_memory=max_memory)
+        start_runner = ThreadRunner
+    else:
+        cap = setting("max_memory", max_memory)
+        start_runner = functools.partial(_start_processes, mp_context, cap)
+        freezer = Freezer(shares_tensors=True)
+    source = Input(items, freezer)
+    policy.total = policy.total or (len(items) if isinstance(items, Sized) else None)
+    job.call = fn
+    if resume is not None:
+        source.resume = Resume(resume, job, resume_key, source.sequence, freezer is not None)
+        if not source.resume.is_format_1:
+            job.call = ReportingImports(fn)
+    return MapIterator(Mapping(job, source, policy, start_runner))
+
+
+def _start_processes(context: Any, max_memory: int | None, job: MapJob) -> Runner:
+    return ProcessRunner(job, context, PoolProgram(fn=job.call, max_memory=max_memory))
+
+
+def _refuse(where: str, **options: object) -> None:
+    for name in [name for name, value in options.items() if value is not None]:
+        raise OptionError(f"{name} has no meaning for a map that runs on {where}")

@@ -1,0 +1,83 @@
+"""Finds the item and the line of a chunk that is slow, and ends one that is overdue."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Client, Nanny
+
+from unstuck._core.frames import Frame
+from unstuck._diagnose.process_watch import Watch
+from unstuck._map.cluster import work
+from unstuck._map.cluster.registry import Claim
+from unstuck._os.native import processes
+from unstuck._os.stacks import users_frame
+
+_ANSWER_WITHIN = 3.0  # seconds
+
+
+@dataclass
+class Sighting:
+    answered: bool = False  # a worker does not while it is stopped, or an item holds the GIL
+    ended: bool = False  # the chunk is no longer running
+    offset: int | None = None
+    where: Frame | None = None
+
+
+async def locate(client: Client, name: str, key: str, claim: Claim) -> Sighting:
+    answer = await _ask(client, claim, _from_inside, claim.address, name, key, claim.thread)
+    answer = answer or await _ask(client, claim, _from_outside, claim.pid, claim.thread, nanny=True)
+    sighting: Sighting = pickle.loads(answer) if answer else Sighting()
+    if sighting.offset is None:
+        sighting.offset = claim.offset
+    return sighting
+
+
+async def restart(client: Client, claim: Claim) -> bool:
+    """False if it has no nanny to start it again; it is then left alone."""
+    return bool(await _ask(client, claim, _kill, claim.pid, nanny=True))
+
+
+async def abandon(client: Client, name: str, key: str, claim: Claim) -> None:
+    await _ask(client, claim, work.abandon, claim.address, name, key)
+
+
+async def _ask(
+    client: Client, claim: Claim, function: Callable[..., Any], *arguments: Any, nanny: bool = False
+) -> Any:
+    with contextlib.suppress(Exception):  # whatever goes wrong here must not cost the job
+        asking = client.run(function, *arguments, workers=[claim.address], nanny=nanny)
+        answers = await asyncio.wait_for(asking, _ANSWER_WITHIN * (3 if nanny else 1))
+        return answers[claim.address]
+    return None
+
+
+# These run in the worker, and in its nanny.
+
+
+def _from_inside(address: str, name: str, key: str, thread: int) -> bytes:
+    innermost = sys._current_frames().get(thread)
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    where = users_frame(Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
+    offset = work.offset_of(address, name, key)
+    known = offset if offset is not None and offset >= 0 else None
+    return pickle.dumps(Sighting(True, offset is None, known, where))
+
+
+async def _from_outside(pid: int, thread: int) -> bytes:
+    finding = await asyncio.to_thread(Watch(pid).finding)
+    where = next((users_frame(s.frames) for s in finding.stacks if s.ident == thread), None)
+    return pickle.dumps(Sighting(where=where))
+
+
+def _kill(pid: int, dask_worker: Nanny) -> bool:
+    if dask_worker.pid == pid:  # else it has been replaced already
+        processes.kill(pid)
+    return True

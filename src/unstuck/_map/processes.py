@@ -1,0 +1,85 @@
+"""Runs map's chunks on this machine's processes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from unstuck._ipc import frames
+from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe, fault_from
+from unstuck._pools.assignment import PoolOptions
+from unstuck._pools.engine import TaskPool
+from unstuck._pools.options import context_from, worker_count
+from unstuck._pools.task import Task
+from unstuck._worker.tasks import PoolProgram
+from unstuck.errors import Deadlock, Timeout, WorkerDied, WorkerError
+
+
+class _ChunkTask(Task):
+    __slots__ = ("chunk", "job", "pool")
+    kind = frames.CHUNK
+
+    def __init__(self, chunk: Chunk, job: MapJob, pool: TaskPool) -> None:
+        super().__init__(chunk.items)
+        self.chunk, self.job, self.pool, self.attempts = chunk, job, pool, chunk.deaths
+        self.number = chunk.start
+
+    def succeed(self, value: Any, seconds: float) -> None:
+        results, failure = value
+        fault = fault_from(failure, self.chunk, len(results), self.job.fn)
+        size = self.size + self.result_size
+        self.job.deliver(Outcome(self.chunk, results, seconds, size, fault))
+
+    def fail(self, error: BaseException, offset: int | None = None) -> None:
+        known = offset if offset is not None and offset >= 0 else None
+        if error is self.pool.broken:
+            fault = Fault("fatal", error)
+        elif isinstance(error, WorkerDied):
+            fault = Fault("died", error, known, error.where)
+        else:
+            stuck = isinstance(error, (Timeout, Deadlock))
+            fault = Fault("timeout" if stuck else "transfer", error, known)
+        self.job.deliver(Outcome(self.chunk, fault=fault))
+
+    def rows(self) -> int:
+        return len(self.chunk.items)
+
+    def function(self) -> Any:
+        return self.job.fn
+
+    def describe(self, offset: int = -1) -> str:
+        return describe(self.chunk, offset, self.job.fn)
+
+    def blamed(self) -> tuple[object, str]:
+        return self.chunk.items[0], f"item {self.chunk.start}"
+
+
+class ProcessRunner:
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
+    def __init__(self, job: MapJob, context: Any, program: PoolProgram) -> None:
+        self._job = job
+        size = worker_count(job.workers, "workers")
+        options = PoolOptions(size, context_from(context), job.reporter, job.notice_after)
+        options.timeout, options.on_demand = job.timeout, True
+        self._pool = TaskPool(program, options)
+        self._pool.counts_tasks = False
+
+    @property
+    def workers(self) -> int:
+        return self._pool.size
+
+    def submit(self, chunk: Chunk) -> None:
+        self._pool.submit(_ChunkTask(chunk, self._job, self._pool))
+
+    def look(self, done: int, total: int | None) -> None:
+        self._pool.done, self._pool.total = done, total
+
+    def close(self, finished: bool) -> None:
+        if self._is_finalizing():  # the pool has ended, and modules' globals may be gone
+            return
+        if finished:
+            self._pool.close()
+        else:
+            self._pool.abort(WorkerError("the map was left"), "interrupt")
+        self._pool.join()

@@ -1,0 +1,374 @@
+"""What counts in the digest of a function, an item or a result. Runs none of the user's code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copyreg
+import dis
+import enum
+import functools
+import hashlib
+import io
+import logging
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from unstuck._core.per_type import per_type
+from unstuck._inspect.digests import is_freed
+from unstuck._inspect.generators import global_generators
+from unstuck._inspect.walk import family, is_filled, is_users
+from unstuck._map.resume.graph_digest import Contents, GraphDigest
+from unstuck._os.stacks import origin
+from unstuck._shared_list import SharedList
+
+_FILE: type = io.IOBase.__mro__[1]
+_BUFFERS = io.BytesIO, io.StringIO
+_LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
+_NOT_DATA = (*_LOCKS, logging.Logger, logging.Handler, type(os.environ))
+_WEAK = weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet
+_CONTAINERS = collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque
+_METHODS = types.FunctionType, staticmethod, classmethod, property, functools.singledispatchmethod
+_CLASS_CACHES = "_abc_", "_value2member_map_"
+_PICKLING = {"__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
+_HOOKS = {*_PICKLING, "__getattr__", "__getattribute__", "__class__"}
+_STATELESS = {"abc", "collections.abc", "typing"}
+LOOKUPS = {"getattr", "vars", "__dict__"}  # with these, code may read any name of a module
+_NUMBA = "py_func", "__wrapped__", "_dispatcher", "targetoptions", "locals"
+
+CodeDigests = dict[object, tuple[object, bytes]]  # by ids, whose owner each entry keeps alive
+
+
+class Inspection:
+    """The digest of one thing. `known` keeps the digests of code from one item to the next.
+
+    What `is_pickled` anyway is asked for its state as pickle asks, though that runs its methods.
+    """
+
+    def __init__(
+        self,
+        thing: object,
+        known: CodeDigests | None = None,
+        is_pickled: bool = False,
+    ) -> None:
+        self.unknown: set[str] = set()  # the types of what could not be looked into
+        self.files: set[str] = set()  # of the user's functions
+        # The user's modules that it holds or imports, with the names that it may ask them for.
+        self.modules: dict[str, set[str]] = {}
+        self._known, self._is_pickled = known, is_pickled
+        self.graph = GraphDigest(thing, self._contents)
+        self.digest = self.graph.value
+        if not self.graph.is_exact:
+            self.unknown.add("set of like objects")
+
+    def _contents(self, thing: Any) -> Contents:
+        kind = type(thing)
+        try:
+            if kind is list or kind is tuple:
+                return Contents(kind.__name__, tuple(thing))
+            if kind is dict:
+                return Contents("dict", (*thing, *thing.values()))
+            return self._look(thing, kind)
+        except (Exception, SystemExit):
+            return self._unknown(kind)
+
+    def _unknown(self, kind: type, parts: Iterable[Any] = ()) -> Contents:
+        self.unknown.add(kind.__name__)
+        return Contents("unknown", (kind, *parts))
+
+    def _look(self, thing: Any, kind: type) -> Contents:
+        if kind is set or kind is frozenset:
+            return Contents(kind.__name__, tuple(thing), True)
+        if kind is bytearray or kind is memoryview or kind is pickle.PickleBuffer:
+            view = memoryview(thing)
+            data = hashlib.sha256(view if view.c_contiguous else view.tobytes()).digest()
+            return Contents((kind.__name__, view.format, view.shape, data))
+        if kind is types.CodeType:
+            counts = thing.co_argcount, thing.co_kwonlyargcount, thing.co_flags
+            arguments = thing.co_varnames[: counts[0] + counts[1]]
+            code = thing.co_code, getattr(thing, "co_exceptiontable", b"")
+            return Contents((code, thing.co_names, arguments, counts), thing.co_consts)
+        if kind is types.FunctionType:
+            return self._function(thing)
+        if issubclass(kind, type):
+            return self._class(thing)
+        if issubclass(kind, types.ModuleType):
+            name = _attributes(thing).get("__name__")
+            if is_users(thing):
+                self.modules.setdefault(str(name), set())
+            return Contents(("module", _public(name)))
+        if kind is types.MethodType:
+            return Contents("method", (thing.__func__, thing.__self__))
+        if kind is staticmethod or kind is classmethod:
+            return Contents(kind.__name__, (thing.__func__,))
+        if kind is property:
+            return Contents("property", (thing.fget, thing.fset, thing.fdel))
+        if kind is types.MappingProxyType:
+            return Contents("mapping", (dict(thing),))
+        if kind in _BUFFERS:
+            return Contents((kind.__name__, thing.getvalue()))
+        if kind is weakref.ref:
+            return Contents("reference", (thing(),))
+        if kind is functools.singledispatchmethod:
+            return Contents("dispatch", (thing.dispatcher,))
+        return self._object(thing, kind)
+
+    def _function(self, function: types.FunctionType) -> Contents:
+        code, attributes = function.__code__, vars(function)
+        whose = origin(code.co_filename)
+        if whose == "stdlib" and "registry" in attributes:  # singledispatch, without its cache
+            return Contents("dispatch", (attributes["registry"],))
+        home = _attributes(sys.modules.get(function.__module__))
+        is_installed = whose != "user" and home.get(function.__name__) is function
+        if is_installed and not is_users(sys.modules[function.__module__]):
+            return Contents(("function", _public(function.__module__), function.__qualname__))
+        cells = [c.cell_contents if is_filled(c) else None for c in function.__closure__ or ()]
+        parts = [function.__defaults__, function.__kwdefaults__, *cells, *_pairs(attributes)]
+        if whose == "user":
+            self.files.add(code.co_filename)
+            held = [*cells, *(function.__defaults__ or ())]
+            if self._known is None or types.ModuleType in map(type, held):
+                parts += self._globals(function, held)
+            else:
+                key = id(code), id(function.__globals__)
+                if key not in self._known:
+                    self._known[key] = function, Inspection(self._globals(function, [])).digest
+                parts.append(self._known[key][1])
+        return Contents(function.__qualname__, [None if whose == "unstuck" else code, *parts])
+
+    def _globals(self, function: types.FunctionType, held: list[Any]) -> list[Any]:
+        """The globals that it reads, and whatever it mentions in the user's modules among them."""
+        read, mentioned, imports = _names(function.__code__)
+        namespace = function.__globals__
+        for name in imports:
+            dots = len(name) - len(name.lstrip("."))
+            package = str(namespace.get("__package__")).rsplit(".", dots - 1)[:1] if dots else []
+            name = ".".join(filter(None, [*package, name[dots:]]))
+            for module in (name, *(f"{name}.{word}" for word in mentioned)):
+                if module in sys.modules and is_users(sys.modules[module]):
+                    self.modules.setdefault(module, set()).update(mentioned)
+        parts = _pairs(_among(namespace, mentioned if "globals" in read else read))
+        waiting, seen = [*held, *parts], set()
+        for value in waiting:
+            if type(value) is types.ModuleType and id(value) not in seen and is_users(value):
+                seen.add(id(value))
+                asked = self.modules.setdefault(value.__name__, set())
+                asked.update(["__name__"], LOOKUPS.intersection(mentioned))
+                more = _pairs(_among(vars(value), mentioned))
+                waiting += more
+                parts += more
+        return parts
+
+    def _class(self, kind: type) -> Contents:
+        if not _is_users_class(kind):
+            return Contents(("class", _public(kind.__module__), kind.__qualname__))
+        if self._known is not None:
+            if id(kind) not in self._known:
+                self._known[id(kind)] = kind, Inspection(kind).digest
+            return Contents(self._known[id(kind)][1])
+        parts = [type(kind), kind.__bases__]
+        for name, member in list(vars(kind).items()):
+            is_data = not name.startswith(("__", *_CLASS_CACHES))
+            is_method = issubclass(type(member), _METHODS) or "__wrapped__" in _attributes(member)
+            # attrs writes a string's hash, which differs in every run, into __hash__.
+            if (is_data or is_method) and name != "__hash__":
+                parts += name, member
+        return Contents(kind.__qualname__, parts)
+
+    def _object(self, thing: Any, kind: type) -> Contents:
+        how = _approach(kind)
+        if self._is_pickled and how in ("attributes", "partly") and _steers_pickle(kind):
+            how = "reduce"
+        if how == "attributes":
+            return Contents("object", (kind, *_state(thing)))
+        if how == "array":
+            return _array(thing, kind)
+        if how == "scalar":
+            return Contents((repr(thing.dtype.descr), thing.tobytes()))
+        if how == "tensor":
+            return self._tensor(thing, kind)
+        if how == "numba" and (found := _among(_attributes(thing), _NUMBA)):
+            return Contents("numba", (kind, *found.values()))
+        if issubclass(kind, SharedList):
+            return Contents("SharedList", (kind, thing._store.data))
+        owner = thing.__self__ if kind is types.BuiltinMethodType else thing
+        is_global = family(type(owner)) == "generator" and any(
+            owner is generator for generator in global_generators().values()
+        )
+        if how == "no data" or is_global or thing is sys.stdout or thing is sys.stderr:
+            return Contents("no data")
+        if how == "live":
+            return self._unknown(kind)
+        attributes = _attributes(thing)
+        # Reducing what holds a stream, as an HTTP response does, may read that stream.
+        holds_stream = any(_is_stream(type(value)) for value in attributes.values())
+        if how == "partly" or (holds_stream and not self._is_pickled):
+            return self._unknown(kind, _state(thing))
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            recipe = reducer(thing) if reducer else kind.__reduce_ex__(thing, 4)
+        except Exception:
+            return self._unknown(kind, _state(thing) if _is_users_class(kind) else ())
+        if isinstance(recipe, str):  # a name, as of a builtin or a cached function
+            module = _public(getattr(thing, "__module__", None))
+            return Contents((module, recipe), (kind, attributes.get("__wrapped__")))
+        members = [list(part or ()) for part in recipe[3:5]]
+        return Contents("reduced", (kind, *recipe[:3], *members, attributes.get("__wrapped__")))
+
+    def _tensor(self, tensor: Any, kind: Any) -> Contents:
+        torch = sys.modules["torch"]
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return self._unknown(kind)
+        parts = kind, *_pairs(_attributes(tensor))
+        if kind is not torch.Tensor:
+            tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        tensor = tensor.detach()
+        label = str(tensor.dtype), str(tensor.layout), tuple(tensor.shape)
+        if tensor.is_sparse:
+            return Contents(label, (*parts, tensor._indices(), tensor._values()))
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
+            return self._unknown(kind, label)
+        if is_freed(tensor):
+            return self._unknown(kind, label)
+        tensor = tensor.cpu().resolve_conj().resolve_neg()
+        if tensor.is_floating_point() and tensor.element_size() <= 2:  # numpy lacks some of these
+            tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+        # numpy makes it contiguous: torch would start OpenMP's threads just before a fork.
+        return Contents(label, (*parts, tensor.numpy()))
+
+
+def _array(thing: Any, kind: type) -> Contents:
+    numpy = sys.modules["numpy"]
+    array = numpy.ndarray.view(thing, numpy.ndarray)
+    label = str(array.dtype.descr if array.dtype.names else array.dtype.str), array.shape
+    parts = [kind] if kind is numpy.memmap else [kind, *_pairs(_attributes(thing))]
+    if array.dtype.hasobject:
+        return Contents(label, (*parts, array.tolist()))
+    data = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
+    return Contents((label, hashlib.sha256(data).digest()), parts)
+
+
+@per_type
+def _approach(kind: type) -> str:
+    """How to look into the instances of a class."""
+    module, sort = str(kind.__module__), family(kind)
+    if sort in ("array", "tensor"):
+        return sort
+    if (
+        module == "numpy"
+        and kind.__name__ != "void"
+        and issubclass(kind, sys.modules[module].generic)
+    ):
+        return "scalar"
+    if module.startswith("numba."):
+        return "numba"
+    if issubclass(kind, _NOT_DATA) or module == "multiprocessing.synchronize":
+        return "no data"
+    if sort == "handle" or issubclass(kind, (_FILE, threading.Thread, *_WEAK)):
+        return "live"
+    if _public(module) == "unstuck":
+        return "attributes" if issubclass(kind, BaseException) else "live"
+    if kind is functools.cached_property:
+        return "attributes"
+    own = [base for base in kind.__mro__ if _is_users_class(base)]
+    others = [b for b in kind.__mro__[:-1] if not _is_users_class(b)]
+    if own and issubclass(kind, enum.Enum):
+        return "attributes"
+    if own and all(base in _CONTAINERS or base.__module__ in _STATELESS for base in others):
+        return "attributes"
+    return "partly" if any(_HOOKS & vars(base).keys() for base in own) else "reduce"
+
+
+@per_type
+def _steers_pickle(kind: type) -> bool:
+    return any(_PICKLING & vars(base).keys() for base in kind.__mro__ if _is_users_class(base))
+
+
+def _is_stream(kind: type) -> bool:
+    return issubclass(kind, _FILE) and kind not in _BUFFERS
+
+
+@per_type
+def _is_users_class(kind: type) -> bool:
+    if is_users(kind):
+        return True
+    # A class of no module comes from exec(), make_dataclass() or a file that was run by its path.
+    home = sys.modules.get(kind.__module__)
+    is_homeless = home is None or kind.__module__ in ("builtins", "types", "abc")
+    is_python = any({"__weakref__", "__slots__"} & vars(base).keys() for base in kind.__mro__)
+    return is_homeless and is_python and _attributes(home).get(kind.__name__) is not kind
+
+
+@per_type
+def _layout(kind: type) -> tuple[Any, list[tuple[str, Any]], set[str]]:
+    """The container that it extends, its slots, and the names of its cached properties."""
+    bases = [vars(base) for base in kind.__mro__]
+    slots = [
+        (name, member)
+        for members in bases
+        for name, member in members.items()
+        if "__slots__" in members and type(member) is types.MemberDescriptorType
+    ]
+    cached = {n for b in bases for n, m in b.items() if type(m) is functools.cached_property}
+    cached.add("_inverted_")  # of a Flag
+    return next((base for base in _CONTAINERS if issubclass(kind, base)), None), slots, cached
+
+
+def _state(thing: Any) -> list[Any]:
+    container, slots, cached = _layout(type(thing))
+    parts: list[Any] = []
+    for name, value in list(_attributes(thing).items()):
+        if name not in cached:
+            parts += name, value
+    for name, member in slots:
+        with contextlib.suppress(AttributeError):
+            parts += name, member.__get__(thing)
+    if container and issubclass(container, dict):
+        parts.append(list(container.items(thing)))
+    elif container:
+        parts.append(container(container.__iter__(thing)))
+    return parts
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    with contextlib.suppress(Exception):
+        if type(found := object.__getattribute__(thing, "__dict__")) is dict:
+            return found
+    return {}
+
+
+def _among(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: namespace[name] for name in names if name in namespace}
+
+
+def _pairs(values: dict[str, Any]) -> list[Any]:
+    pairs = [p for p in values.items() if not p[0].startswith("__") or p[0] == "__wrapped__"]
+    return [part for pair in pairs for part in pair]
+
+
+def _public(module: object) -> str:
+    """Our private modules may be renamed, and the main module has two names."""
+    name = module if isinstance(module, str) else ""
+    return "unstuck" if name.startswith("unstuck.") else name.replace("__mp_main__", "__main__")
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
+    """The globals that code reads, every name and string in it, and the modules that it imports."""
+    read, mentioned, imports, waiting = set(), set[str](), set(), [code]
+    for inner in waiting:
+        waiting += [value for value in inner.co_consts if type(value) is types.CodeType]
+        mentioned.update(inner.co_names, [v for v in inner.co_consts if type(v) is str])
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+                read.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                imports.add("." * steps[at - 2].argval + step.argval)
+    return sorted(read), sorted(mentioned), sorted(imports)

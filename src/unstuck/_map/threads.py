@@ -1,0 +1,84 @@
+"""Runs map's chunks on threads."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+
+from unstuck._ipc import slot
+from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe
+from unstuck._os import threads
+from unstuck._pools.options import worker_count
+from unstuck._report.output import paragraph
+from unstuck._supervisor import messages as worker_words
+from unstuck._supervisor.thread_watch import ThreadWatch
+from unstuck._worker.tasks import run_some
+from unstuck.errors import RemoteError, Timeout
+
+
+class _Thread(threading.Thread):
+    def __init__(self, number: int, job: MapJob, chunks: queue.SimpleQueue[Chunk | None]) -> None:
+        super().__init__(name=f"worker {number}", daemon=True)
+        self._job, self._chunks = job, chunks
+        self.fields = slot.blank_fields()
+        self.current: list[Chunk] = []  # whoever pops it answers for it
+
+    def run(self) -> None:
+        fields, job = self.fields, self._job
+        while (chunk := self._chunks.get()) and not fields[slot.STOP]:
+            fields[slot.TASK_TICKS], started = fields[slot.TICKS], time.perf_counter()
+            self.current.append(chunk)
+            results, error = run_some(job.call, chunk.items, fields)
+            if not self.take():
+                return
+            if isinstance(error, (SystemExit, StopIteration)):
+                cause, doing = error, describe(chunk, len(results), job.fn)
+                error = RemoteError(f"{cause!r} was raised {doing}")
+                error.__cause__ = cause
+            fault = None if error is None else Fault("raised", error, len(results))
+            job.deliver(Outcome(chunk, results, time.perf_counter() - started, 0, fault))
+
+    def take(self) -> Chunk | None:
+        try:
+            return self.current.pop()
+        except IndexError:
+            return None
+
+
+class ThreadRunner:
+    """A thread cannot be ended: one whose item times out is left to itself, and replaced."""
+
+    def __init__(self, job: MapJob) -> None:
+        self._job, self._chunks = job, queue.SimpleQueue[Chunk | None]()
+        self.workers = worker_count(job.workers, "workers")
+        self._watch = ThreadWatch(job.reporter, job.notice_after)
+        self._threads = [self._start(number) for number in range(self.workers)]
+
+    def _start(self, number: int) -> _Thread:
+        thread = _Thread(number, self._job, self._chunks)
+        threads.start(thread)
+        return thread
+
+    def submit(self, chunk: Chunk) -> None:
+        self._chunks.put(chunk)
+
+    def look(self, done: int, total: int | None) -> None:
+        job = self._job
+        for number, thread in enumerate(self._threads) if self._watch.is_due() else ():
+            offset, current = slot.offset_in_task(thread.fields), thread.current[:]
+            doing = describe(current[0], offset, job.fn) if current else ""
+            seconds = self._watch.look(thread, thread.fields, doing or None)
+            if job.timeout and seconds > job.timeout and (chunk := thread.take()):
+                lines = worker_words.timed_out(doing[3:], job.timeout, "timeout", None)
+                error = Timeout(paragraph(lines + self._watch.whereabouts(thread)))
+                job.deliver(Outcome(chunk, fault=Fault("timeout", error, offset)))
+                self._threads[number] = self._start(number)
+
+    def close(self, finished: bool) -> None:
+        for thread in self._threads:
+            thread.fields[slot.STOP] = 1
+        for _ in self._threads:
+            self._chunks.put(None)
+        for thread in self._threads if finished else ():
+            thread.join()

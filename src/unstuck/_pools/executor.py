@@ -1,0 +1,313 @@
+"""`unstuck.ProcessPoolExecutor`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import process
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from unstuck._ipc.failure import Failure
+from unstuck._os import interrupts
+from unstuck._pools.engine import TaskPool
+from unstuck._pools.options import pool_options, worker_count
+from unstuck._pools.quick_future import QuickFuture
+from unstuck._pools.task import Task
+from unstuck._report.output import Event
+from unstuck._settings import setting
+from unstuck._worker.tasks import NOT_RECEIVED, PoolProgram, run_all
+from unstuck.errors import OptionError, TransferError, WorkerError
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class _NotUnpickled(TransferError, process.BrokenProcessPool):
+    """Stock's pool breaks at this, so that is the type which its users catch."""
+
+
+class _Future(QuickFuture):
+    """Can be cancelled until a worker really starts it, though it may be sent ahead long before."""
+
+    _sent: _Call | None = None
+
+    def cancel(self) -> bool:
+        if not (sent := self._sent):
+            return super().cancel()
+        if not sent.pool.withdraw(sent, self._reserve):
+            return False
+        try:
+            return super().cancel()  # outside the pool's lock, since it runs callbacks
+        finally:
+            self.set_running_or_notify_cancel()
+
+    def _reserve(self) -> bool:
+        sent, self._sent = self._sent, None
+        if sent:
+            sent.request = None
+        return bool(sent)
+
+    def _invoke_callbacks(self) -> None:
+        """SystemExit in one would end the pool's thread, and strand every other future."""
+        for callback in self._done_callbacks:
+            try:
+                callback(self)
+            except BaseException as error:
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and not isinstance(error, Exception):
+                    raise
+                logger = logging.getLogger("concurrent.futures")
+                logger.exception("exception calling callback for %r", self)
+
+    def running(self) -> bool:
+        sent = self._sent
+        return sent is not None and sent.pool.has_started(sent)
+
+
+class _Call(Task):
+    __slots__ = ("future", "pool")
+    future: _Future
+    pool: TaskPool
+
+    def is_cancelled(self) -> bool:
+        return self.request is None
+
+    def succeed(self, value: Any, seconds: float) -> None:
+        future = self.future
+        self.request = future._sent = None
+        try:  # noqa: SIM105 (suppress() costs as much as all the rest)
+            future.set_result(value)
+        except futures.InvalidStateError:  # cancelled, or set by its owner, at this very moment
+            pass
+
+    def fail(self, error: BaseException, offset: int | None = None) -> None:
+        from_worker = isinstance(error.__cause__, process._RemoteTraceback)
+        if type(error) is TransferError and self.seat and not from_worker:  # an unreadable result
+            error, cause = _NotUnpickled(*error.args), error.__cause__
+            error.__cause__ = cause
+        self.request = self.future._sent = None
+        with contextlib.suppress(futures.InvalidStateError):
+            self.future.set_exception(error)
+
+    def error_for(self, stage: int, failure: Failure) -> BaseException:
+        error = super().error_for(stage, failure)
+        if stage == NOT_RECEIVED:
+            error, cause = failure.blend(_NotUnpickled, str(error)), error.__cause__
+            error.__cause__ = cause
+        return error
+
+    def raised(self, failure: Failure) -> BaseException:
+        error = failure.rebuild()
+        # Stock's own type, whose `tb` some programs read.
+        error.__cause__ = process._RemoteTraceback(str(error.__cause__))  # type: ignore[arg-type]
+        return error
+
+
+class ProcessPoolExecutor(process.ProcessPoolExecutor):
+    """The standard executor, except that a dead worker fails only the task that it was running.
+
+    The keyword arguments from `retries` on are described in docs/pools.md.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: multiprocessing.context.BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        retries: int | None = None,
+        task_timeout: float | None = None,
+        max_memory: int | str | None = None,
+        notice_after: float | None = None,
+        quiet: bool | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if max_tasks_per_child is not None:
+            if not isinstance(max_tasks_per_child, int):
+                raise TypeError("max_tasks_per_child must be an integer")
+            if max_tasks_per_child < 1:
+                raise OptionError("max_tasks_per_child must be 1 or more")
+            mp_context = mp_context or multiprocessing.get_context("spawn")  # as stock does
+        self._max_workers = worker_count(max_workers, "max_workers")
+        self._options = options = pool_options(
+            "ProcessPoolExecutor",
+            self._max_workers,
+            mp_context,
+            retries,
+            task_timeout,
+            notice_after,
+            quiet,
+            on_event,
+        )
+        self._mp_context = options.context
+        self._initializer, self._initargs = initializer, initargs  # type: ignore[assignment]
+        options.max_tasks, options.finish_at_exit = max_tasks_per_child, True
+        options.on_demand = options.context.get_start_method() != "fork"
+        self._program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
+        self._pool: TaskPool | None = None
+        self._is_shut = False
+        self._submit_lock = threading.RLock()
+
+    def submit(
+        self,
+        fn: Callable[_Parameters, _Result],
+        /,
+        *args: _Parameters.args,
+        **kwargs: _Parameters.kwargs,
+    ) -> futures.Future[_Result]:
+        with self._submit_lock:
+            pool = self._pool
+            if pool is None or self._is_shut or not pool.accepts_work:
+                pool = self._open()
+            call = _Call((fn, args, kwargs))
+            call.future = future = _Future()
+            call.pool, future._sent = pool, call
+            pool.submit(call)
+        return future  # type: ignore[no-any-return]
+
+    def _open(self) -> TaskPool:
+        if self._is_shut:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self._pool and self._pool.broken is not None:
+            raise self._pool.broken.with_traceback(None)
+        if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        with interrupts.held():
+            self._pool = TaskPool(self._program, self._options)
+            self._pool.when_dropped(self, TaskPool.close)
+        return self._pool
+
+    def map(
+        self,
+        fn: Callable[..., _Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_Result]:
+        if chunksize < 1:
+            raise OptionError("chunksize must be 1 or more")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise OptionError("buffersize must be None or > 0")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        rows = zip(*iterables, strict=False)
+        chunks = iter(lambda: tuple(itertools.islice(rows, chunksize)), ())
+        numbered, owner = zip(itertools.count(0, chunksize), chunks), weakref.ref(self)
+
+        def submit(count: int | None) -> list[futures.Future[list[_Result]]]:
+            executor = owner()  # self.submit, which tqdm and others replace to count progress
+            if executor is None:
+                return []
+            wanted = itertools.islice(numbered, count)
+            return [executor.submit(run_all, fn, chunk, True, first) for first, chunk in wanted]
+
+        return _in_order(deque(submit(buffersize)), submit if buffersize else None, deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._submit_lock:
+            self._is_shut = True
+        if pool := self._pool:
+            if cancel_futures:
+                _cancel_waiting(pool, pool.size)
+            pool.close()
+            if wait:
+                pool.join()
+
+    def terminate_workers(self) -> None:
+        """End the workers with SIGTERM, now, and shut down."""
+        self._force("terminate")
+
+    def kill_workers(self) -> None:
+        """End the workers with SIGKILL, now, and shut down."""
+        self._force("kill")
+
+    def _force(self, how: str) -> None:
+        self.shutdown(wait=False)
+        if self._pool:
+            _cancel_waiting(self._pool, 0)
+            self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Literal[False]:
+        self._heed_interrupt(error)
+        self.shutdown(wait=True)
+        return False
+
+    def _heed_interrupt(self, error: BaseException | None) -> None:
+        if isinstance(error, KeyboardInterrupt) and self._pool:
+            self._is_shut = True
+            self._pool.interrupt()
+
+    # These are private in stock, and widely used to find the workers or to watch the backlog.
+
+    @property
+    def _processes(self) -> dict[int, Any]:  # type: ignore[override]
+        if not (pool := self._pool):
+            return {}
+        # Stock's submit() has started a worker when it returns. Here the pool's thread does that.
+        due = min(pool.size, len(self._pending_work_items))
+        deadline = time.monotonic() + 2.0
+        while len(pool.workers()) < due and pool.accepts_work and time.monotonic() < deadline:
+            time.sleep(0.001)
+            due = min(due, len(self._pending_work_items))
+        return {handle.pid: handle for handle in pool.handles()}
+
+    @property
+    def _executor_manager_thread(self) -> threading.Thread | None:  # type: ignore[override]
+        return self._pool._thread if self._pool else None
+
+    @property
+    def _pending_work_items(self) -> dict[int, Any]:  # type: ignore[override]
+        calls = self._pool.unstarted() if self._pool else []
+        return {call.number: call for call in calls if not call.is_cancelled()}
+
+    @property
+    def _broken(self) -> str | bool:  # type: ignore[override]
+        error = self._pool.broken if self._pool else None
+        return error is not None and str(error)
+
+    @property
+    def _shutdown_thread(self) -> bool:  # type: ignore[override]
+        return self._is_shut
+
+
+def _cancel_waiting(pool: TaskPool, workers: int) -> None:
+    """As in stock, a task that one of `workers` is free for counts as running, and is spared."""
+    calls = [call for call in pool.unstarted() if not call.is_cancelled()]
+    waiting = sorted((c for c in calls if not pool.has_started(c)), key=lambda call: call.number)
+    free = max(0, workers - (len(calls) - len(waiting)))
+    for call in reversed(waiting[free:]):  # last first, or one freed would start the next
+        if isinstance(call, _Call):
+            call.future.cancel()
+
+
+def _in_order(
+    pending: deque[futures.Future[list[_Result]]],
+    submit_more: Callable[[int], list[futures.Future[list[_Result]]]] | None,
+    deadline: float | None,
+) -> Iterator[_Result]:
+    try:
+        while pending:
+            if submit_more:
+                pending += submit_more(1)
+            results = pending[0].result(None if deadline is None else deadline - time.monotonic())
+            pending.popleft()
+            results.reverse()
+            while results:  # keeps no reference to what it has yielded
+                yield results.pop()
+    finally:
+        while pending:
+            pending.pop().cancel()

@@ -1,0 +1,58 @@
+"""Checks the arguments that the pools have in common."""
+
+from __future__ import annotations
+
+import multiprocessing
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from unstuck import _settings as settings
+from unstuck._os import limits
+from unstuck._pools.assignment import PoolOptions
+from unstuck._report.output import Event
+from unstuck.errors import OptionError
+
+
+def worker_count(given: int | None, name: str) -> int:
+    if given is None:
+        return limits.usable_cores()
+    if not hasattr(given, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {given!r}")
+    if not 0 < operator.index(given) <= settings.MOST_WORKERS:
+        most = settings.MOST_WORKERS
+        raise OptionError(f"{name} must be greater than 0 and at most {most}, not {given}")
+    return given
+
+
+def check_context(given: Any, name: str) -> None:
+    methods = multiprocessing.get_all_start_methods()
+    if not (given is None or given in methods or hasattr(given, "get_context")):
+        raise OptionError(f"{name} must be a context or one of {methods}, not {given!r}")
+
+
+def context_from(given: Any) -> Any:
+    if given is None or isinstance(given, str):
+        return multiprocessing.get_context(given)
+    return given.get_context()
+
+
+def pool_options(
+    job: str,
+    size: int,
+    context: Any,
+    retries: int | None,
+    task_timeout: float | None,
+    notice_after: float | None,
+    quiet: bool | None,
+    on_event: Callable[[Event], object] | None,
+) -> PoolOptions:
+    check_context(context, "context" if job == "Pool" else "mp_context")
+    return PoolOptions(
+        size,
+        context_from(context),
+        settings.reporter(job, quiet, on_event),
+        settings.notice_after(notice_after),
+        settings.setting("retries", retries, 0),
+        settings.setting("task_timeout", task_timeout),
+    )

@@ -1,0 +1,79 @@
+"""Pickles a pool's tasks no later than stock does, which is while its pipe has room for them."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import Any
+
+from unstuck._ipc import frames
+from unstuck._ipc.definitions import Definitions
+from unstuck._ipc.packer import Packer
+from unstuck._ipc.parcel import Packed, Span
+from unstuck._pools.task import Task
+
+_ROOM = 512 << 10  # bytes of pickled tasks that may wait for a worker; stock's pipe takes 64 KB
+_NO_FUNCTION = object(), b""
+
+
+class TaskPickler:
+    def __init__(self, definitions: Definitions, tasks_ahead: int) -> None:
+        """Between `tasks_ahead` and twice as many small tasks fit the room."""
+        self._definitions, self._packer = definitions, Packer(definitions, copy_tensors=False)
+        self._overhead = _ROOM // (2 * tasks_ahead)
+        self.lock = threading.RLock()  # for the packer and the definitions
+        self.unpickled: deque[Task] = deque()  # any thread appends here
+        self.room = threading.Event()
+        self._entered = self._left = 0  # two counts, so that each has one writer at a time
+        self._named: tuple[Any, bytes] = _NO_FUNCTION
+
+    def has_room(self) -> bool:
+        return self._entered - self._left < _ROOM
+
+    def pickle(self, task: Task, waits: bool, copy: bool = True) -> Packed:
+        """From any thread. Without `copy`, the pickle still refers to the memory of arrays."""
+        request = task.request
+        with self.lock:
+            if task.kind == frames.CALL:
+                # Most tasks call the same function as the last, so it is named only once.
+                named = self._named
+                if named[0] is not request[0]:
+                    self._named = named = request[0], self._packer.by_name(request[0]) or b""
+                task.function_name = named[1]
+                if named[1]:
+                    request = request[1:]
+            packed = self._packer.pack(request)
+            if self._definitions.wanted:
+                self._definitions.settle()
+            if copy and packed.spans:
+                packed.spans = [Span(memoryview(bytes(span.view))) for span in packed.spans]
+            if waits:
+                task.weight = self._overhead + (
+                    packed.size() if packed.spans else len(packed.stream)
+                )
+                self._entered += task.weight
+        task.packed = packed
+        return packed
+
+    # The rest runs in the pool's thread.
+
+    def leave(self, task: Task) -> None:
+        """It waits no longer."""
+        self._left += task.weight
+        task.weight = 0
+
+    def pickle_ahead(self) -> None:
+        """Call after each round of sending."""
+        while self.unpickled:
+            task = self.unpickled[0]
+            if not (task.serial or task.refusal is not None or task.is_cancelled()):
+                if not self.has_room():
+                    break
+                try:
+                    self.pickle(task, waits=True)
+                except BaseException as error:  # it fails when its turn comes
+                    task.refusal = error
+            self.unpickled.popleft()
+        self._named = _NO_FUNCTION  # its name may come to mean another
+        if not self.room.is_set() and self._entered - self._left < _ROOM // 2:
+            self.room.set()

@@ -1,0 +1,308 @@
+"""`unstuck.Pool`."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing import pool as stock
+from typing import Any, TypeVar
+
+from unstuck._ipc.failure import Failure, RemoteTraceback
+from unstuck._os import interrupts, threads
+from unstuck._pools.engine import TaskPool
+from unstuck._pools.feeder import Feeder
+from unstuck._pools.options import pool_options, worker_count
+from unstuck._pools.quick_result import QuickResult
+from unstuck._pools.task import Task, made_safe
+from unstuck._report.output import Event, write
+from unstuck._report.text import harmless
+from unstuck._settings import setting
+from unstuck._worker.tasks import NOT_SENT, PoolProgram, run_all
+from unstuck.errors import OptionError, TransferError, WorkerError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Stock: Any = stock  # its result classes are used as they are, through their private setters
+_OnError = Callable[[BaseException], object] | None
+
+
+class _Terminated(WorkerError):
+    pass
+
+
+class _NotEncoded(TransferError, _Stock.MaybeEncodingError):  # type: ignore[misc]
+    __init__ = Exception.__init__
+    __str__ = Exception.__str__
+    __repr__ = Exception.__repr__
+
+
+class _Part(Task):
+    """One task of a result, which may have many."""
+
+    __slots__ = ("feeder", "index", "result")
+
+    def __init__(self, request: Any, result: Any, index: int, feeder: Feeder | None = None) -> None:
+        Task.__init__(self, request)
+        self.result, self.index, self.feeder = result, index, feeder
+        if feeder:
+            self.item = index
+
+    def succeed(self, value: Any, seconds: float) -> None:
+        self._set(True, value)
+
+    def fail(self, error: BaseException, offset: int | None = None) -> None:
+        if isinstance(error, _Terminated):  # stock calls no callback then
+            self.result._error_callback = None
+        self._set(False, error)
+
+    def _set(self, ok: bool, outcome: Any) -> None:
+        if self.feeder:
+            self.feeder.finished(self.result_size)
+        result, self.result, self.request, self.feeder = self.result, None, None, None
+        result._set(self.index, (ok, outcome))
+
+    def raised(self, failure: Failure) -> BaseException:
+        error = made_safe(failure, self.describe(), isinstance(self.result, stock.IMapIterator))
+        if isinstance(error.__cause__, RemoteTraceback):  # some programs read stock's `tb`
+            error.__cause__ = _Stock.RemoteTraceback(str(error.__cause__))
+        return error
+
+    def error_for(self, stage: int, failure: Failure) -> BaseException:
+        if stage != NOT_SENT:
+            return super().error_for(stage, failure)
+        result, is_explained = f"the result {self.describe()}", failure.name == "TransferError"
+        text = failure.message if is_explained else f"{result} was not sent: {failure.summary()}"
+        error: BaseException = _NotEncoded(text)
+        vars(error).update(exc=failure.summary(), value=result)
+        error.__cause__ = RemoteTraceback(failure.trace)
+        return error
+
+
+class Pool(stock.Pool):
+    """multiprocessing's Pool, except that a dead worker fails its task, where stock hangs.
+
+    The keyword arguments from `retries` on are described in docs/pools.md.
+    """
+
+    _state = stock.INIT
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+        context: multiprocessing.context.BaseContext | None = None,
+        *,
+        retries: int | None = None,
+        task_timeout: float | None = None,
+        max_memory: int | str | None = None,
+        notice_after: float | None = None,
+        quiet: bool | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        self._processes = worker_count(processes, "processes")
+        if maxtasksperchild is not None and not (
+            isinstance(maxtasksperchild, int) and maxtasksperchild > 0
+        ):
+            raise OptionError("maxtasksperchild must be a positive int or None")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        options = pool_options(
+            "Pool", self._processes, context, retries, task_timeout, notice_after, quiet, on_event
+        )
+        options.max_tasks, options.daemon = maxtasksperchild, True
+        self._ctx, self._maxtasksperchild = options.context, maxtasksperchild
+        self._initializer, self._initargs = initializer, initargs
+        self._cache: dict[int, Any] = {}  # unfinished results; each keeps its pool alive
+        self._feeders = 0
+        self._feeders_lock = threading.RLock()
+        program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
+        with interrupts.held():
+            self._engine = TaskPool(program, options)
+            self._engine.when_dropped(self, _terminate)
+        self._state = stock.RUN
+
+    def __del__(self, warn: Any = warnings.warn, running: str = stock.RUN) -> None:
+        if self._state == running:
+            warn(f"unclosed running multiprocessing pool {self!r}", ResourceWarning, source=self)
+
+    @property
+    def _pool(self) -> list[Any]:
+        """Private in stock, and widely used to count or find the workers."""
+        return self._engine.handles()
+
+    def __repr__(self) -> str:
+        return f"<unstuck.Pool state={self._state} pool_size={self._processes}>"
+
+    def _check_running(self) -> None:
+        if self._state != stock.RUN:
+            raise ValueError("Pool not running")
+
+    def apply_async(
+        self,
+        func: Callable[..., _Result],
+        args: Iterable[Any] = (),
+        kwds: Mapping[str, Any] = {},
+        callback: Callable[[_Result], object] | None = None,
+        error_callback: _OnError = None,
+    ) -> stock.AsyncResult[_Result]:
+        self._check_running()
+        result: stock.AsyncResult[_Result] = QuickResult(
+            self, callback and _guarded(callback), error_callback and _guarded(error_callback)
+        )
+        self._engine.submit(_Part((func, args, kwds), result, 0))
+        return result
+
+    def _map_async(
+        self,
+        func: Callable[..., Any],
+        iterable: Any,
+        mapper: object,
+        chunksize: int | None = None,
+        callback: Callable[[Any], object] | None = None,
+        error_callback: _OnError = None,
+    ) -> Any:
+        """Stock's map, starmap and their async forms all come here."""
+        self._check_running()
+        items = iterable if hasattr(iterable, "__len__") else list(iterable)
+        if chunksize is None:  # the asked-for count, so that a cap leaves the chunks as they were
+            chunksize = max(1, -(-len(items) // (4 * self._processes)))
+        if chunksize < 1 and len(items):
+            raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
+        length = len(items)
+        chunksize = chunksize if length else 0
+        result = _Stock.MapResult(
+            self,
+            chunksize,
+            length,
+            callback and _guarded(callback),
+            error_callback and _guarded(error_callback),
+        )
+        spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
+        if type(items) in (list, tuple, range):
+            if type(items) is range and chunksize < 64:  # a range is slow to pickle
+                items = list(items)
+            for index, first in enumerate(firsts):
+                arguments = func, items[first : first + chunksize], spread, first
+                self._engine.submit(_Part((run_all, arguments, {}), result, index))
+        elif length:
+            drawn = 0
+
+            def counted(request: Any) -> Any:
+                nonlocal drawn
+                drawn += len(request[1][1])
+                return request
+
+            chunks = itertools.islice(_chunks(func, items, chunksize, spread), len(firsts))
+
+            def end(sent: int) -> None:
+                """The input may have raised, or been shorter than it said."""
+                if sent < len(firsts) and isinstance(values := result._value, list):
+                    del values[drawn:]
+                for _ in range(sent, len(firsts)):
+                    result._set(sent, (True, []))
+
+            self._start_feeding(map(counted, chunks), result, end)
+        return result
+
+    def imap(
+        self, func: Callable[[_Item], _Result], iterable: Iterable[_Item], chunksize: int | None = 1
+    ) -> stock.IMapIterator[_Result]:
+        return self._imap(_Stock.IMapIterator, func, iterable, chunksize)  # type: ignore[no-any-return]
+
+    def imap_unordered(
+        self, func: Callable[[_Item], _Result], iterable: Iterable[_Item], chunksize: int | None = 1
+    ) -> stock.IMapIterator[_Result]:
+        return self._imap(_Stock.IMapUnorderedIterator, func, iterable, chunksize)  # type: ignore[no-any-return]
+
+    def _imap(self, kind: Any, func: Any, iterable: Iterable[Any], chunksize: int | None) -> Any:
+        self._check_running()
+        if chunksize is None or chunksize < 1:
+            raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
+        result = kind(self)
+        requests = _calls(func, iterable) if chunksize == 1 else _chunks(func, iterable, chunksize)
+        self._start_feeding(requests, result, result._set_length)
+        return result if chunksize == 1 else (item for chunk in result for item in chunk)
+
+    def _start_feeding(
+        self, requests: Iterator[Any], result: Any, end: Callable[[int], None]
+    ) -> None:
+        feeder = Feeder(self._engine, result)
+
+        def feed() -> None:
+            try:
+                feeder.feed(
+                    map(lambda r, n: _Part(r, result, n, feeder), requests, itertools.count())
+                )
+            except BaseException as error:
+                _Part(None, result, feeder.sent).fail(error)
+                feeder.sent += 1
+            end(feeder.sent)
+            with self._feeders_lock:
+                self._feeders -= 1
+                self._close_if_fed()
+
+        with self._feeders_lock:
+            self._feeders += 1
+        threads.start(threading.Thread(target=feed, name="unstuck-imap", daemon=True))
+
+    def _close_if_fed(self) -> None:
+        if self._state == stock.CLOSE and not self._feeders:
+            self._engine.close()
+
+    def close(self) -> None:
+        with self._feeders_lock:
+            if self._state == stock.RUN:
+                self._state = stock.CLOSE
+                self._close_if_fed()
+
+    def terminate(self) -> None:
+        self._state = stock.TERMINATE
+        _terminate(self._engine)
+        self._engine.join()
+
+    def join(self) -> None:
+        if self._state == stock.RUN:
+            raise ValueError("Pool is still running")
+        self._engine.join()
+
+
+def _terminate(engine: TaskPool) -> None:
+    text = (
+        "the pool was terminated before this task finished\n  help: read the results inside the"
+        " `with` block, or call close() and join() before it ends"
+    )
+    engine.abort(_Terminated(text), "terminate")
+
+
+def _calls(function: Any, iterable: Iterable[Any]) -> Iterator[Any]:
+    for item in iterable:
+        yield function, (item,), {}
+        del item  # or it would live on while the next is made
+
+
+def _chunks(
+    function: Any, iterable: Iterable[Any], size: int, spread: bool = False
+) -> Iterator[Any]:
+    items, first = iter(iterable), 0
+    while chunk := tuple(itertools.islice(items, size)):
+        yield run_all, (function, chunk, spread, first), {}
+        del chunk
+        first += size
+
+
+def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:
+    """In stock, a callback that raises stops every result that comes after it."""
+
+    def call(value: Any) -> None:
+        try:
+            callback(value)
+        except BaseException:
+            write(f"unstuck: a pool's callback raised\n{harmless(traceback.format_exc())}")
+
+    return call

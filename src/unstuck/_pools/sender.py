@@ -1,0 +1,124 @@
+"""Carries a pool's tasks to its workers, and their outcomes back."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from unstuck._core import pool_scheduler
+from unstuck._ipc import frames, parcel, slot
+from unstuck._ipc.link import Message
+from unstuck._pools import messages as words
+from unstuck._pools.assignment import Seat
+from unstuck._pools.pickler import TaskPickler
+from unstuck._pools.task import Task
+from unstuck._supervisor.group import Crew
+
+_MOST_SENT_AHEAD = 2 << 20  # bytes for each worker; more would only wait, and take memory
+
+
+class Courier:
+    def __init__(
+        self, crew: Crew, shares: pool_scheduler.Dispatch[Task], pickler: TaskPickler, retries: int
+    ) -> None:
+        self._crew, self._dispatch, self._fence = crew, shares, slot.Fence()
+        self._pickler, self._retries = pickler, retries
+        self.ended: list[tuple[Callable[..., None], Any, Any]] = []  # for tell_front_ends()
+
+    def send(self, seat: Any, count: int, now: float) -> None:
+        link, queue, pickler = seat.worker.link, self._dispatch.queue, self._pickler
+        definitions, name = self._crew.launcher.definitions, None
+        for _ in range(count):
+            try:
+                task = queue.popleft()
+            except IndexError:
+                break
+            if task.weight:
+                pickler.leave(task)
+            if task.is_cancelled():
+                task.packed = None
+                continue
+            packed = task.packed
+            if packed is None and task.refusal is None:
+                may_be_resent = task.kind == frames.CALL and bool(seat.held or self._retries)
+                try:
+                    packed = pickler.pickle(task, False, may_be_resent)
+                except BaseException as error:
+                    task.refusal = error
+            if packed is None:
+                assert task.refusal is not None
+                if not task.is_cancelled():
+                    self.ended.append((task.fail, task.unsendable(task.refusal), None))
+                continue
+            if definitions.count != seat.worker.definitions:
+                with pickler.lock:
+                    self._crew.define(seat.worker)
+            if task.function_name != name:
+                name = task.function_name
+                link.post(frames.FUNCTION, body=name)
+            self._dispatch.give(seat, task, now)
+            task.seat = seat
+            number = task.number if task.item < 0 else task.item
+            link.post_packed(task.kind, task.serial, number, packed)
+            if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
+                task.size = packed.size()
+                seat.full = task.size * len(seat.held) > _MOST_SENT_AHEAD
+                break  # the other workers should not wait while more are copied for this one
+        link.flush()
+
+    def let_go(self, seat: Seat) -> None:
+        """Of the pickle of a large task that has begun, unless it may have to be sent again."""
+        if seat.held and seat.held[0].size and not self._retries and (task := seat.running()):
+            task.packed = None
+
+    def take_back(self, seat: Any) -> None:
+        fields = seat.worker.fields
+        if seat.held and seat.held[-1].serial > fields[slot.TASK]:
+            fields[slot.REVOKED] = seat.sent
+            self._fence()
+            for task in self._dispatch.take_back(seat, fields[slot.TASK]):
+                task.seat = None
+
+    def hear(self, seat: Seat, messages: list[Message], now: float) -> int:
+        """Returns how many tasks they answer."""
+        held, ended = seat.held, self.ended
+        count = nanoseconds = 0
+        for kind, serial, took, body in messages:
+            if kind >= frames.RESULT:
+                task = held.popleft()
+                task.packed = None
+                count, nanoseconds = count + 1, nanoseconds + took
+                try:
+                    if kind == frames.ERROR:
+                        ended.append((task.fail, task.error_for(*pickle.loads(body)), None))
+                    elif type(body) is bytes:
+                        task.result_size = len(body)
+                        ended.append((task.succeed, pickle.loads(body), took / 1e9))
+                    else:
+                        task.result_size = body.size
+                        ended.append((task.succeed, body.load(), took / 1e9))
+                except BaseException as error:
+                    ended.append((task.fail, task.unreadable(error), None))
+            elif kind == frames.READY:
+                seat.open = not seat.leaving
+            elif kind == frames.NOTE:
+                lines = words.recycled(seat.worker.name, serial)
+                self._crew.reporter.say("recycle", lines, shown=False, memory=serial)
+                seat.quota = -math.inf
+            elif held and held[0].serial == serial:  # declined, though it seemed to have begun
+                held[0].seat = None
+                seat.quota += 1
+                self._dispatch.queue.appendleft(held.popleft())
+        if count:
+            self._dispatch.measured(seat, count, nanoseconds / 1e9, now)
+        return count
+
+    def tell_front_ends(self) -> None:
+        """With no lock held, since they run the user's callbacks."""
+        ended, self.ended = self.ended, []
+        ended.reverse()
+        while ended:  # each result is let go of as soon as it has been handed over
+            tell, outcome, detail = ended.pop()
+            tell(outcome, detail)

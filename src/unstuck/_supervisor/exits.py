@@ -1,0 +1,72 @@
+"""Ends what is still running when the program exits, at the moment that stock would."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import util
+
+from unstuck._supervisor import idle
+
+# Executors finish their work before atexit's handlers run, and Pools end among them.
+EXECUTORS, POOLS, CREWS = range(3)
+
+_pending: dict[Callable[[], None], int] = {}
+_hooked_in = 0
+
+
+def ending_by_interrupt() -> bool:
+    at_a_prompt = hasattr(sys, "ps1")  # there, last_value may be long past
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not at_a_prompt
+
+
+def expect(end: Callable[[], None], stage: int) -> None:
+    global _hooked_in
+    if _hooked_in != os.getpid():
+        _hooked_in = os.getpid()
+        _pending.clear()  # a parent's, if this is a forked child
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting already
+            threading._register_atexit(_end, EXECUTORS)  # type: ignore[attr-defined]
+        # multiprocessing runs these in its children too, where atexit does not run.
+        util.Finalize(None, _end, (POOLS,), exitpriority=15)
+        util.Finalize(None, _end, (CREWS,), exitpriority=-10)
+    _pending[end] = stage
+
+
+def cancel(end: Callable[[], None]) -> None:
+    _pending.pop(end, None)
+
+
+def _end(last_stage: int) -> None:
+    global _hooked_in
+    if _hooked_in == os.getpid():
+        for end, stage in sorted(_pending.copy().items(), key=lambda pair: pair[1]):
+            if stage <= last_stage:
+                end()
+        if last_stage == CREWS:
+            idle.end_all()
+            _hooked_in = 0  # a worker that is reused has run its finalizers, and goes on
+        if ending_by_interrupt():
+            _remind_of_interrupt()
+
+
+def _remind_of_interrupt() -> None:
+    """Python ends by SIGINT only if the last source text that it ran raised KeyboardInterrupt.
+
+    An import during our clean-up may have run another, and a shell's loop would then go on.
+    """
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
+
+
+def _forget_executor_threads() -> None:
+    """A child forked on a ThreadPoolExecutor's thread would try to join itself as it exits. Newer
+    Pythons see to this themselves."""
+    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_executor_threads)

@@ -1,0 +1,306 @@
+"""A set of workers, and the one pump() that every front end turns."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable
+
+from unstuck._core.events import Death
+from unstuck._core.stalls import Stall
+from unstuck._ipc import frames, slot
+from unstuck._ipc.link import Message
+from unstuck._os import interrupts, limits, threads
+from unstuck._os.native import pipes, processes
+from unstuck._report.output import Reporter, paragraph
+from unstuck._supervisor import exits
+from unstuck._supervisor import messages as words
+from unstuck._supervisor.launchers import Launcher
+from unstuck._supervisor.lock_watch import LockWatch
+from unstuck._supervisor.memory_watch import MemoryWatch
+from unstuck._supervisor.start_errors import explained, explaining_limits
+from unstuck._supervisor.watcher import Watcher, examine_now
+from unstuck._supervisor.worker import Worker
+from unstuck._worker.worker import Identity
+from unstuck.errors import WorkerError
+
+News = list[tuple[Worker, list[Message] | Death]]
+
+_PROMPT = 0.4  # seconds that closing may hold up the caller, who may be on the way out by Ctrl-C
+GRACE = 5.0  # seconds that a worker gets to finish its item, as in torch
+
+
+class Crew:
+    """One thread at a time. `doing` says what a worker is on, or None if nothing is expected."""
+
+    def __init__(
+        self,
+        make_launcher: Callable[[], Launcher],
+        reporter: Reporter,
+        notice_after: float,
+        doing: Callable[[Worker], str | None],
+        *,
+        wakeable: bool = False,
+    ) -> None:
+        self.workers: list[Worker] = []
+        self.reporter, self._notice_after, self._doing = reporter, notice_after, doing
+        self.tick = min(0.25, notice_after / 8)
+        self.ticks = 0  # front ends look at `Worker.stall` when this has moved
+        self._next_tick = 0.0
+        self._owner = os.getpid()
+        self._by_pipe: dict[pipes.Pipe, Worker] = {}
+        self._keeper_stall = Stall(notice_after)
+        self._closed = False
+        self._closing = threading.Lock()
+        self._deadline = 0.0
+        with explaining_limits():
+            self.launcher = make_launcher()
+            try:
+                self._poller = pipes.Poller(wakeable)
+            except OSError:
+                self.launcher.close()
+                raise
+        self.wake = self._poller.wake
+        self._watcher = Watcher(reporter, self.launcher.other_threads)
+        self._memory = MemoryWatch(reporter)
+        # A crew that is not wakeable has no thread: the program may leave it at any time.
+        self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
+        self._is_released = False
+        self.is_hurried = False  # any thread may set this, to cut terminate() short
+        exits.expect(self._abandon, exits.CREWS)
+
+    @interrupts.held()
+    def hire(self, name: str, identity: Identity) -> Worker:
+        with explaining_limits():
+            return self.add(self.launcher.launch(identity), name)
+
+    def add(self, worker: Worker, name: str) -> Worker:
+        worker.name, worker.stall = name, Stall(self._notice_after)
+        worker.oom_kills_before = limits.oom_kills()
+        worker.fields[slot.JOB] = slot.JOBS.index(self.reporter.job)
+        worker.fields[slot.OWNER] = self._owner
+        worker.link.flush()
+        self.workers.append(worker)
+        self._by_pipe[worker.link.pipe] = worker
+        self._poller.add(worker.link.pipe)
+        return worker
+
+    def remove(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        self._poller.remove(worker.link.pipe)
+        del self._by_pipe[worker.link.pipe]
+
+    def define(self, worker: Worker) -> None:
+        """Post the definitions that what was just pickled depends on."""
+        definitions = self.launcher.definitions
+        if worker.definitions != definitions.count:
+            worker.definitions = definitions.post(worker.link, worker.definitions)
+
+    def publish(self, done: int, total: int | None) -> None:
+        for worker in self.workers:
+            worker.fields[slot.JOB_DONE], worker.fields[slot.JOB_TOTAL] = done, total or 0
+
+    def wait(self, timeout: float | None) -> list[pipes.Pipe]:
+        """The first half of pump(). It changes nothing, so it is safe to interrupt."""
+        return self._poller.wait(timeout, [pipe for pipe in self._by_pipe if pipe.unsent])
+
+    def pump(self, timeout: float | None) -> News:
+        return self.collect(self.wait(timeout))
+
+    def collect(self, ready: list[pipes.Pipe]) -> News:
+        news: News = []
+        try:
+            for pipe in ready:
+                pipe.flush()
+                self._read(self._by_pipe[pipe], news)
+        except OSError as error:
+            raise explained(error) from error
+        now = time.monotonic()
+        if now >= self._next_tick:
+            self._next_tick = now + self.tick * 0.9
+            self._look(now, news)
+        if self.locks.suspects:
+            self.locks.check()
+        return news
+
+    def _read(self, worker: Worker, news: News) -> bool:
+        """Whether there may be more."""
+        messages = worker.link.read()
+        if messages is None:
+            news.append((worker, self._bury(worker)))
+        elif messages:
+            if not worker.ready:
+                kind, stage, _, body = messages[0]
+                worker.ready = kind == frames.READY
+                if kind == frames.FAILED:
+                    worker.failure = stage, pickle.loads(body)
+                    return True
+            news.append((worker, messages))
+        return bool(messages)
+
+    @interrupts.held()
+    def _bury(self, worker: Worker) -> Death:
+        self.remove(worker)
+        worker.link.close()
+        keeper = self.launcher.keeper
+        code = worker.process.wait(GRACE)  # its pipe closes a moment before it ends
+        if code is None:
+            worker.kill()
+            code = worker.process.wait(GRACE)
+        worker.process.release()
+        if code is None and keeper and not self._closed:
+            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+        death = worker.death(code or 0, limits.oom_kills() if code else None)
+        self.locks.note(worker, death)
+        return death
+
+    def _look(self, now: float, news: News) -> None:
+        self.ticks += 1
+        keeper = self.launcher.keeper
+        if keeper and keeper.is_lost() and not self._closed:
+            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+        stalled, held_up = [], False
+        heard = {worker for worker, _ in news}
+        for worker in list(self.workers):
+            if not keeper and worker.process.exit_code() is not None:
+                # Some other process holds its end of the pipe open.
+                while self._read(worker, news):
+                    pass
+                if worker in self.workers:
+                    news.append((worker, self._bury(worker)))
+                continue
+            if worker.doomed and worker.stall.seconds > 1.0:
+                worker.kill()
+            expected = worker.doomed or not worker.ready or worker in heard or self._doing(worker)
+            if not worker.stall.see(now, worker.progress() if expected else None):
+                held_up = True
+                if worker.pid and not worker.doomed and worker not in heard:
+                    stalled.append(worker)
+        if self._closed:
+            return
+        self._watcher.look(now, stalled, self.describe)
+        self._memory.look(now, self.workers)
+        if keeper:
+            self._keeper_stall.see(now, held_up or None)
+            if self._keeper_stall.seconds >= self._keeper_stall.due:
+                self._keeper_stall.noticed()
+                if processes.is_stopped(keeper.process.pid):
+                    lines = words.stopped_keeper(keeper.process.pid)
+                    self.reporter.say("stall", lines, pid=keeper.process.pid, verdict="starved")
+
+    def describe(self, worker: Worker) -> str:
+        return (worker.ready and self._doing(worker)) or "in its start-up"
+
+    def dismiss(self, worker: Worker) -> None:
+        """Let it finish what it has been sent, and exit."""
+        worker.link.post(frames.FINISH)
+        worker.link.flush()
+
+    @interrupts.held()
+    def close(self, grace: float = GRACE, patient: bool = False) -> None:
+        """End every worker. Unless `patient`, those in mid-item get their `grace` in a thread."""
+        if self._closed or os.getpid() != self._owner:
+            return
+        self._ask_to_finish(grace)
+        prompt = time.monotonic() + _PROMPT
+        if self._finish(None if patient or grace <= _PROMPT else prompt):
+            return
+        try:
+            threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
+        except RuntimeError:  # the interpreter is exiting
+            self._finish()
+
+    def terminate(self) -> None:
+        """End every worker, and wait as stock does for those that handle SIGTERM."""
+        if self._closed:
+            return
+        try:
+            with self._closing:
+                self._ask_to_finish(math.inf)
+                waited = Stall(self._notice_after)
+                while self.workers and self._deadline and not self.is_hurried:
+                    self._drain()
+                    waited.see(time.monotonic(), True)
+                    if waited.seconds > _PROMPT:
+                        self._press(waited)
+        finally:
+            self._deadline = 0.0
+            self._finish()
+
+    def _press(self, waited: Stall) -> None:
+        for worker in self.workers:
+            if worker.pid and processes.is_stopped(worker.pid):
+                worker.kill()
+            # An idle worker runs its handler by itself, and shows that as work.
+            elif not worker.terminated and worker.fields[slot.PHASE] != slot.WORKING:
+                worker.fields[slot.REVOKED] = 0
+                worker.terminate()
+        if self.workers and waited.seconds >= waited.due:
+            waited.noticed()
+            first = self.workers[0]
+            lines = words.outlives_sigterm(
+                first.name, first.pid, waited.seconds, examine_now(first)
+            )
+            self.reporter.say("stall", lines, worker=first.name, pid=first.pid, verdict="waiting")
+
+    def _ask_to_finish(self, grace: float) -> None:
+        self._closed, self._doing = True, lambda _: None
+        self.locks.close()
+        self._deadline = time.monotonic() + grace
+        for worker in self.workers:
+            worker.fields[slot.STOP] = 1
+            worker.link.post(frames.FINISH, self.launcher.keeps_workers)
+            worker.link.flush()
+
+    def _finish(self, give_up: float | None = None) -> bool:
+        with self._closing:
+            if self._is_released:
+                return True
+            try:
+                while self.workers and time.monotonic() < self._deadline:
+                    if interrupts.is_pending():
+                        break
+                    if give_up and time.monotonic() > give_up:
+                        return False
+                    self._drain()
+            except BaseException:
+                self._release()
+                raise
+            self._release()
+            return True
+
+    def _drain(self) -> None:
+        with contextlib.suppress(WorkerError):
+            for worker, news in self.pump(0.02):
+                if isinstance(news, Death) or worker.doomed:  # its last message may outlive a kill
+                    continue
+                if news[-1][0] == frames.PARKED and worker in self.workers:
+                    self.remove(worker)
+                    self.launcher.park(worker, news[-1][3])
+
+    def _release(self) -> None:
+        try:
+            for worker in self.workers:
+                worker.kill()
+            last_call = time.monotonic() + 1.0
+            while self.workers and time.monotonic() < last_call:
+                self._drain()
+        finally:
+            for worker in self.workers:
+                worker.link.close()
+                worker.process.release()
+            self.workers.clear()
+            self._poller.close()
+            self.launcher.close()
+            self._is_released = True
+            exits.cancel(self._abandon)
+
+    def _abandon(self) -> None:
+        """At exit, where stock gives its workers no grace at all."""
+        self.close(0.0 if exits.ending_by_interrupt() else _PROMPT)
+        self._deadline = 0.0
+        self._finish()

@@ -1,0 +1,182 @@
+"""Spawned processes that wait to serve a later epoch or loader, in place of a fresh start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from unstuck._ipc import frames
+from unstuck._os.native import processes
+from unstuck._supervisor.fork_server import ServerSetup, server_setup
+from unstuck._supervisor.worker import Worker
+from unstuck._worker.libraries import Import
+
+if TYPE_CHECKING:
+    from unstuck._supervisor.keepers import KeeperHandle
+
+_USABLE_FOR = 60.0  # seconds; each leaves by itself a little later
+_MOST_KEEPERS = 2  # for training and for validation, if their imports differ
+
+
+@dataclass
+class _Entry:
+    circumstances: object  # all that a fresh process would depend on, except for its files
+    files: dict[str, int]
+    since: float = field(default_factory=time.monotonic)
+
+    def fits(self, circumstances: object) -> bool:
+        try:
+            edited = any(os.stat(file).st_mtime_ns != stamp for file, stamp in self.files.items())
+        except OSError:
+            return False
+        return not edited and circumstances == self.circumstances
+
+    def is_recent(self) -> bool:
+        return time.monotonic() - self.since < _USABLE_FOR
+
+
+class SharedKeeper:
+    """A spawned keeper that has imported libraries only. Any number of crews may use it at once."""
+
+    def __init__(
+        self,
+        handle: KeeperHandle,
+        circumstances: object,
+        ran: list[Import],
+        covered: set[Import],
+        was_cut_short: bool,
+    ) -> None:
+        self.handle, self.entry = handle, _Entry(circumstances, {})
+        self._ran, self._idle_imports, self._was_cut_short = ran, covered - set(ran), was_cut_short
+        self.users: set[object] = set()
+
+    def has_imported(self, imports: list[Import]) -> bool:
+        """Whether a keeper that was given these would have done the same."""
+        left = [step for step in imports if step not in self._idle_imports]
+        return (left[: len(self._ran)] if self._was_cut_short else left) == self._ran
+
+    def leave(self, user: object) -> None:
+        self.users.discard(user)
+        if not self.users:
+            if self in _keepers:
+                self.entry.since = time.monotonic()
+                self.handle.tell(frames.REST, [])
+            else:
+                self.handle.close()
+
+
+# These change by single operations only: finalizers reach them, so they cannot take a lock.
+_workers: list[tuple[_Entry, Worker]] = []
+_keepers: list[SharedKeeper] = []
+_servers: list[KeeperHandle] = []  # one, unless threads have raced to start it
+_server_setups: list[ServerSetup] = []
+
+
+def park(worker: Worker, circumstances: object, files: dict[str, int]) -> None:
+    worker.link.drop_blocks()
+    _workers.append((_Entry(circumstances, files), worker))
+
+
+def take_worker(circumstances: object) -> Worker | None:
+    while True:
+        try:
+            entry, worker = _workers.pop()
+        except IndexError:
+            return None
+        if entry.is_recent() and entry.fits(circumstances) and worker.process.exit_code() is None:
+            return worker
+        _end(worker)
+
+
+def worker_count() -> int:
+    return len(_workers)
+
+
+def _end(worker: Worker) -> None:
+    worker.link.close()
+    if worker.process.exit_code() is None:  # its job's finalizers have run
+        processes.kill(worker.pid)
+    worker.process.wait(5.0)
+    worker.process.release()
+
+
+def keeper_for(circumstances: object, imports: list[Import], user: object) -> SharedKeeper | None:
+    for keeper in _keepers.copy():
+        awake = keeper.users or keeper.entry.is_recent()
+        keeper.users.add(user)
+        if not awake or not keeper.entry.fits(circumstances) or keeper.handle.is_lost():
+            _forget(keeper)
+            keeper.leave(user)
+        elif keeper.has_imported(imports):
+            keeper.handle.tell(frames.START, [])
+            return keeper
+        else:
+            keeper.users.discard(user)
+    return None
+
+
+def share_keeper(keeper: SharedKeeper) -> None:
+    _keepers.append(keeper)
+    _end_keepers(_keepers[:-_MOST_KEEPERS])
+
+
+def _forget(keeper: SharedKeeper) -> None:
+    with contextlib.suppress(ValueError):
+        _keepers.remove(keeper)
+
+
+def _end_keepers(keepers: list[SharedKeeper]) -> None:
+    """One that is in use ends when its last user leaves."""
+    for keeper in keepers:
+        _forget(keeper)
+        if not keeper.users:
+            keeper.handle.close()
+
+
+def keeper_count() -> int:
+    return len(_keepers) + len(_servers)
+
+
+def setup_of_server(stock: dict[str, Any]) -> ServerSetup:
+    if _servers and _servers[0].is_lost():  # stock starts another, too
+        _end_servers()
+    if not _server_setups:
+        _server_setups.append(server_setup(stock))
+    return _server_setups[0]
+
+
+def server() -> KeeperHandle | None:
+    return next(iter(_servers), None)
+
+
+def share_server(handle: KeeperHandle) -> None:
+    _servers.append(handle)
+
+
+def forget_unstarted_server() -> None:
+    if not _servers:
+        _server_setups.clear()
+
+
+def _end_servers() -> None:
+    _server_setups.clear()
+    while _servers:
+        _servers.pop().close()
+
+
+def end_all() -> None:
+    take_worker(circumstances=None)  # none fits
+    _end_keepers(_keepers.copy())
+    _end_servers()
+
+
+def _forget_parents() -> None:
+    for known in (_workers, _keepers, _servers, _server_setups):
+        known.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents)

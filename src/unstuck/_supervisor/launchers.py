@@ -1,0 +1,211 @@
+"""Starts workers as stock's start method would: from a snapshot of this process, or afresh."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from multiprocessing import spawn
+from typing import TYPE_CHECKING, Any
+
+from unstuck._ipc import blame, frames
+from unstuck._ipc.definitions import Definitions
+from unstuck._ipc.link import Link
+from unstuck._ipc.payload import Payload
+from unstuck._ipc.slot import ENDED, EXIT_CODE, FORMAT, PID, Slot
+from unstuck._os import interrupts
+from unstuck._os.native import memory, processes
+from unstuck._supervisor import idle, main_module
+from unstuck._supervisor.leading_imports import leading_imports
+from unstuck._supervisor.worker import Worker
+from unstuck._worker.spawned import Preparation
+from unstuck._worker.worker import Identity, Program
+
+if TYPE_CHECKING:
+    from unstuck._supervisor.keepers import KeeperHandle
+
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOT = (
+    f"import sys; sys.path.append({_PACKAGE_ROOT!a});"
+    " from unstuck._worker.spawned import main; main()"
+)
+_MAIN_KEYS = "init_main_from_name", "init_main_from_path"
+# One for all workers, so that a replacement walks a set in the order that its predecessor did.
+_HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)
+
+
+def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
+    """Made as stock makes it, so that names and numbers go on from the user's own processes."""
+    process = context.Process()
+    if daemon:
+        process.daemon = True  # a context may refuse this, as the recipes for nested pools do
+    config = {**process._config, "daemon": process.daemon, "authkey": bytes(process.authkey)}
+    name = process.name.replace("Process", kind)
+    parent = multiprocessing.current_process().name
+    return Identity(
+        context.get_start_method(), name, process._identity, config, parent, os.getpid()
+    )
+
+
+class ForkLauncher:
+    keeper: KeeperHandle | None
+    keeps_workers = False
+
+    def __init__(self, program: Program) -> None:
+        from unstuck._supervisor.keepers import fork_keeper
+
+        me = threading.current_thread()
+        self.other_threads = [thread.name for thread in threading.enumerate() if thread is not me]
+        self.definitions = Definitions(forked=True)
+        self.keeper = self._keeper = fork_keeper(program)
+
+    def launch(self, identity: Identity) -> Worker:
+        worker = self._keeper.launch()
+        worker.link.post_handles(frames.START, pickle.dumps(identity), [])
+        return worker
+
+    def park(self, worker: Worker, answer: bytes) -> None:
+        raise AssertionError("a forked worker is never asked to stay")
+
+    def close(self) -> None:
+        self._keeper.close()
+
+
+class SpawnLauncher:
+    """Starts each worker as an interpreter, or forks it from a keeper that was started as one.
+
+    With `shares_imports`, that keeper imports libraries for them. With `reusable`, workers may
+    outlive the job, and serve the next in a fresh one's place.
+    """
+
+    def __init__(self, program: Program, method: str, shares_imports: bool, reusable: bool) -> None:
+        self.other_threads: list[str] = []
+        self.keeper: KeeperHandle | None = None
+        self.keeps_workers = reusable
+        self._shared: idle.SharedKeeper | None = None
+        self._stock = spawn.get_preparation_data("Process")  # raises inside a worker's imports
+        self._stock["authkey"] = bytes(self._stock["authkey"])
+        self._stock["sys_argv"] = list(self._stock["sys_argv"])
+        names = main_module.importable_names()
+        if names is None:
+            for key in _MAIN_KEYS:
+                self._stock.pop(key, None)
+        self.definitions = Definitions(forked=False, importable_main=names or ())
+        with interrupts.allowed(), blame.explaining(program, ""):
+            self._payload = Payload(program, self.definitions)
+            self.definitions.settle()
+        self.payload_size = self._payload.size
+        # The program's own come first, as torch does in stock's workers.
+        modules = sorted(self._payload.modules | self.definitions.modules())
+        self._modules = [type(program).__module__, *modules]
+        self._server = idle.setup_of_server(self._stock) if method == "forkserver" else None
+        self._environment = self._server.environment if self._server else dict(os.environ)
+        self._shares_imports = shares_imports and processes.CAN_SHARE_IMPORTS
+        # Where the server would import nothing, a keeper does its job and more.
+        self.is_served = bool(
+            self._server and (self._server.imports_anything or not self._shares_imports)
+        )
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        self._command = [os.fsdecode(spawn.get_executable()), *flags]
+        self._circumstances = self._command, self._environment, self._stock, processes.inherited()
+
+    def park(self, worker: Worker, answer: bytes) -> None:
+        idle.park(worker, (self._circumstances, self.keeper), pickle.loads(answer))
+
+    def needs_keeper(self) -> bool:
+        """Whether one is to be started. If a fitting one is running, this takes it."""
+        if self.is_served:
+            self.keeper = idle.server()
+        elif self._shares_imports:
+            self._libraries = leading_imports(self._stock, self._modules)
+            self._shared = idle.keeper_for(self._circumstances, self._libraries, self)
+            self.keeper = self._shared.handle if self._shared else None
+        else:
+            return False
+        return not self.keeper
+
+    def importer(self) -> Worker:
+        """The process to adopt() once it is ready."""
+        if self._server and self.is_served:
+            stock, preloads = self._server.stock, self._server.preloads
+            return self._interpreter(self._preparation(stock, role="server", modules=preloads))
+        stock = {key: value for key, value in self._stock.items() if key not in _MAIN_KEYS}
+        return self._interpreter(self._preparation(stock, role="keeper", libraries=self._libraries))
+
+    def adopt(self, importer: Worker, answer: bytes) -> None:
+        from unstuck._supervisor.keepers import KeeperHandle
+
+        self.keeper = KeeperHandle(importer.link, importer.process)
+        if self.is_served:
+            idle.share_server(self.keeper)
+        else:
+            self._shared = idle.SharedKeeper(
+                self.keeper, self._circumstances, *pickle.loads(answer)
+            )
+            self._shared.users.add(self)
+            idle.share_keeper(self._shared)
+
+    def _preparation(self, stock: dict[str, Any], **rest: Any) -> Preparation:
+        return Preparation(stock, os.getpid(), "PYTHONHASHSEED" not in self._environment, **rest)
+
+    def _interpreter(self, preparation: Preparation) -> Worker:
+        environment = {"PYTHONHASHSEED": _HASH_SEED, **self._environment}
+        worker_slot, slot_handle = Slot.create()
+        try:
+            process = processes.Interpreter(self._command, _BOOT, environment)
+            worker = Worker(Link(process.pipe), worker_slot, process)
+            with worker.ended_on_failure():
+                worker.link.post_handles(frames.PREPARE, pickle.dumps(preparation), [slot_handle])
+        finally:
+            memory.close(slot_handle)
+        return worker
+
+    def _new_worker(self, name: str) -> Worker:
+        stock = self._stock
+        if self._shared:  # it has had the rest, and its libraries may have added to sys.path
+            stock = {key: value for key, value in stock.items() if key in _MAIN_KEYS}
+        preparation = self._preparation(
+            {**stock, "name": name}, modules=self._modules, reusable=self.keeps_workers
+        )
+        if not self.keeper:
+            return self._interpreter(preparation)
+        worker = self.keeper.launch()
+        worker.link.post_handles(frames.PREPARE, pickle.dumps(preparation), [])
+        return worker
+
+    def launch(self, identity: Identity) -> Worker:
+        if self.keeps_workers and (parked := idle.take_worker((self._circumstances, self.keeper))):
+            for field in range(len(parked.fields)):
+                if field not in (FORMAT, PID, ENDED, EXIT_CODE):
+                    parked.fields[field] = 0
+            worker = Worker(parked.link, parked.slot, parked.process)
+        else:
+            worker = self._new_worker(identity.name)
+        # Nothing here waits for the child, so one that dies importing cannot block us.
+        with worker.ended_on_failure():
+            worker.link.post_handles(frames.START, pickle.dumps(identity), [])
+            worker.definitions = self.definitions.post(worker.link, 0)
+            self._payload.post(worker.link, frames.PROGRAM)
+        return worker
+
+    def close(self) -> None:
+        self.__dict__.pop("_payload", None)
+        if self._shared:
+            self._shared.leave(self)
+        elif self.is_served:
+            idle.forget_unstarted_server()
+
+
+Launcher = ForkLauncher | SpawnLauncher
+
+
+def launcher_for(
+    context: Any, program: Program, reusable: bool, shares_imports: bool = False
+) -> Launcher:
+    method = context.get_start_method()
+    if method == "fork" and sys.platform != "win32":
+        return ForkLauncher(program)
+    return SpawnLauncher(program, method, shares_imports, reusable)

@@ -1,0 +1,258 @@
+"""Notices that a dead worker has taken a shared lock with it.
+
+Such a lock records no owner. It counts as lost once it has never come free since the death, and
+for a while no living worker could have been its holder.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._core.events import Death
+from unstuck._diagnose.rules.samples import ProcessSample
+from unstuck._ipc import slot
+from unstuck._os import threads
+from unstuck._report.output import Reporter, paragraph
+from unstuck._supervisor import messages as words
+from unstuck._supervisor import shared_locks
+from unstuck._supervisor.worker import Worker
+from unstuck.errors import WorkerDied
+
+_PATIENCE = 2.0  # seconds
+_PATIENCE_IN_DOUBT = 15.0  # where something that we cannot see into may hold it
+_LONGEST_HOLD_UP = 20.0
+_STEP = 0.1
+
+_watches: list[LockWatch] = []
+
+
+@dataclass(eq=False)
+class _Suspect:
+    lock: shared_locks.SharedLock
+    worker: str
+    death: Death
+    since: float  # when it last had an excuse
+    is_cleared: bool = False
+    is_told: bool = False
+
+    def queue_up(self) -> None:
+        with contextlib.suppress(Exception):  # its Manager has gone, say
+            while not (self.is_cleared or self.lock.comes_free(0.5)):
+                pass
+        self.is_cleared = True
+
+    def lines(self, is_sure: bool) -> list[str]:
+        return words.lock_left_taken(self.worker, self.death, self.lock.name(), is_sure)
+
+
+class LockWatch:
+    """With `unattended`, the program's own thread runs the crew, and could be the next to wait for
+    the lock. It is then held up until the matter is settled."""
+
+    def __init__(self, workers: list[Worker], reporter: Reporter, unattended: bool) -> None:
+        self._workers, self._reporter, self._unattended = workers, reporter, unattended
+        self.suspects: list[_Suspect] = []
+        self.thread = threading.current_thread()
+        self._noted: set[int] = set()
+        self._cpu: dict[int, float] = {}
+        self._looked = self._hold_up_until = 0.0
+        self._is_checking = False
+        self._error: WorkerDied | None = None
+        _watches.append(self)
+        if unattended and shared_locks.may_exist():
+            _hear_of_deaths()
+
+    def close(self) -> None:
+        for suspect in self.suspects:
+            suspect.is_cleared = True
+        self.suspects, self._error = [], None
+        if self in _watches:
+            _watches.remove(self)
+        if not any(watch._unattended for watch in _watches):
+            _stop_hearing()
+
+    def note(self, worker: Worker, death: Death) -> None:
+        at_rest = worker.fields[slot.PHASE] in (slot.IDLE, slot.STARTING)
+        was_orderly = worker.failure or (at_rest and not death.code)
+        is_fatal = worker.verdict and self._unattended
+        if self not in _watches or was_orderly or is_fatal or death.pid in self._noted:
+            return
+        self._noted.add(death.pid)
+        now, known = time.monotonic(), [s.lock.lock for s in self.suspects if not s.is_cleared]
+        self._hold_up_until = now + _LONGEST_HOLD_UP * self._unattended
+        for lock in shared_locks.taken():
+            if not any(lock.lock is other for other in known):
+                self.suspects.append(suspect := _Suspect(lock, worker.name, death, now))
+                if lock.reader is None:
+                    waiter = threading.Thread(None, suspect.queue_up, "unstuck-lock", daemon=True)
+                    with contextlib.suppress(RuntimeError):
+                        threads.start(waiter)
+
+    def check(self) -> None:
+        """Raises if a lock is lost."""
+        self._is_checking = True
+        try:
+            self._look()
+            while doubts := [s for s in self.suspects if s.lock.is_mutex and not s.is_told]:
+                if not self._unattended:
+                    break
+                if time.monotonic() > self._hold_up_until:
+                    self._tell(doubts[0])
+                time.sleep(0.01)
+                self._look()
+        finally:
+            self._is_checking = False
+
+    def _look(self) -> None:
+        if self._error:  # the program may have caught it, far from the loader
+            raise self._error
+        now = time.monotonic()
+        for suspect in self.suspects:
+            suspect.is_cleared |= not suspect.lock.may_be_lost()
+        self.suspects = [suspect for suspect in self.suspects if not suspect.is_cleared]
+        if not self.suspects or now < self._looked + _STEP:
+            return
+        self._looked = now
+        samples = _samples(self._workers)
+        for suspect in self.suspects:
+            lock = suspect.lock
+            roles = {self._role(*pair, lock.is_remote) for pair in samples.items()}
+            is_needed = "waits" in roles or (self._unattended and lock.is_mutex)
+            try:
+                if "may hold" in roles or not (lock.is_wanted() and (is_needed or lock.is_mutex)):
+                    suspect.since = now
+            except (OSError, ValueError):  # the queue has been closed
+                suspect.is_cleared = True
+                continue
+            if suspect.is_cleared or now - suspect.since < _patience(lock):
+                continue
+            if is_needed:
+                raise self._give_up(suspect)
+            self._tell(suspect)
+        self._cpu = {worker.pid: sample.cpu for worker, sample in samples.items() if sample}
+
+    def _give_up(self, suspect: _Suspect) -> WorkerDied:
+        """The program may need the lock to log this error, or to exit."""
+        lock, is_open = suspect.lock, False
+        self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
+        error.exitcode, error.where = suspect.death.code, suspect.death.where
+        if _patience(lock) == _PATIENCE:
+            for worker in self._workers:  # first, or the next in line would die with it
+                worker.kill()
+            deadline = time.monotonic() + 1.0
+            while _living(self._workers) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            is_open = lock.force_open()
+        elif lock.is_mutex:
+            atexit.register(lock.force_open)
+        self._reporter.say("death", [str(error)], shown=not is_open)
+        return error
+
+    def _tell(self, suspect: _Suspect) -> None:
+        if not suspect.is_told:
+            suspect.is_told = True
+            self._reporter.say("death", suspect.lines(is_sure=False))
+
+    def _role(self, worker: Worker, sample: ProcessSample | None, is_remote: bool) -> str:
+        if sample is None:
+            return "may hold"
+        at_work = worker.fields[slot.PHASE] not in (slot.IDLE, slot.SENDING)
+        if sample.threads[0].state == "unknown":  # the system shows only whether it computes
+            computes = sample.cpu - self._cpu.get(worker.pid, -math.inf) > _STEP / 2
+            return "" if not at_work else "may hold" if computes else "waits"
+        waits = [thread.wait for thread in sample.threads]
+        # Where the call cannot be read, a shared lock looks like any other.
+        waiting = [
+            wait is not None
+            and (
+                wait.kind == ("socket" if is_remote else "shared lock")
+                or (wait.kind == "lock" and wait.timed is None)
+            )
+            for wait in waits
+        ]
+        # A queue's own thread holds the write lock for as long as the pipe is full.
+        writes = any(wait and wait.kind == "pipe" and wait.writing for wait in waits)
+        if writes or (at_work and not waiting[0]):
+            return "may hold"
+        return "waits" if (waiting[0] and at_work) or any(waiting[1:]) else ""
+
+    def notice_deaths(self) -> None:
+        """Between two turns of the crew."""
+        if self._unattended and not (self._is_checking or self._error):
+            for worker in list(self._workers):
+                if (code := worker.process.exit_code()) is not None:
+                    self.note(worker, worker.death(code, None))
+            if self.suspects:
+                self.check()
+
+
+def _living(workers: list[Worker]) -> list[Worker]:
+    return [worker for worker in list(workers) if worker.process.exit_code() is None]
+
+
+def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
+    from unstuck._diagnose.probes.probe import open_probe  # a healthy run need not load it
+
+    return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
+
+
+def _patience(lock: shared_locks.SharedLock) -> float:
+    children = multiprocessing.process._children  # type: ignore[attr-defined]
+    has_company = children or multiprocessing.parent_process() or len(_watches) > 1
+    is_plain = lock.is_mutex and not lock.is_remote and sys.platform == "linux"
+    return _PATIENCE if is_plain and not has_company else _PATIENCE_IN_DOUBT
+
+
+# As in torch, SIGCHLD reaches a main thread that is waiting for the lock, far from the loader.
+
+
+class _OnChild:
+    def __init__(self, before: Callable[..., object] | int) -> None:
+        self.before = before
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if callable(self.before):
+            self.before(number, frame)
+        while frame and not frame.f_globals.get("__name__", "").startswith("unstuck._supervisor."):
+            frame = frame.f_back
+        if frame is None:  # or else a crew is at work, and sees to it
+            for watch in list(_watches):
+                if watch.thread is threading.current_thread():
+                    watch.notice_deaths()
+
+
+def _handler() -> Any:
+    """None where it cannot be changed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.getsignal(signal.SIGCHLD) if is_main and sys.platform != "win32" else None
+
+
+def _hear_of_deaths() -> None:
+    before = _handler()
+    if before not in (None, signal.SIG_IGN) and not isinstance(before, _OnChild):
+        signal.signal(signal.SIGCHLD, _OnChild(before))
+
+
+def _stop_hearing() -> None:
+    if isinstance(handler := _handler(), _OnChild):
+        signal.signal(signal.SIGCHLD, handler.before)
+
+
+def _forget_parents() -> None:
+    _watches.clear()
+    _stop_hearing()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents)

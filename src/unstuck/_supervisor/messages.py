@@ -1,0 +1,174 @@
+"""Sentences about workers that die, stall, fail to start or fill the memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unstuck._core.events import Death
+from unstuck._core.sizing import Climb
+from unstuck._diagnose.render import findings
+from unstuck._diagnose.rules.verdict import Finding
+from unstuck._os.limits import MemoryRoom
+from unstuck._report.source_lines import place
+from unstuck._report.text import duration, plural, size
+
+_TIMES = {1: "", 2: ", twice,", 3: ", three times,"}
+
+
+def who(name: str, pid: int) -> str:
+    return f"{name} (pid {pid})" if pid else name
+
+
+def fate(death: Death) -> str:
+    if death.out_of_memory:
+        return f"was killed for lack of memory ({death.signal}, by the kernel's OOM killer)"
+    if death.signal:
+        return f"was killed by {death.signal}"
+    return f"exited with code {death.code}" + (f" through {death.call}" if death.call else "")
+
+
+def died(name: str, death: Death, doing: str, times: int = 1) -> str:
+    repeated = _TIMES.get(times, f", {times} times,")
+    return f"{who(name, death.pid)} {fate(death)}{repeated} {doing}"
+
+
+def place_of(death: Death) -> str:
+    return place(death.where) if death.where else ""
+
+
+def cause_advice(death: Death) -> str:
+    if death.out_of_memory:
+        return "help: use fewer workers or smaller batches, or raise the memory limit"
+    if death.signal == "SIGKILL":
+        return "help: something outside sent it: look for a memory limit, a scheduler or a watchdog"
+    return ""
+
+
+def death_facts(death: Death) -> dict[str, Any]:
+    return {
+        "pid": death.pid,
+        "exitcode": death.code,
+        "signal": death.signal,
+        "out_of_memory": death.out_of_memory,
+        "where": death.where and vars(death.where),
+    }
+
+
+def failed_start(name: str, death: Death, error: str, trace: str) -> list[str]:
+    """`error` and `trace` are empty if it died without raising."""
+    cause = f"raised {error}" if error else fate(death)
+    lines = [f"{who(name, death.pid)} could not start: it {cause}", place_of(death)]
+    if printed := death.log.strip().splitlines()[-15:]:
+        lines += ["it printed:", *(f"  {line}" for line in printed)]
+    if "bootstrapping" in trace:
+        lines.append('help: start workers only under `if __name__ == "__main__":`')
+    elif death.lacked_memory(error):
+        lines.append(f"help: {MORE_MEMORY}")
+    elif error:
+        lines.append("help: a spawned worker imports your modules afresh; that has to work there")
+    return lines
+
+
+MORE_MEMORY = (
+    "free some memory or raise its limit (on Windows, enlarge the page file); if you train on the"
+    ' CPU, install torch\'s CPU build; move heavy imports under `if __name__ == "__main__":`'
+)
+
+
+def fewer_processes(lanes: int, processes: int, cause: str, room: MemoryRoom) -> list[str]:
+    return [
+        f"running {lanes} workers on {plural(processes, 'process')}: {cause}",
+        f"{size(room.available)} of {size(room.limit)} is free under {room.source}",
+        f"the batches are those of {lanes} workers, each with its own dataset and random streams;"
+        " state inside native code or installed libraries is shared, which cannot be checked",
+        f"help: for all {lanes} processes, {MORE_MEMORY}",
+    ]
+
+
+def lost_keeper(pid: int) -> list[str]:
+    return [
+        f"the keeper (pid {pid}), which starts the workers, was killed, and they with it",
+        "help: start the epoch or pool again; if it recurs, look for a memory limit or a watchdog",
+    ]
+
+
+def stopped_keeper(pid: int) -> list[str]:
+    return [
+        f"the keeper (pid {pid}), the process that starts and replaces workers, is stopped",
+        f"help: kill -CONT {pid}",
+    ]
+
+
+def out_of_descriptors(limit: int | None) -> list[str]:
+    return [
+        f"too many open files: this process may have {limit} file descriptors, and has used them",
+        "help: raise the limit with `ulimit -n`, close files sooner, or use fewer workers",
+    ]
+
+
+def stalled(name: str, doing: str, seconds: float, finding: Finding) -> list[str]:
+    subject = f"{who(name, finding.pid)}, {duration(seconds)} {doing},"
+    if finding.verdict == "working":
+        return [f"{subject} {findings.headline(finding)}", *findings.whereabouts(finding)[:1]]
+    return [f"{subject} {findings.headline(finding)}", *findings.details(finding)]
+
+
+def also_stalled(names: list[str]) -> str:
+    return f"no progress either in {', '.join(names[:8])}{', ...' * (len(names) > 8)}"
+
+
+def deadlocked(name: str, doing: str, finding: Finding, forked_beside: list[str]) -> list[str]:
+    lines = [f"{who(name, finding.pid)}, {doing}, {findings.headline(finding)}"]
+    lines += findings.whereabouts(finding)
+    if forked_beside and finding.inherited != "OpenMP":
+        return [
+            *lines,
+            f"threads alive when the workers were forked: {', '.join(forked_beside)}",
+            "help: fork copies a lock but not the thread that holds it: create the lock in the"
+            " worker, start threads after the workers, or start workers with 'spawn'",
+        ]
+    return lines + [f"help: {line}" for line in findings.advice(finding)]
+
+
+def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | None) -> list[str]:
+    return [
+        f"the pool was terminated {duration(seconds)} ago, and waits for {who(name, pid)},"
+        " which handles or ignores SIGTERM",
+        *(findings.whereabouts(finding) if finding else []),
+        f"help: have the handler exit; to stop waiting, press Ctrl-C or `kill -KILL {pid}`",
+    ]
+
+
+def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[str]:
+    sequel = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
+    return [
+        f"{who(name, death.pid)} {fate(death)}, and the shared lock {lock} has been taken ever"
+        f" since: {sequel}",
+        place_of(death),
+        cause_advice(death),
+        "help: a process that dies does not release multiprocessing's locks; a file lock is"
+        " released, and a log file for each worker needs none",
+    ]
+
+
+def timed_out(what: str, limit: float, option: str, finding: Finding | None) -> list[str]:
+    lines = [f"{what} timed out after {limit:g} seconds ({option})"]
+    if finding:
+        lines[0] += f"; pid {finding.pid} {findings.headline(finding)}"
+        lines += findings.whereabouts(finding)
+    return lines
+
+
+def climbing(name: str, pid: int, climb: Climb, room: MemoryRoom) -> list[str]:
+    cause = (
+        "it is copying pages that it shared with its parent, as reading a large Python list or"
+        " dict does\n  help: keep the rows in unstuck.SharedList, or in a numpy array"
+        if climb.copying
+        else "it keeps what it allocates, as a growing cache or a leak does"
+        "\n  help: bound the cache, or pass max_memory= to recycle workers"
+    )
+    return [
+        f"the memory of {who(name, pid)} is climbing: {size(climb.private)}, and {size(climb.rate)}"
+        f" more each second; {room.source} will be met in about {duration(climb.seconds_left)}",
+        cause,
+    ]

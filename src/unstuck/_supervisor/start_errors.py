@@ -1,0 +1,56 @@
+"""Turns a worker's failure to start, and the system's refusals, into errors that say why."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from unstuck._core.events import Death
+from unstuck._ipc.failure import RemoteTraceback
+from unstuck._os.native import processes
+from unstuck._report.output import paragraph
+from unstuck._supervisor import messages as words
+from unstuck._supervisor.worker import Worker
+from unstuck.errors import StartError, WorkerError
+
+
+def start_error(worker: Worker, death: Death) -> BaseException:
+    if worker.verdict:
+        return worker.verdict
+    failure = worker.failure[1] if worker.failure else None
+    error_text = failure.summary() if failure else ""
+    lines = words.failed_start(worker.name, death, error_text, failure.trace if failure else "")
+    if failure is None:
+        return StartError(paragraph(lines))
+    if failure.name == "KeyboardInterrupt":
+        return KeyboardInterrupt()
+    error = StartError(paragraph(lines))
+    error.__cause__ = RemoteTraceback(failure.trace)
+    return error
+
+
+def memory_cause(worker: Worker, death: Death) -> str | None:
+    """Why a worker that never became ready died, if it was for memory."""
+    error = worker.failure[1].summary() if worker.failure else ""
+    if not death.lacked_memory(error):
+        return None
+    printed = death.log.strip().splitlines()[-1:]
+    cause = f"raised {error}" if error else " after printing: ".join([words.fate(death), *printed])
+    return f"one more process ran out of memory as it started, and {cause}"
+
+
+def explained(error: OSError) -> BaseException:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return WorkerError(paragraph(words.out_of_descriptors(processes.descriptor_limit())))
+    return WorkerError(f"workers cannot be started or reached: {error}")
+
+
+@contextlib.contextmanager
+def explaining_limits() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise explained(error) from error

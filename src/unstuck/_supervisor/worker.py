@@ -1,0 +1,155 @@
+"""The parent's record of one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from unstuck._core.events import Death
+from unstuck._core.stalls import Stall
+from unstuck._ipc import slot
+from unstuck._ipc.failure import Failure
+from unstuck._ipc.link import Link
+from unstuck._ipc.slot import Slot
+from unstuck._os.native import processes
+from unstuck._os.stacks import STACK_SIGNAL, parse_faulthandler, users_frame
+
+_DUMP = re.compile(r"(?m)^(Fatal Python error|Windows fatal exception|exit: |Stack \(|Current thr)")
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def exit_code(self) -> int | None: ...
+
+    def wait(self, timeout: float | None) -> int | None: ...
+
+    def release(self) -> None: ...
+
+
+class Forked:
+    """A keeper's child. The keeper writes what is known of it into its slot."""
+
+    def __init__(self, worker_slot: Slot) -> None:
+        self._fields = worker_slot.fields
+
+    @property
+    def pid(self) -> int:
+        return self._fields[slot.PID]
+
+    def exit_code(self) -> int | None:
+        return self._fields[slot.EXIT_CODE] if self._fields[slot.ENDED] else None
+
+    def wait(self, timeout: float | None) -> int | None:
+        return self.exit_code()  # the keeper writes it before it hangs up
+
+    def release(self) -> None:
+        pass
+
+
+class Worker:
+    name: str
+    stall: Stall
+
+    def __init__(self, link: Link, worker_slot: Slot, process: Process) -> None:
+        self.link, self.slot, self.process = link, worker_slot, process
+        self.fields = worker_slot.fields
+        self.ready = False
+        self.doomed = False  # we have ended it on purpose
+        self.terminated = False  # it has had SIGTERM, which it may handle as it likes
+        self.verdict: BaseException | None = None  # why, if it was for a fault
+        self.failure: tuple[int, Failure] | None = None  # the stage and the error of a bad start
+        self.definitions = 0  # how many it has been sent
+        self.oom_kills_before: int | None = None
+        self._log_seen = 0
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    def progress(self) -> tuple[int, int, int]:
+        fields = self.fields
+        return fields[slot.TASK], fields[slot.TICKS], fields[slot.PHASE]
+
+    def kill(self) -> None:
+        """One that has not been forked yet has no pid; the crew repeats this until it ends."""
+        self.doomed = True
+        self.fields[slot.STOP] = 1
+        if self.pid and self.process.exit_code() is None:
+            processes.kill_tree(self.pid)
+
+    def terminate(self) -> None:
+        if self.pid and self.process.exit_code() is None:
+            self.terminated = True
+            processes.kill(self.pid, gently=True)
+
+    @contextlib.contextmanager
+    def ended_on_failure(self) -> Iterator[None]:
+        """For the time before a crew has it."""
+        try:
+            yield
+        except BaseException:
+            self.link.close()
+            if self.pid:
+                processes.kill(self.pid)
+            self.process.wait(5.0)
+            self.process.release()
+            raise
+
+    def ask_stack(self) -> str:
+        """For where py-spy may not read. faulthandler answers even under a held GIL."""
+        before = len(self.slot.log())
+        if STACK_SIGNAL and self.process.exit_code() is None:
+            os.kill(self.pid, STACK_SIGNAL)
+            time.sleep(0.2)
+        log = self.slot.log()
+        self._log_seen = len(log)
+        return log[before:]
+
+    def death(self, code: int, oom_kills: int | None) -> Death:
+        log = self.slot.log()[self._log_seen :]
+        signal = processes.exit_name(code)
+        call = re.findall(r"(?m)^exit: (.*)$", log)
+        stack = parse_faulthandler(log) or parse_faulthandler(self.slot.noted_line())
+        counted = oom_kills is not None and oom_kills > (self.oom_kills_before or 0)
+        return Death(
+            self.pid,
+            code,
+            signal,
+            call=call[0].strip() if call else None,
+            out_of_memory=signal == "SIGKILL" and counted and not self.doomed,
+            where=users_frame(stack),
+            log="" if self.ready else _DUMP.split(log)[0],
+        )
+
+
+class WorkerHandle:
+    """The part of `multiprocessing.Process` that programs use on a pool's workers."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self.pid, self.name = worker, worker.pid, worker.name
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._worker.process.exit_code()
+
+    def is_alive(self) -> bool:
+        import psutil
+
+        return self.exitcode is None and psutil.pid_exists(self.pid)
+
+    def terminate(self) -> None:
+        self._worker.terminate()
+
+    def kill(self) -> None:
+        self._worker.kill()
+
+    def join(self, timeout: float | None = None) -> None:
+        started = time.monotonic()
+        while self.is_alive() and (timeout is None or time.monotonic() - started < timeout):
+            time.sleep(0.005)

@@ -1,0 +1,185 @@
+"""The keeper: a frozen snapshot that forks workers and their replacements, and reaps them.
+
+It tells the parent nothing directly. It writes a worker's exit code into that worker's slot, and
+then hangs up that worker's pipe.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable
+from typing import NoReturn
+
+from unstuck._ipc import frames, slot
+from unstuck._ipc.link import Link
+from unstuck._ipc.slot import Slot
+from unstuck._os.native import pipes, processes
+from unstuck._os.stacks import origin
+from unstuck._worker.worker import IDLE_LIFE, Port, flush_streams
+
+assert sys.platform != "win32"
+
+_exit: Callable[[int], NoReturn] = getattr(os._exit, "__wrapped__", os._exit)
+# A finalizer may need these, and they have none themselves.
+_KEPT = (types.ModuleType, types.FunctionType, type, str, bytes, int, float)
+
+
+class Keeper:
+    """`work` is a worker's life. It gets its port and what unblocks signals, and gives its code.
+
+    Workers exit as those of the start method `method` do.
+    """
+
+    def __init__(
+        self,
+        control: Link,
+        parent: int,
+        method: str,
+        work: Callable[[Port, Callable[[], object]], int],
+    ) -> None:
+        self._control, self._parent, self._method, self._work = control, parent, method, work
+        self._workers: dict[int, tuple[int, Slot]] = {}
+        self._unstarted: list[int] = []
+        self._leave_at: float | None = None
+
+    def run(self, mask: set[int | signal.Signals]) -> NoReturn:
+        """Call with all signals blocked: those meant for the user's program are not for us.
+
+        Workers get `mask` back.
+        """
+        code = 1
+        try:
+            self._mask = mask
+            gc.freeze()  # the parent's garbage is not ours to finalize, nor its pages to dirty
+            self._bell, self._bell_push = os.pipe()
+            os.set_blocking(self._bell_push, False)
+            signal.set_wakeup_fd(self._bell_push, warn_on_full_buffer=False)
+            self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+            self._serve()
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(BaseException):
+                self._end_workers()
+                if self._method == "forkserver":  # its preloads may have things to clean up
+                    atexit._run_exitfuncs()
+                    flush_streams()
+            _exit(code)
+
+    def _serve(self) -> None:
+        poll = select.poll()
+        poll.register(self._control.pipe.handle, select.POLLIN)
+        poll.register(self._bell, select.POLLIN)
+        # A native fork can keep the parent's end open after its death, so look at the parent too.
+        while os.getppid() == self._parent:
+            ready = dict(poll.poll(1000))
+            if self._bell in ready:
+                os.read(self._bell, 4096)
+                self._reap()
+            if self._control.pipe.handle in ready:
+                messages = self._control.read()
+                if messages is None:
+                    return
+                self._unstarted = [h for _, _, _, (_, handles) in messages for h in handles]
+                for kind, *_ in messages:
+                    idle = kind == frames.REST
+                    self._leave_at = time.monotonic() + IDLE_LIFE if idle else None
+                    if kind == frames.FORK:
+                        self._fork(self._unstarted.pop(0), self._unstarted.pop(0))
+            elif self._leave_at and time.monotonic() > self._leave_at and not self._workers:
+                return
+
+    def _fork(self, pipe: int, slot_handle: int) -> None:
+        worker_slot, keeper = Slot(slot_handle), os.getpid()
+        try:
+            pid = processes.fork()
+        except OSError as error:
+            os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
+            self._announce(pipe, worker_slot, 1)
+        else:
+            if pid == 0:
+                self._be_worker(keeper, pipe, slot_handle)
+            worker_slot.fields[slot.PID] = pid
+            self._workers[pid] = pipe, worker_slot
+        os.close(slot_handle)
+
+    def _be_worker(self, keeper: int, pipe: int, slot_handle: int) -> NoReturn:
+        code = 1
+        try:
+            processes.die_with_keeper(keeper)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
+            others = [other for other, _ in self._workers.values()]
+            for handle in (self._bell, self._bell_push, *self._unstarted, *others):
+                os.close(handle)
+            self._workers.clear()
+            port = Port(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
+            is_spawned = self._method == "spawn"
+            if not is_spawned and sys.version_info >= (3, 13):
+                atexit._clear()  # from here on, stock runs the handlers that the child registers
+            code = self._work(port, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask))
+            if is_spawned or sys.version_info >= (3, 13):
+                atexit._run_exitfuncs()
+            if is_spawned:
+                _finalize()
+        except SystemExit:  # it could not import, and has told the parent
+            pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            flush_streams()
+            _exit(code)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if worker := self._workers.pop(ended[0], None):
+                    self._announce(*worker, os.waitstatus_to_exitcode(ended[1]))
+
+    def _announce(self, pipe: int, worker_slot: Slot, code: int) -> None:
+        worker_slot.fields[slot.EXIT_CODE] = code
+        worker_slot.fields[slot.ENDED] = 1
+        pipes.Pipe(pipe, blocking=False).hang_up()
+        # The parent may be waiting for a lock that this worker held.
+        had_work = worker_slot.fields[slot.PHASE] not in (slot.IDLE, slot.STARTING)
+        if (code or had_work) and os.getppid() == self._parent:
+            with contextlib.suppress(OSError):
+                os.kill(self._parent, signal.SIGCHLD)
+
+    def _end_workers(self) -> None:
+        for pid in self._workers:
+            processes.kill_tree(pid)
+        for pid, worker in self._workers.items():
+            self._announce(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _finalize() -> None:
+    """What a spawned interpreter's shutdown does for the user's objects, without its cost."""
+    threading.excepthook = lambda _: None  # a shutdown would have stopped the daemon threads
+    # The keeper's objects are frozen, so these are the worker's own.
+    for names in [thing for thing in gc.get_objects() if type(thing) is dict]:
+        file = "__builtins__" in names and names.get("__file__")
+        if isinstance(file, str) and origin(file) == "user":
+            for name in reversed(list(names)):
+                if not name.startswith("__") and not issubclass(type(names.get(name)), _KEPT):
+                    names[name] = None
+    gc.collect()
+    for thing in gc.get_objects():
+        if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(Exception):
+                thing.flush()
+    ctypes.CDLL(None).fflush(None)

@@ -1,0 +1,188 @@
+"""The entry of a spawned interpreter: becomes a worker, or a keeper that forks them."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing import spawn, util
+from typing import Any
+
+from unstuck._ipc import frames
+from unstuck._ipc.link import Link
+from unstuck._os.native import memory, processes
+from unstuck._worker import reuse
+from unstuck._worker.libraries import Import
+from unstuck._worker.worker import IDLE_LIFE, Port, flush_streams, prepare_for_faults, run_as_child
+
+
+@dataclass
+class Preparation:
+    stock: dict[str, Any]  # what multiprocessing tells a spawned child
+    parent: int
+    hide_hash_seed: bool
+    modules: list[str] = field(default_factory=list)  # the program's, or a server's preloads
+    role: str = "worker"  # or "keeper", which imports `libraries`, or "server", as in forkserver
+    libraries: list[Import] = field(default_factory=list)
+    reusable: bool = False
+
+
+def main() -> None:
+    # Until there is work to interrupt, Ctrl-C is the parent's to report.
+    interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+    pipe, sentinel = processes.attach(sys.argv[1:])
+    link = Link(pipe)
+    while (messages := link.read()) == []:
+        pass
+    if messages is None:
+        return
+    body, (slot_handle,) = messages.pop(0)[3]
+    port = Port(link, slot_handle, messages)
+    preparation: Preparation = pickle.loads(body)
+    # Elsewhere that takes a thread, which a process that forks should not have.
+    if preparation.role == "worker" or sys.platform == "linux":
+        processes.die_with(sentinel)
+    if preparation.hide_hash_seed:
+        del os.environ["PYTHONHASHSEED"]
+    prepare_for_faults(port, preparation.parent)
+    signal.signal(signal.SIGINT, interrupt)
+    if preparation.role == "worker":
+        sys.exit(_be_worker(port, preparation, sentinel))
+    elif preparation.role == "server":
+        _be_server(port, preparation, sentinel)
+    else:
+        _be_keeper(port, preparation, sentinel)
+
+
+def _be_worker(port: Port, preparation: Preparation, sentinel: int) -> int:
+    with _importing(port):
+        spawn.prepare(preparation.stock)
+        for name in preparation.modules:
+            importlib.import_module(name)
+    return run_as_child(port, sentinel, lambda: _work(port, preparation))
+
+
+@contextlib.contextmanager
+def _importing(port: Port) -> Iterator[None]:
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True  # makes any attempt to start a process raise
+    try:
+        with _stderr_in_log(port):
+            yield
+    except BaseException as error:
+        port.fail_to_start(error)
+    del process._inheriting
+
+
+@contextlib.contextmanager
+def _stderr_in_log(port: Port) -> Iterator[None]:
+    """Native libraries print why they cannot load, and exit. The parent's error should say it."""
+    try:
+        stderr = os.dup(2)
+    except OSError:  # pythonw has none
+        yield
+        return
+    os.dup2(port.log, 2)
+    try:
+        yield
+    finally:
+        flush_streams()
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    if printed := port.take_log():
+        with contextlib.suppress(OSError):
+            os.write(2, printed.encode())
+
+
+def _be_server(port: Port, preparation: Preparation, sentinel: int) -> None:
+    with _importing(port):
+        spawn.prepare(preparation.stock)
+        for name in preparation.modules:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    port.ready(pickle.dumps(None))
+    processes.outlive(sentinel)
+    _keep(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
+
+
+def _be_keeper(port: Port, preparation: Preparation, sentinel: int) -> None:
+    if sys.platform == "linux":
+        from unstuck._os.native import pipes
+        from unstuck._worker.forkable import Importer
+
+        importer = Importer()
+        spare = os.dup(port.link.pipe.handle)  # a fork closes the link, and a standby needs it
+        with _importing(port):
+            spawn.prepare(preparation.stock)
+            importer.run(preparation.libraries)
+        if importer.is_standby:  # its own parent goes on dying with the program
+            port.link, preparation.parent = Link(pipes.Pipe(spare, blocking=True)), os.getppid()
+        else:
+            os.close(spare)
+            processes.outlive(sentinel)
+        port.ready(pickle.dumps((importer.ran, importer.covered(), importer.is_standby)))
+        _keep(port, preparation, sentinel, importer.generators.reseed)
+
+
+def _keep(port: Port, own: Preparation, sentinel: int, after_fork: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        from unstuck._worker.keeper import Keeper
+
+        def be_worker(port: Port, unblock_signals: Callable[[], object]) -> int:
+            kind, _, _, body = port.receive()
+            if kind != frames.PREPARE:
+                return 0
+            preparation: Preparation = pickle.loads(body[0])
+            prepare_for_faults(port, preparation.parent)
+            unblock_signals()
+            after_fork()
+            return _be_worker(port, preparation, sentinel)
+
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # Our own part of a worker is shared too.
+        importlib.import_module("unstuck._worker.tasks")
+        if "torch" in sys.modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module("unstuck._loader.worker.program")
+        faulthandler.disable()
+        os.close(port.log)
+        flush_streams()
+        memory.return_free_heap()
+        method = "forkserver" if own.role == "server" else "spawn"
+        Keeper(port.link, own.parent, method, be_worker).run(mask)
+
+
+def _work(port: Port, preparation: Preparation) -> None:
+    fresh = reuse.snapshot() if preparation.reusable else None
+    if preparation.reusable:
+        gc.freeze()  # makes the collection between jobs quick
+    while True:
+        program = port.load_program()
+        obligations = reuse.obligations()
+        program.serve(port)
+        if fresh is None or not port.may_stay:
+            return
+        del program
+        port.definitions.undo()
+        gc.collect()
+        util._run_finalizers()  # type: ignore[attr-defined]
+        flush_streams()
+        if reuse.obligations() != obligations or reuse.snapshot() != fresh:
+            return
+        port.link.drop_blocks()
+        port.link.post(frames.PARKED, body=pickle.dumps(reuse.users_files()))
+        port.link.flush()
+        if not port.link.pipe.wait(IDLE_LIFE):
+            return
+        kind, _, _, body = port.receive()
+        if kind != frames.START:
+            return
+        pickle.loads(body[0]).apply(multiprocessing.current_process())

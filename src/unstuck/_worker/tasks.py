@@ -1,0 +1,166 @@
+"""A pool's program in a worker process."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unstuck._ipc import blame, frames, parcel, slot
+from unstuck._ipc.failure import Failure
+from unstuck._ipc.parcel import Packed
+from unstuck._ipc.slot import PHASE, REVOKED, TASK, TASK_TICKS, TICKS
+from unstuck._worker.memory_cap import MemoryCap
+from unstuck._worker.worker import Port
+
+IN_INITIALIZER = 1  # the stage at which a start failed
+RAISED, NOT_RECEIVED, NOT_SENT = range(3)  # how a task failed
+CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take
+TERMINATED = 1 << 62  # in REVOKED: the pool is terminated, and has not signalled this idle worker
+
+_fields = slot.blank_fields()  # the running worker's
+
+
+def run_all(
+    function: Callable[..., Any], rows: Iterable[Any], spread: bool, first: int
+) -> list[Any]:
+    """One of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
+    fields = _fields
+    fields[slot.FIRST_ITEM] = first
+    numbered = enumerate(rows, fields[TICKS])
+    if spread:
+        return [function(*row) for fields[TICKS], row in numbered]
+    return [function(row) for fields[TICKS], row in numbered]
+
+
+def run_some(
+    function: Callable[[Any], Any], items: Sequence[Any], fields: memoryview
+) -> tuple[list[Any], BaseException | None]:
+    """One of map's chunks: the results up to an error, or until time is up."""
+    results: list[Any] = []
+    keep, clock = results.append, time.perf_counter
+    deadline = clock() + CHUNK_SECONDS
+    try:
+        for fields[TICKS], item in enumerate(items, fields[TASK_TICKS] + 1):  # noqa: B020
+            keep(function(item))
+            if clock() > deadline:
+                break
+    except BaseException as error:
+        return results, error
+    return results, None
+
+
+@dataclass
+class PoolProgram:
+    initializer: Callable[..., object] | None = None
+    initargs: Any = ()
+    fn: Callable[[Any], Any] | None = None  # map's function
+    max_memory: int | None = None
+
+    def serve(self, port: Port) -> None:
+        global _fields
+        _fields = port.fields
+        try:
+            if self.initializer is not None:
+                self.initializer(*self.initargs)
+        except BaseException as error:
+            port.fail_to_start(error, IN_INITIALIZER)
+        port.ready()
+        _Runner(self, port).serve()
+        # With no handler to run, an orderly exit is better: it flushes what was printed.
+        is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
+        if port.fields[REVOKED] == TERMINATED and is_handled and sys.platform != "win32":
+            port.fields[PHASE] = slot.WORKING
+            signal.raise_signal(signal.SIGTERM)
+
+
+class _Runner:
+    def __init__(self, program: PoolProgram, port: Port) -> None:
+        self._program, self._port = program, port
+        self._interruptible = False
+        self._function_name = b""  # if set, the calls that follow leave their function out
+        self._function: Any = None
+        port.on_interrupt = self._interrupt
+
+    def _interrupt(self) -> None:
+        if self._interruptible:
+            self._interruptible = False
+            raise KeyboardInterrupt
+
+    def serve(self) -> None:
+        port, fence, clock = self._port, slot.Fence(), time.perf_counter_ns
+        link, fields = port.link, port.fields
+        cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
+        for kind, serial, first_item, body in port.requests():
+            if kind == frames.FUNCTION:
+                self._function_name, self._function = body, None
+                continue
+            # The parent writes REVOKED and then reads TASK, so one of us sees the other's word.
+            fields[TASK] = serial
+            fence()
+            if serial <= fields[REVOKED]:
+                del body
+                link.post(frames.DECLINED, serial)
+                link.flush()
+                continue
+            started = clock()
+            fields[TASK_TICKS], fields[slot.FIRST_ITEM] = fields[TICKS], first_item
+            fields[PHASE] = slot.WORKING
+            answer = self._run(kind, body)
+            del body
+            if cap and (excess := cap.excess()):
+                link.post(frames.NOTE, excess)
+                fields[slot.STOP] = 1
+            if isinstance(answer, Packed):
+                link.post_packed(frames.RESULT, serial, clock() - started, answer)
+            else:
+                link.post(frames.ERROR, serial, clock() - started, pickle.dumps(answer))
+            del answer
+            link.flush()
+
+    def _run(self, kind: int, body: Any) -> Packed | tuple[int, Failure]:
+        port, fields = self._port, self._port.fields
+        stage = NOT_RECEIVED
+        try:
+            if port.definitions.pending:
+                port.definitions.apply()
+            request = parcel.load(body)
+            if self._function_name:
+                self._function = self._function or pickle.loads(self._function_name)
+                request = self._function, *request
+            stage, self._interruptible = RAISED, True
+            try:
+                if kind == frames.CALL:
+                    fields[TICKS] += 1
+                    result = request[0](*request[1], **request[2])
+                else:
+                    assert self._program.fn
+                    result = run_some(self._program.fn, request, fields)
+            finally:
+                self._interruptible = False
+            stage, fields[PHASE] = NOT_SENT, slot.SENDING
+            return self._pack(result) if kind == frames.CALL else self._pack_some(*result)
+        except BaseException as error:
+            return stage, Failure.of(error, port.packer)
+
+    def _pack(self, result: object) -> Packed:
+        try:
+            return self._port.packer.pack(result)
+        except blame.REFUSALS as error:
+            raise blame.refusal(error, result, "result") from error
+
+    def _pack_some(self, results: list[Any], error: BaseException | None) -> Packed:
+        packer = self._port.packer
+        try:
+            return packer.pack((results, None if error is None else Failure.of(error, packer)))
+        except Exception:
+            for place, result in enumerate(results):
+                try:
+                    self._pack(result)
+                except Exception as refusal:
+                    return packer.pack((results[:place], Failure.of(refusal, packer)))
+            raise

@@ -1,0 +1,193 @@
+"""A worker's life: becomes a multiprocessing child, then runs a program over its link."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing import util
+from typing import Any, NoReturn, Protocol
+
+from unstuck._ipc import frames, slot
+from unstuck._ipc.definitions import Received
+from unstuck._ipc.failure import Failure
+from unstuck._ipc.link import TRIM_EVERY, Link, Message
+from unstuck._ipc.packer import Packer, Peer
+from unstuck._ipc.payload import Delivery
+from unstuck._ipc.slot import Slot
+from unstuck._os.native import memory, processes
+from unstuck._os.stacks import STACK_SIGNAL
+
+IDLE_LIFE = 62.0  # seconds; the parent stops counting on an idle process a little sooner
+
+
+class Program(Protocol):
+    def serve(self, port: Port) -> None:
+        """Call port.ready(), then answer port.requests() until they end."""
+
+
+@dataclass
+class Identity:
+    """What stock's `current_process()` and `parent_process()` would show."""
+
+    method: str
+    name: str
+    numbers: tuple[int, ...]
+    config: dict[str, Any]
+    parent_name: str
+    parent_pid: int
+
+    def apply(self, process: Any) -> None:
+        process._name, process._identity = self.name, self.numbers
+        process._parent_name, process._parent_pid = self.parent_name, self.parent_pid
+        process._config = dict(self.config)
+        process.authkey = self.config["authkey"]
+
+
+class Port:
+    """A program's view of the parent."""
+
+    def __init__(self, link: Link, slot_handle: int, read: Iterable[Message] = ()) -> None:
+        self.link = link
+        self.slot = Slot(slot_handle, publish=True)
+        self.fields = self.slot.fields
+        self.fields[slot.PID] = os.getpid()
+        self.log = memory.as_descriptor(slot_handle)
+        self.packer = Packer(Peer(), copy_tensors=True)
+        self.definitions = Received()
+        self.on_interrupt: Callable[[], None] = lambda: None
+        self.may_stay = False  # whether the parent could use this interpreter again
+        self._waiting: deque[Message] = deque(read)
+
+    def receive(self) -> Message:
+        while not self._waiting:
+            while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
+                self.link.trim()
+            messages = self.link.read()
+            if messages is None:
+                return frames.FINISH, 0, 0, b""
+            self._waiting += messages
+        return self._waiting.popleft()
+
+    def requests(self) -> Iterator[Message]:
+        fields, waiting = self.fields, self._waiting
+        while True:
+            fields[slot.PHASE] = slot.IDLE
+            if not waiting:
+                waiting.appendleft(self.receive())
+            kind = waiting[0][0]
+            if kind == frames.FINISH:
+                self.may_stay = bool(waiting.popleft()[1])
+                return
+            if kind == frames.DEFINE:
+                self.definitions.add(*waiting.popleft()[3])
+            elif fields[slot.STOP]:
+                waiting.popleft()
+            else:
+                yield waiting.popleft()
+
+    def ready(self, body: bytes = b"") -> None:
+        self.link.post(frames.READY, body=body)
+        self.link.flush()
+
+    def post_failure(self, kind: int, tag: int, extra: int, error: BaseException) -> None:
+        self.link.post(kind, tag, extra, pickle.dumps(Failure.of(error, self.packer)))
+
+    def fail_to_start(self, error: BaseException, stage: int = 0) -> NoReturn:
+        self.post_failure(frames.FAILED, stage, 0, error)
+        self.link.flush()
+        raise SystemExit(1)
+
+    def load_program(self) -> Program:
+        while (message := self.receive())[0] == frames.DEFINE:
+            self.definitions.add(*message[3])
+        if message[0] != frames.PROGRAM:
+            raise SystemExit(0)
+        try:
+            self.definitions.apply()
+            program: Program = Delivery(*message[3]).load()
+        except BaseException as error:
+            self.fail_to_start(error)
+        return program
+
+    def take_log(self) -> str:
+        text = self.slot.log()
+        self.slot.clear_log()
+        os.lseek(self.log, slot.LOG, os.SEEK_SET)
+        return text
+
+    def last_words(self, text: str, error: BaseException | None = None) -> None:
+        """Leave the stack in the log, in faulthandler's form."""
+        with contextlib.suppress(OSError):
+            os.write(self.log, f"{text}\n".encode(errors="backslashreplace"))
+            if error is None:
+                faulthandler.dump_traceback(self.log, all_threads=False)
+                return
+            lines, trace = [], error.__traceback__
+            while trace:
+                lines.append(frame_line(trace.tb_frame.f_code, trace.tb_lineno))
+                trace = trace.tb_next
+            os.write(self.log, stack_text(lines[::-1]).encode(errors="backslashreplace"))
+
+
+def frame_line(code: Any, line: int) -> str:
+    return f'  File "{code.co_filename}", line {line} in {code.co_name}\n'
+
+
+def stack_text(lines: list[str]) -> str:
+    return "Stack (most recent call first):\n" + "".join(lines)
+
+
+def prepare_for_faults(port: Port, owner: int) -> None:
+    """However this process ends, the parent should learn where it was."""
+    faulthandler.enable(port.log, all_threads=False)
+    processes.report_signals_to(port.log, STACK_SIGNAL)
+    processes.allow_stack_reading(owner)
+    real_exit, pid = getattr(os._exit, "__wrapped__", os._exit), os.getpid()
+
+    def exit_and_tell(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            port.last_words(f"exit: os._exit({status})")
+        real_exit(status)
+        raise AssertionError
+
+    exit_and_tell.__wrapped__ = real_exit  # type: ignore[attr-defined]
+    os._exit = exit_and_tell
+
+
+def run_as_child(port: Port, sentinel: int, work: Callable[[], None]) -> int:
+    """Wait to be named, then run `work` as multiprocessing runs a target. Returns the exit code."""
+    kind, _, _, body = port.receive()
+    if kind != frames.START:
+        return 0
+    identity: Identity = pickle.loads(body[0])
+
+    def run() -> None:
+        prepare_for_faults(port, identity.parent_pid)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            processes.handle_interrupt(lambda: port.on_interrupt(), restart_calls=False)
+        work()
+
+    context: Any = multiprocessing.get_context(identity.method)
+    process = context.Process(target=run)
+    identity.apply(process)
+    if identity.method != "fork":
+        # These would clear the finalizers that the imports have just registered.
+        process._after_fork = lambda: None
+    try:
+        return int(process._bootstrap(sentinel))
+    finally:  # newer Pythons leave this to atexit, after the threads that end executors
+        util._exit_function()  # type: ignore[attr-defined]
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,149 @@
+"""A Watch on real processes, used as the engine uses it."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+from why_targets import (
+    linux_only,
+    needs_ptrace,
+    running,
+    side_by_side,
+    wait_until,
+    without_ptrace_rights,
+)
+
+from unstuck._diagnose.process_watch import Watch
+from unstuck._diagnose.render.findings import as_data, details, headline
+
+PARKED = """
+import ctypes, faulthandler, os, signal, subprocess, threading
+from unstuck._os.stacks import STACK_SIGNAL
+faulthandler.enable()
+faulthandler.register(STACK_SIGNAL)
+for name in "SIGINT", "SIGTERM", "SIGCHLD", "SIGWINCH":
+    signal.signal(getattr(signal, name), print)
+{}
+lock = threading.Lock()
+lock.acquire()
+print("ready", flush=True)
+lock.acquire()
+"""
+SETUPS = {
+    "pass": True,
+    "signal.signal(signal.SIGUSR1, print); signal.signal(signal.SIGHUP, print)": True,
+    "signal.signal(signal.SIGALRM, print); signal.alarm(3600)": False,
+    "subprocess.Popen(['sleep', '3600'])": False,  # its end would run the SIGCHLD handler
+    "ctypes.CDLL('librt.so.1').timer_create(0, None, ctypes.byref(ctypes.c_void_p()))": False,
+    "threading.Timer(3600, print).start()": False,
+}
+
+
+@linux_only
+def test_a_deadlock_is_proven_unless_something_could_wake_it(tmp_path, subtests):
+    def check(setup):
+        script = tmp_path / f"parked{list(SETUPS).index(setup)}.py"
+        script.write_text(PARKED.format(setup))
+        with running("parked.main", script=script) as target:
+            target.settle()
+            watch = Watch(target.pid)
+            watch.sample()
+            assert not watch.deadlocked()
+            for _ in range(5):
+                time.sleep(0.5)
+                watch.sample()
+            assert watch.deadlocked() is SETUPS[setup]
+            finding = watch.finding()
+        assert finding.verdict == ("deadlocked" if SETUPS[setup] else "waiting")
+        assert details(finding)[0] == f"at {script.name}:12 in <module>:  lock.acquire()"
+        assert details(finding)[-1].startswith("help: ")
+
+    side_by_side(check, SETUPS, subtests)
+
+
+@needs_ptrace
+def test_a_long_task_gets_a_position_and_the_users_random_stream_is_left_alone():
+    state = random.getstate()
+    with running("stock_working.comprehension") as target:
+        watch = Watch(target.pid)
+        # On a crowded machine one call has too little time for enough readings; they add up.
+        first = wait_until(lambda: watch.finding().position)
+        finding = watch.finding()
+    assert first.done < finding.position.done < finding.position.total == 1_000_000
+    assert headline(finding).startswith("is working: item ")
+    assert target.is_marked(json.loads(json.dumps(as_data(finding)))["where"])
+    assert random.getstate() == state
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
+def test_a_stopped_process_is_starved_and_is_not_signalled():
+    asked = []
+    with running("stock_stuck.lock_taken_twice") as target:
+        target.process.suspend()
+        wait_until(lambda: target.process.status() == psutil.STATUS_STOPPED)
+        finding = Watch(target.pid, lambda: asked.append(True) or "").finding()
+    assert (finding.verdict, asked) == ("starved", [])
+    assert "stopped" in headline(finding) and "SIGCONT" in details(finding)[-1]
+
+
+def test_a_process_that_is_gone_raises_nothing():
+    with running("stock_waiting.sleeps") as target:
+        watch = Watch(target.pid)
+        watch.sample()
+    for late in (watch, Watch(target.pid)):
+        late.sample()
+        assert not late.deadlocked()
+        assert (late.finding().verdict, headline(late.finding())) == ("unknown", "is gone")
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("re.match('(a+)+$', 'a' * 80 + 'b')", "asked task"),
+        ("libc.poll(None, 0, -1)", "None"),  # a signal would end it with EINTR
+    ],
+    ids=["computing", "in native I/O"],
+)
+def test_where_ptrace_is_refused_the_signal_is_sent_only_if_harmless(tmp_path, task, expected):
+    script = tmp_path / "sealed.py"
+    script.write_text(
+        textwrap.dedent(f"""
+        import ctypes, faulthandler, re
+        from unstuck._os.stacks import STACK_SIGNAL
+        faulthandler.register(STACK_SIGNAL, open({str(tmp_path / "stack")!r}, "w"))
+        libc = ctypes.CDLL(None)
+        libc.prctl(4, 0)  # PR_SET_DUMPABLE
+        def task():
+            print("ready", flush=True); {task}
+        task()
+        """)
+    )
+    watcher = textwrap.dedent("""
+        import os, pathlib, sys, time
+        from unstuck._os.stacks import STACK_SIGNAL
+        from unstuck._diagnose.process_watch import Watch
+        pid, file = int(sys.argv[1]), pathlib.Path(sys.argv[2])
+        def ask():
+            print("asked", end=" ")
+            os.kill(pid, STACK_SIGNAL)
+            while "<module>" not in file.read_text():
+                time.sleep(0.01)
+            return file.read_text()
+        where = Watch(pid, ask).finding().where
+        print(where and where.function)
+    """)
+    with running("sealed.main", script=script) as target:
+        if "poll" in task:
+            target.settle()
+        command = [sys.executable, "-c", watcher, str(target.pid), os.fspath(tmp_path / "stack")]
+        output = subprocess.check_output([*without_ptrace_rights(), *command], text=True)
+        assert target.process.poll() is None
+    assert output.strip() == expected

@@ -1,0 +1,45 @@
+import json
+import os
+
+import pytest
+
+from unstuck._core.frames import Frame
+from unstuck._diagnose.render.findings import as_data, headline
+from unstuck._diagnose.render.positions import time_range
+from unstuck._diagnose.rules.position import Position
+from unstuck._diagnose.rules.verdict import Finding
+from unstuck._report.source_lines import place
+
+
+def test_a_place_shows_the_source_but_cannot_drive_the_terminal(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os\n    x = '\x1b[2J'\n")
+    assert place(Frame(str(script), 2, "f")) == r"at train.py:2 in f:  x = '\x1b[2J'"
+    assert place(Frame("/env/site-packages/PIL/Image.py", 9, "g")) == "at PIL/Image.py:9 in g"
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a FIFO")
+def test_a_file_name_that_is_a_fifo_is_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "script.py")
+    assert place(Frame(str(tmp_path / "script.py"), 1, "f")) == "at script.py:1 in f"
+
+
+def test_a_position_in_words_and_as_data():
+    finding = Finding(7, "working", position=Position(411_999, 1_900_000, 480.0, (2400, 4200)))
+    assert headline(finding) == "is working: item 412,000 of 1,900,000, 40 to 70 min left"
+    position = json.loads(json.dumps(as_data(finding)))["position"]
+    assert (position["done"], position["total"]) == (411_999, 1_900_000)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "text"),
+    [
+        (0.1, 1, "a moment"),
+        (12.3, 41.7, "12 to 42 s"),
+        (3000, 9400, "0.8 to 2.6 h"),
+        (600, 14_000, "10 to 230 min"),
+        (300_000, 900_000, "4 to 10 days"),
+    ],
+)
+def test_time_ranges(low, high, text):
+    assert time_range(low, high) == text

@@ -1,0 +1,242 @@
+"""What is received is the receiver's own: across forks, and in the memory that it keeps."""
+
+import contextlib
+import multiprocessing
+import os
+import threading
+import tracemalloc
+
+import numpy as np
+import psutil
+import pytest
+import support
+import torch
+from torch.utils import data
+
+import unstuck
+
+pytestmark = [
+    support.linux_only,
+    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
+]
+FORK = multiprocessing.get_context(support.METHODS[0])
+LARGE = 500_000
+
+
+@contextlib.contextmanager
+def forked(work):
+    """Forks now, and runs `work` in the child after the block. It must return true."""
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.read(reader, 1)
+            os._exit(int(not work()))
+        finally:
+            os._exit(2)
+    try:
+        yield
+    finally:
+        os.write(writer, b".")
+        os.close(reader), os.close(writer)
+        status = os.waitpid(pid, 0)[1]
+    assert status == 0
+
+
+def check_private(array, depth=2):
+    def child():
+        is_unchanged = (array == before).all()
+        if depth > 1:
+            check_private(array, depth - 1)
+        array[...] = -1
+        return is_unchanged
+
+    before = array.copy()
+    with forked(child):
+        array += 1
+    assert (array == before + 1).all()
+    return True
+
+
+def tensor_of(size):
+    return torch.from_numpy(np.ones(size))  # torch.ones would use OpenMP, which a fork breaks
+
+
+def mixed(_):
+    return np.ones(LARGE), tensor_of(LARGE), np.ones(5000), tensor_of(5000)
+
+
+def test_arrays_are_private_across_forks_and_tensors_stay_shared():
+    with unstuck.Pool(1, context=FORK) as pool:
+        large, tensor, medium, medium_tensor = pool.apply(mixed, [0])
+        check_private(large), check_private(medium)
+        with forked(lambda: [t.numpy().fill(7) for t in (tensor, medium_tensor)]):
+            pass
+        assert tensor[-1] == medium_tensor[-1] == 7
+        assert pool.apply(check_private, [np.ones(LARGE)])
+        assert all(pool.apply(np.zeros, [LARGE]).max() == 0 for _ in range(3))
+    assert (large == 2).all()
+
+
+def collated(collate, count=6):
+    rows = [torch.full((LARGE // 10,), float(n)) for n in range(4 * count)]
+    return unstuck.DataLoader(
+        rows, 4, num_workers=1, collate_fn=collate, multiprocessing_context=FORK
+    )
+
+
+@pytest.mark.parametrize("part", [slice(None), 1])
+def test_an_array_over_a_collated_tensor_is_private(part):
+    check_private(next(iter(collated(lambda rows: data.default_collate(rows).numpy()[part]))))
+
+
+def test_a_worker_that_forks_does_not_share_its_next_batches_with_the_child():
+    def collate(rows):
+        def child():
+            data.default_collate([-row - 1 for row in rows])
+            return True
+
+        with forked(child):
+            return data.default_collate(rows)
+
+    assert [batch[0, 0].item() for batch in collated(collate, 12)] == list(range(0, 48, 4))
+
+
+def test_no_write_is_lost_and_no_array_is_shared_while_another_thread_forks():
+    def count():
+        for _ in range(40):
+            array = pool.apply(np.zeros, [LARGE])
+            kept.append(array)
+            for _ in range(10):
+                array += 1
+
+    kept = []
+    with unstuck.Pool(1, context=FORK) as pool:
+        thread = threading.Thread(target=count)
+        thread.start()
+        while thread.is_alive():
+            with forked(lambda: [array.fill(-99) for array in kept[-2:]] or True):
+                pass
+    assert [(array == 10).all() for array in kept] == [True] * 40
+
+
+def in_blocks():
+    """Bytes of the arena that this process and its workers keep in memory."""
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            maps = process.memory_maps()
+            total += sum(m.pss for m in maps if m.path.split()[:1] == ["/memfd:unstuck"])
+    return total
+
+
+@pytest.mark.parametrize("make", [np.ones, tensor_of])
+@pytest.mark.parametrize(
+    ("kept", "dropped"), [(600, [LARGE]), (600, [600] * 4), (10**5, [10**5] * 9)]
+)
+def test_keeping_a_part_keeps_only_that_part(make, kept, dropped):
+    before = in_blocks()
+    with unstuck.Pool(1, context=FORK) as pool:
+        pool.map(make, [kept])
+        tracemalloc.start()
+        parts = [pool.map(make, [kept, *dropped], 99)[0] for _ in range(20)]
+    on_heap = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert in_blocks() - before + on_heap < 1.3 * 20 * parts[0].nbytes + 80_000
+
+
+def test_unused_blocks_are_freed_wherever_they_lie():
+    def is_free(count):
+        busy.apply(abs, [1])
+        return in_blocks() < before + (count + 0.1) * 8 * LARGE
+
+    before = in_blocks()
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": FORK}
+    loader = unstuck.DataLoader([torch.ones(LARGE)] * 8, 2, **options)
+    with unstuck.Pool(1, context=FORK) as idle, unstuck.Pool(1, context=FORK) as busy:
+        assert len(list(loader)) == 4
+        busy.map(np.negative, [np.ones(LARGE)] * 4, 1)
+        kept = idle.map(np.negative, [np.ones(LARGE)] * 2, 1)
+        assert not is_free(2)
+        support.wait_until(lambda: is_free(2))
+        assert all((array == -1).all() for array in kept)
+        del kept
+        support.wait_until(lambda: is_free(0))
+        assert [batch.sum() for batch in loader] == [2 * LARGE] * 4
+        assert idle.apply(np.negative, [np.ones(LARGE)]).sum() == -LARGE
+
+
+def test_unused_blocks_are_freed_while_the_worker_runs_a_long_task():
+    before = in_blocks()
+    with unstuck.Pool(1, context=FORK) as pool:
+        result = pool.apply(np.negative, [np.ones(LARGE)])
+        pool.apply_async(support.wait_until, [bool])
+        assert in_blocks() > before + result.nbytes / 2
+        del result
+        support.wait_until(lambda: in_blocks() < before + LARGE)
+
+
+ORDINARY_USER = """
+    import array, ctypes, os, resource, socket, time
+    import numpy as np
+    import unstuck
+    from unstuck._os.posix import pipes
+
+    def fill():
+        "Send descriptors that nobody receives, until Linux refuses. Returns how many went."
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [0] * 10))]
+        for count in range(0, 2000, 10):
+            try:
+                ends[0].sendmsg([b"."], rights)
+            except OSError:
+                return count
+        print("not counted", flush=True)
+        os._exit(0)
+
+    ends = socket.socketpair()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
+    ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
+"""
+
+
+def as_ordinary_user(folder, source):
+    """Root's count is shared with the tests that run beside this one, so it takes another's."""
+    user = "    if os.getuid() == 0: os.setresuid(50_000 + os.getpid() % 9999, 0, 0)\n"
+    source = ORDINARY_USER.replace("    ends =", user + "    ends =") + source
+    printed = support.run_script(folder, source).stdout
+    if "not counted" in printed:
+        pytest.skip("this kernel does not count descriptors in flight")
+    return printed
+
+
+def test_with_no_room_for_descriptors_data_takes_the_pipe_and_a_start_says_why_not(tmp_path):
+    source = """
+    import multiprocessing
+    pipes._LONGEST_REFUSAL, fork = 0.3, multiprocessing.get_context("fork")
+    with unstuck.ProcessPoolExecutor(1, fork) as pool:
+        pool.submit(abs, 1).result()
+        fill()
+        print([int(a.sum()) for a in pool.map(np.negative, [np.ones(100_000)] * 2)])
+    try:
+        with unstuck.ProcessPoolExecutor(1, fork) as pool:
+            pool.submit(abs, 1).result()
+    except Exception as error:
+        print(error, error.__cause__)
+    """
+    printed = as_ordinary_user(tmp_path, source)
+    assert "[-100000, -100000]" in printed and "ulimit -n" in printed
+
+
+def test_unread_results_leave_room_to_start_workers(tmp_path):
+    source = """
+    from unstuck._ipc.link import Link
+    from unstuck._ipc.parcel import Packed
+
+    pairs = [pipes.pair() for _ in range(8)]
+    for _, far in pairs:
+        link = Link(pipes.Pipe(far, blocking=True))
+        while link.post_packed(20, 0, 0, Packed(bytes(30_000), ())) or not link._posted:
+            if len(link.outbox.lent) == 70:
+                break
+    print(fill())
+    """
+    assert int(as_ordinary_user(tmp_path, source)) >= 200

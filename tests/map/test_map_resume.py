@@ -1,0 +1,192 @@
+import functools
+import shutil
+import sqlite3
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import support
+
+import unstuck
+from unstuck._map.resume.contents import Inspection
+
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
+
+JOB = """
+    import os, sys, time, support, unstuck
+
+    def encode(word):
+        support.Tally(".").add(word)
+        time.sleep(0.002)
+        return {word, word.upper()}
+
+    if __name__ == "__main__":
+        if sys.argv[1] == "full disk":
+            import resource, signal
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        words = [f"word{n}" for n in range(1500)]
+        results = []
+        for result in unstuck.map(encode, words, workers=2, resume="job.db"):
+            results.append(result)
+            if len(results) == 700 and sys.argv[1] == "killed":
+                support.kill()
+            if len(results) == 700 and sys.argv[1] == "interrupted":
+                raise KeyboardInterrupt
+        print(results == [{word, word.upper()} for word in words])
+"""
+
+
+@pytest.mark.parametrize(
+    "end", ["killed", "interrupted", pytest.param("full disk", marks=support.needs_signals)]
+)
+def test_the_same_call_goes_on_from_where_it_ended(tmp_path, end):
+    first = support.run_script(tmp_path, JOB, end, check=False)
+    assert first.returncode != 0
+    assert end != "full disk" or "cannot be written" in first.stderr
+    assert support.run_script(tmp_path, JOB, "whole").stdout.strip() == "True"
+    reads = support.Tally(tmp_path).lines()
+    assert reads.count("word0") == 1
+    assert len(reads) < 1500 + 500
+    support.run_script(tmp_path, JOB, "whole")
+    assert len(support.Tally(tmp_path).lines()) == len(reads)
+
+
+def run(function, items, path, **options):
+    return list(
+        unstuck.map(function, items, resume=path, worker_method="thread", workers=1, **options)
+    )
+
+
+def scaled(number, factor=2):
+    return number * factor
+
+
+def test_changed_inputs_never_get_stale_results(tmp_path):
+    for items in (range(100), [*range(50), -1, *range(51, 100)], range(30), range(150), [0.0, 1.0]):
+        results = run(scaled, items, tmp_path / "job.db")
+        assert list(map(repr, results)) == [repr(2 * item) for item in items]
+
+
+def test_a_changed_function_starts_afresh_and_keeps_the_old_results(tmp_path, capfd):
+    tally = support.Tally(tmp_path)
+    path = tmp_path / "job.db"
+
+    def times(factor):
+        return lambda number: tally.add(number) or number * factor
+
+    assert [run(times(factor), [1, 2], path) for factor in (2, 3, 2)] == [[2, 4], [3, 6], [2, 4]]
+    assert len(tally.lines()) == 4
+    assert "starts from the beginning" in capfd.readouterr().err
+    run(times(2), [1, 2], path, resume_key="another model")
+    assert len(tally.lines()) == 6
+
+
+def digest_of(thing):
+    return Inspection(thing).digest
+
+
+def compiled(source):
+    module = types.ModuleType("job")
+    exec(compile(source, "job.py", "exec"), vars(module))
+    return digest_of(module.f)
+
+
+BASE = "K = 1\ndef g(x): return x + K\ndef f(x, y=1): return [g(v) * 2 for v in x]"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("K = 1", "K = 2"), ("x + K", "x - K"), ("y=1", "y=2"), ("* 2", "* 3")]
+)
+def test_code_defaults_helpers_and_globals_all_count(old, new):
+    assert compiled(BASE.replace(old, new)) != compiled(BASE)
+    assert compiled(f"# moved down\n\n{BASE}") == compiled(BASE)
+
+
+def test_digests_tell_apart_what_differs_and_nothing_else():
+    numpy = pytest.importorskip("numpy")
+    zeros = numpy.zeros(6)
+    things = [
+        1,
+        1.0,
+        True,
+        "1",
+        b"1",
+        [1],
+        (1,),
+        {1},
+        {1: 1},
+        [[1], 2],
+        [[1, 2]],
+        zeros,
+        zeros.reshape(2, 3),
+    ]
+    things += [
+        zeros.view("i8"),
+        functools.partial(scaled, factor=3),
+        functools.partial(scaled, factor=4),
+    ]
+    things += [unstuck.SharedList([1]), unstuck.SharedList([2])]
+    assert len(set(map(digest_of, things))) == len(things)
+    row = ["a"]
+    assert digest_of([row, row, {8, 16, 0}]) == digest_of([["a"], ["a"], {0, 16, 8}])
+
+
+def test_a_file_that_is_in_use_is_refused(tmp_path):
+    with unstuck.map(abs, range(9), resume=tmp_path / "job.db"):
+        with pytest.raises(unstuck.ResumeError, match="in use"):
+            unstuck.map(abs, range(9), resume=tmp_path / "job.db")
+        other = support.run_script(
+            tmp_path, "import unstuck; unstuck.map(abs, [], resume='job.db')", check=False
+        )
+        assert "in use" in other.stderr
+    assert run(abs, [-1], tmp_path / "job.db") == [1]
+
+
+@pytest.mark.parametrize(
+    ("statement", "named"),
+    [
+        ("PRAGMA user_version = 3", "newer format 3"),
+        ("PRAGMA application_id = 0", "not a resume file"),
+        ("UPDATE results SET start = start + 100", "damaged"),
+        ("UPDATE jobs SET sources = CAST('{}' AS BLOB)", "damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_left_untouched(tmp_path, statement, named):
+    path = tmp_path / "job.db"
+    run(abs, range(9), path)
+    db = sqlite3.connect(path, isolation_level=None)
+    db.execute(statement)
+    db.close()
+    before = path.read_bytes()
+    with pytest.raises(unstuck.ResumeError, match=named):
+        run(abs, range(9), path)
+    assert path.read_bytes() == before
+    assert [file.name for file in tmp_path.iterdir()] == ["job.db"]
+
+
+def test_the_stored_sample_of_format_1_resumes(tmp_path):
+    """It holds map(sys.getrefcount, ...) rows whose results were replaced by words."""
+    path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
+    items = ["سلام", 2, (3.0, None), {"four": {4}}]
+    assert run(sys.getrefcount, items, path) == ["one", "two", "three", "four"]
+
+
+def test_format_1_keeps_its_results_beside_those_of_another_function(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
+    items = ["سلام", 2, (3.0, None), {"four": {4}}]
+    for function, version in ((sys.getrefcount, 1), (str, 2), (sys.getrefcount, 2)):
+        results = run(function, iter([*items, 5]), path)
+        assert (results[:4] == ["one", "two", "three", "four"]) == (function is not str)
+        assert Path(path).read_bytes()[63] == version
+
+
+def test_the_file_holds_no_private_name(tmp_path):
+    def rows(number):
+        return unstuck.SharedList([number]), unstuck.Skip(number, "why")
+
+    for _ in range(2):
+        [(shared, skip)] = run(rows, [7], tmp_path / "job.db")
+        assert (list(shared), skip) == ([7], unstuck.Skip(7, "why"))
+    assert b"unstuck._" not in (tmp_path / "job.db").read_bytes()
