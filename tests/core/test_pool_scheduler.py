@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from unstuck._core.pool_scheduler import LONG, Dispatch, Seat
+from unstuck._core.pool_scheduler import LONG, Assignment, Dispatch
 
 SEAT = st.integers(0, 2)
 
@@ -22,19 +22,19 @@ class Pool(RuleBasedStateMachine):
         super().__init__()
         self.dispatch, self.now = Dispatch(), 0.0
         self.submitted, self.ended = 0, []
-        self.dispatch.seats = [self.new_seat() for _ in range(3)]
+        self.dispatch.assignments = [self.new_seat() for _ in range(3)]
 
     def new_seat(self):
-        seat = Seat(None)
-        seat.open = True
-        return seat
+        assignment = Assignment(None)
+        assignment.open = True
+        return assignment
 
     def turn(self):
-        for seat in self.dispatch.crowded(self.now):
-            self.dispatch.take_back(seat, seat.held[0].serial)
-        for seat, count in self.dispatch.offers():
+        for assignment in self.dispatch.crowded(self.now):
+            self.dispatch.take_back(assignment, assignment.held[0].serial)
+        for assignment, count in self.dispatch.offers():
             for _ in range(count):
-                self.dispatch.give(seat, self.dispatch.queue.popleft(), self.now)
+                self.dispatch.give(assignment, self.dispatch.queue.popleft(), self.now)
 
     @rule(count=st.integers(1, 50))
     def submit(self, count):
@@ -44,18 +44,20 @@ class Pool(RuleBasedStateMachine):
 
     @rule(place=SEAT, count=st.integers(1, 20), each=st.sampled_from([1e-6, 1e-3, 1.0]))
     def answer(self, place, count, each):
-        seat = self.dispatch.seats[place]
-        if count := min(count, len(seat.held)):
-            self.ended += [seat.held.popleft().number for _ in range(count)]
-            self.dispatch.measured(seat, count, count * each, self.now)
+        assignment = self.dispatch.assignments[place]
+        if count := min(count, len(assignment.held)):
+            self.ended += [assignment.held.popleft().number for _ in range(count)]
+            self.dispatch.measured(assignment, count, count * each, self.now)
         self.turn()
 
     @rule(place=SEAT, was_running=st.booleans())
     def die(self, place, was_running):
-        seat = self.dispatch.seats[place]
-        self.dispatch.take_back(seat, seat.held[0].serial if seat.held and was_running else 0)
-        self.ended += [task.number for task in seat.held]
-        self.dispatch.seats[place] = self.new_seat()
+        assignment = self.dispatch.assignments[place]
+        self.dispatch.take_back(
+            assignment, assignment.held[0].serial if assignment.held and was_running else 0
+        )
+        self.ended += [task.number for task in assignment.held]
+        self.dispatch.assignments[place] = self.new_seat()
         self.turn()
 
     @rule()
@@ -63,19 +65,21 @@ class Pool(RuleBasedStateMachine):
         self.now += 2 * LONG
         self.turn()
         waiting = len(self.dispatch.queue) + sum(
-            len(s.held) - 1 for s in self.dispatch.seats if s.held
+            len(s.held) - 1 for s in self.dispatch.assignments if s.held
         )
-        assert not waiting or all(seat.held for seat in self.dispatch.seats)
+        assert not waiting or all(assignment.held for assignment in self.dispatch.assignments)
 
     @invariant()
     def each_task_is_in_one_place(self):
-        held = [task for seat in self.dispatch.seats for task in seat.held]
+        held = [task for assignment in self.dispatch.assignments for task in assignment.held]
         numbers = self.ended + [task.number for task in (*held, *self.dispatch.queue)]
         assert sorted(numbers) == list(range(self.submitted))
 
     @invariant()
     def no_worker_idles_beside_a_queue(self):
-        assert not self.dispatch.queue or all(seat.held for seat in self.dispatch.seats)
+        assert not self.dispatch.queue or all(
+            assignment.held for assignment in self.dispatch.assignments
+        )
 
 
 TestPool = Pool.TestCase

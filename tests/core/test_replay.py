@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from unstuck._core import sizing
 from unstuck._core.loader_scheduler import ReadAhead, Rotation
-from unstuck._core.replay import EVIDENCE, Mark, Marks, Strikes
+from unstuck._core.replay import EVIDENCE, Checkpoint, Checkpoints, DeathCounts
 from unstuck._core.stalls import Stall
 
 
@@ -18,15 +18,17 @@ def step(state, has_counter):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["batch"] * 6 + ["mark", "death"]), max_size=200), st.booleans())
 def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
-    state, digests, marks = (1, 0), [], Marks()
+    state, digests, checkpoints = (1, 0), [], Checkpoints()
     for event in events:
         if event == "batch":
             state, digest = step(state, has_counter)
             digests.append(digest)
         elif event == "mark":
-            marks.add(Mark(hash(state), 0, {"generator": state[0]}, position=len(digests)))
+            checkpoints.add(
+                Checkpoint(hash(state), 0, {"generator": state[0]}, position=len(digests))
+            )
         else:
-            for plan in marks.plans(len(digests), 0, iterable=False):
+            for plan in checkpoints.plans(len(digests), 0, iterable=False):
                 states = [(plan.start.saved["generator"] if plan.start else 1, 0)]
                 passed = True
                 for digest in digests[plan.position :]:
@@ -43,12 +45,12 @@ def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
 
 
 def test_a_stream_whose_start_is_gone_has_no_plan_and_a_map_has_a_last_resort():
-    assert Marks().plans(100, oldest=10, iterable=True) == []
-    assert [plan.exact for plan in Marks().plans(100, oldest=10, iterable=False)] == [False]
+    assert Checkpoints().plans(100, oldest=10, iterable=True) == []
+    assert [plan.exact for plan in Checkpoints().plans(100, oldest=10, iterable=False)] == [False]
 
 
 def test_deaths_are_bounded_in_one_place_and_in_all():
-    strikes = Strikes(retries=2)
+    strikes = DeathCounts(retries=2)
     assert [(strikes.strike("a"), strikes.is_out("a")) for _ in range(3)] == [
         (1, False),
         (2, False),

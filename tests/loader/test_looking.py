@@ -32,7 +32,7 @@ from torch.utils import data
 
 import unstuck
 from unstuck._inspect.fingerprint import fingerprints, unknowns
-from unstuck._inspect.walk import Survey
+from unstuck._inspect.walk import ObjectWalk
 
 
 def touched(*_):
@@ -220,8 +220,8 @@ def test_the_batches_are_stocks_whatever_the_dataset_holds_and_does(held, deeds,
 
 
 def first_unknown(thing):
-    survey = Survey({"thing": thing})
-    return next(unknowns(survey, fingerprints(survey)), None)
+    walk = ObjectWalk({"thing": thing})
+    return next(unknowns(walk, fingerprints(walk)), None)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def _backend():
     unstuck.register_joblib_backend()
     with joblib.parallel_config(backend="unstuck", n_jobs=2):
         yield
-    joblib_backend._spare.dismiss()
+    joblib_backend._spare.discard()
 
 
 def test_closures_generators_and_nesting_on_workers_that_are_kept():

@@ -24,7 +24,7 @@ class Sendable(Protocol):
 T = TypeVar("T", bound=Sendable)
 
 
-class Seat(Generic[T]):
+class Assignment(Generic[T]):
     """One worker's share of the work."""
 
     def __init__(self, quota: int | None) -> None:
@@ -40,60 +40,67 @@ class Seat(Generic[T]):
 class Dispatch(Generic[T]):
     def __init__(self) -> None:
         self.queue: deque[T] = deque()  # other threads append here
-        self.seats: list[Seat[T]] = []
+        self.assignments: list[Assignment[T]] = []
         self.typical = math.inf  # seconds that a task takes
 
     @property
     def depth(self) -> int:
         return 1 if self.typical > LONG else min(_DEEPEST, 2 + int(_AHEAD / (self.typical + 1e-6)))
 
-    def room(self, seat: Seat[T]) -> int:
-        depth = 1 if seat.occupied or seat.full else self.depth
-        return int(min(depth - len(seat.held), seat.quota)) if seat.open else 0
+    def room(self, assignment: Assignment[T]) -> int:
+        depth = 1 if assignment.occupied or assignment.full else self.depth
+        return int(min(depth - len(assignment.held), assignment.quota)) if assignment.open else 0
 
-    def offers(self) -> Iterator[tuple[Seat[T], int]]:
-        """How many tasks to send to each seat: the emptiest first, and none more than its share."""
-        seats = sorted((s for s in self.seats if self.room(s) > 0), key=lambda s: len(s.held))
-        share = -(
-            -(len(self.queue) + sum([len(seat.held) for seat in seats])) // max(1, len(seats))
+    def offers(self) -> Iterator[tuple[Assignment[T], int]]:
+        """How many tasks each worker gets: the emptiest first, and none more than its share."""
+        assignments = sorted(
+            (s for s in self.assignments if self.room(s) > 0), key=lambda s: len(s.held)
         )
-        for seat in seats:
-            if (count := min(self.room(seat), share - len(seat.held), len(self.queue))) > 0:
-                yield seat, count
+        share = -(
+            -(len(self.queue) + sum([len(assignment.held) for assignment in assignments]))
+            // max(1, len(assignments))
+        )
+        for assignment in assignments:
+            if (
+                count := min(self.room(assignment), share - len(assignment.held), len(self.queue))
+            ) > 0:
+                yield assignment, count
 
-    def give(self, seat: Seat[T], task: T, now: float) -> None:
-        if not seat.held:
-            seat.since = now
-        seat.sent = task.serial = seat.sent + 1
-        seat.quota -= 1
-        seat.held.append(task)
+    def give(self, assignment: Assignment[T], task: T, now: float) -> None:
+        if not assignment.held:
+            assignment.since = now
+        assignment.sent = task.serial = assignment.sent + 1
+        assignment.quota -= 1
+        assignment.held.append(task)
 
-    def measured(self, seat: Seat[T], count: int, seconds: float, now: float) -> None:
-        """The seat has answered `count` tasks, which took `seconds`."""
-        seat.since, seat.occupied, seat.full = now, False, False
+    def measured(self, assignment: Assignment[T], count: int, seconds: float, now: float) -> None:
+        """The worker has answered `count` tasks, which took `seconds`."""
+        assignment.since, assignment.occupied, assignment.full = now, False, False
         mean = seconds / count
         # Quick to believe that tasks have become long, slow to believe the opposite.
         known = mean < self.typical < math.inf
         self.typical = mean + (min(self.typical, 2 * LONG) - mean) * 0.6**count if known else mean
 
-    def crowded(self, now: float) -> list[Seat[T]]:
-        """The seats whose unstarted tasks should be taken back."""
-        some_idle = not self.queue and any(self.room(s) > 0 and not s.held for s in self.seats)
+    def crowded(self, now: float) -> list[Assignment[T]]:
+        """The workers whose unstarted tasks should be taken back."""
+        some_idle = not self.queue and any(
+            self.room(s) > 0 and not s.held for s in self.assignments
+        )
         patience = LONG_BESIDE_IDLE if some_idle else LONG
         crowded = []
-        for seat in self.seats:
-            if len(seat.held) > 1:
-                seat.occupied = seat.occupied or now - seat.since > patience
-                backlog = (len(seat.held) - 1) * self.typical
-                if seat.occupied or (some_idle and backlog > 2 * patience):
-                    crowded.append(seat)
+        for assignment in self.assignments:
+            if len(assignment.held) > 1:
+                assignment.occupied = assignment.occupied or now - assignment.since > patience
+                backlog = (len(assignment.held) - 1) * self.typical
+                if assignment.occupied or (some_idle and backlog > 2 * patience):
+                    crowded.append(assignment)
         return crowded
 
-    def take_back(self, seat: Seat[T], claimed: int) -> list[T]:
+    def take_back(self, assignment: Assignment[T], claimed: int) -> list[T]:
         """Requeue, in order, all that it holds after the task with the serial `claimed`."""
         taken = []
-        while seat.held and seat.held[-1].serial > claimed:
-            taken.append(seat.held.pop())
-        seat.quota += len(taken)
+        while assignment.held and assignment.held[-1].serial > claimed:
+            taken.append(assignment.held.pop())
+        assignment.quota += len(taken)
         self.queue.extendleft(taken)
         return taken

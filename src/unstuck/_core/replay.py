@@ -1,9 +1,9 @@
 """How to bring a lane back to where it was, and when to stop trying.
 
 A lane's history is the list of requests that it has answered. Replaying all of it in a fresh
-process is exact whenever the dataset repeats itself. Starting from a mark is a shortcut, which
-counts only if the recomputed batches, and then the lane's visible state, equal the recorded ones.
-Where some state could not be seen, even that is no proof, so the whole replay comes first.
+process is exact whenever the dataset repeats itself. Starting from a checkpoint is a shortcut,
+which counts only if the recomputed batches, and then the lane's visible state, equal the recorded
+ones. Where some state could not be seen, even that is no proof, so the whole replay comes first.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 EVIDENCE = 4  # batches that a shortcut must recompute
-NOT_RECORDED = "?"  # for what an early release's mark left unchecked
+NOT_RECORDED = "?"  # for what an early release's checkpoint left unchecked
 
 
 @dataclass
-class Mark:
+class Checkpoint:
     """A lane's state between two requests."""
 
     whole: int  # a fingerprint of all that has moved since the lane began
@@ -31,8 +31,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Plan:
-    start: Mark | None  # None for the lane's beginning
-    check: Mark | None = None
+    start: Checkpoint | None  # None for the lane's beginning
+    check: Checkpoint | None = None
     exact: bool = True  # False: a last resort, which goes on whatever it finds
     unchecked: str = ""  # why passing its checks would not prove it exact
 
@@ -42,17 +42,17 @@ class Plan:
 
 
 @dataclass
-class Marks:
-    recent: deque[Mark] = field(default_factory=lambda: deque(maxlen=2 * EVIDENCE))
-    boundary: Mark | None = None
+class Checkpoints:
+    recent: deque[Checkpoint] = field(default_factory=lambda: deque(maxlen=2 * EVIDENCE))
+    boundary: Checkpoint | None = None
 
-    def add(self, mark: Mark) -> None:
-        self.recent.append(mark)
-        if mark.boundary:
-            self.boundary = mark
+    def add(self, checkpoint: Checkpoint) -> None:
+        self.recent.append(checkpoint)
+        if checkpoint.boundary:
+            self.boundary = checkpoint
 
-    def shortcut(self, length: int, evidence: int = EVIDENCE) -> Mark | None:
-        """The latest mark that leaves enough to recompute, and a later mark to compare with."""
+    def shortcut(self, length: int, evidence: int = EVIDENCE) -> Checkpoint | None:
+        """The latest one that leaves enough to recompute, and a later one to compare with."""
         earlier = list(self.recent)[-2::-1]
         return next((m for m in earlier if m.saved and length - m.position >= evidence), None)
 
@@ -68,7 +68,10 @@ class Marks:
         plans = []
         for _, start in sorted(starts.items(), reverse=True):
             ends = start, self.recent[-1]
-            reasons = (mark.unchecked_core if lenient else mark.unchecked for mark in ends)
+            reasons = (
+                checkpoint.unchecked_core if lenient else checkpoint.unchecked
+                for checkpoint in ends
+            )
             plans.append(Plan(*ends, unchecked=next(filter(None, reasons), "")))
         if oldest == 0:
             plans.append(Plan(None))
@@ -80,7 +83,7 @@ class Marks:
         return plans
 
 
-class Strikes:
+class DeathCounts:
     """Bounds the retries: for each place where a worker dies, and for deaths with no progress."""
 
     _SPREAD = 8  # deaths in different places are bad luck for longer than those in one

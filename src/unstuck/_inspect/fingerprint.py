@@ -1,4 +1,4 @@
-"""Tells whether state has moved: a number for each place of a survey, or that it is unknown.
+"""Tells whether state has moved: a number for each place of a walk, or that it is unknown.
 
 Saved loader states hold checksums of the low 32 bits of these numbers, so those must stay as they
 are. The higher bits tell identities, orders and large contents apart, in one process only.
@@ -25,8 +25,8 @@ from unstuck._inspect import generators, kinds
 from unstuck._inspect.walk import (
     FILE,
     TOO_LARGE,
-    Place,
-    Survey,
+    ObjectWalk,
+    Reference,
     family,
     in_chunks,
     is_readable_generator,
@@ -46,33 +46,33 @@ _STATELESS_PACKAGES = {
 }
 
 
-def fingerprints(survey: Survey, most_bytes: int = 1 << 22) -> dict[str, int | None]:
+def fingerprints(walk: ObjectWalk, most_bytes: int = 1 << 22) -> dict[str, int | None]:
     """By path. None stands for what could not be read, or not within `most_bytes` in all."""
     found: dict[str, int | None] = {}
-    for place in survey.places:
+    for ref in walk.references:
         number = None
         with contextlib.suppress(Exception):
-            if (size := size_of(place.value)) <= max(most_bytes, 1024):
+            if (size := size_of(ref.value)) <= max(most_bytes, 1024):
                 most_bytes -= size
-                number = _fingerprint(place.value, id(place.value) in survey.plain)
-        before = found.get(place.path, 0)
+                number = _fingerprint(ref.value, id(ref.value) in walk.plain)
+        before = found.get(ref.path, 0)
         if before is None or number is None:
-            found[place.path] = None
+            found[ref.path] = None
         else:
             low = before * 31 + number & LOW_BITS
-            found[place.path] = low | ((before >> 32) * 31 + (number >> 32) & LOW_BITS) << 32
+            found[ref.path] = low | ((before >> 32) * 31 + (number >> 32) & LOW_BITS) << 32
     return found
 
 
-def unknowns(survey: Survey, prints: dict[str, int | None]) -> Iterator[tuple[Place, str]]:
+def unknowns(walk: ObjectWalk, prints: dict[str, int | None]) -> Iterator[tuple[Reference, str]]:
     """Each place whose state might change unseen, and why. What is merely large comes last."""
-    for place in survey.places:
-        if not is_scalar(place.value) and (reason := _hidden_state(place.value)):
-            yield place, reason
-    yield from survey.unseen
-    for place in survey.places:
-        if prints[place.path] is None:
-            yield place, TOO_LARGE if size_of(place.value) else "could not be read"
+    for ref in walk.references:
+        if not is_scalar(ref.value) and (reason := _hidden_state(ref.value)):
+            yield ref, reason
+    yield from walk.unseen
+    for ref in walk.references:
+        if prints[ref.path] is None:
+            yield ref, TOO_LARGE if size_of(ref.value) else "could not be read"
 
 
 def _hidden_state(value: Any) -> str | None:

@@ -33,7 +33,7 @@ FILE: type = io.IOBase.__mro__[1]
 TOO_LARGE = "is too large to check"
 _SMALL_CONTAINER = 48
 _SAMPLED = 16
-_PLACES_PER_ROW = 4
+_REFERENCES_PER_ROW = 4
 _OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, FILE)
 _GENERATORS = {"random.Random", "numpy.RandomState", "numpy.Generator", "torch.Generator"}
 _SCALAR_IDS = frozenset(map(id, SCALARS))  # by id, since a metaclass may define equality
@@ -41,7 +41,7 @@ _PLAIN_IDS = _SCALAR_IDS | frozenset(map(id, (dict, list, tuple)))
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "__import__", "modules"}
 
 
-class Place(NamedTuple):
+class Reference(NamedTuple):
     """Where a value stands. `holder` is a dict, list, cell or object; None if it cannot be set."""
 
     path: str
@@ -119,7 +119,7 @@ def family(kind: type) -> str:
     return "opaque" if kinds.package_of(kind) == "unstuck" or issubclass(kind, _OPAQUE) else ""
 
 
-class Survey:
+class ObjectWalk:
     """`budget` bounds the places, and `rows` the rows of large containers of plain data.
 
     With `globals_last`, the first `own` places are those reached without a module's global.
@@ -132,102 +132,102 @@ class Survey:
         rows: int | None = None,
         globals_last: bool = False,
     ) -> None:
-        self.places = [Place(name, root, role="root") for name, root in roots.items()]
+        self.references = [Reference(name, root, role="root") for name, root in roots.items()]
         self.names: set[str] = set()  # every name that the user's code mentions
-        self.sampled: list[Place] = []  # containers that were too large to enter
-        self.unseen: list[tuple[Place, str]] = []  # all that was left out, and why
+        self.sampled: list[Reference] = []  # containers that were too large to enter
+        self.unseen: list[tuple[Reference, str]] = []  # all that was left out, and why
         self.plain: set[int] = set()  # large containers that hold only scalars and containers
         self.complete = True
         self._budget, self._rows = budget, 2 * budget if rows is None else rows
         self._seen: set[object] = set()
         self._modules: list[dict[str, Any]] = []
-        self._large: deque[Place] = deque()
-        self._held_back: list[Place] | None = [] if globals_last else None
+        self._large: deque[Reference] = deque()
+        self._held_back: list[Reference] | None = [] if globals_last else None
         self._next = 0
         self._walk()
-        self.own = len(self.places)
-        self.places += self._held_back or ()
+        self.own = len(self.references)
+        self.references += self._held_back or ()
         self._held_back = None
         self._walk()
 
-    def of_family(self, name: str) -> list[Place]:
-        found = {id(p.value): p for p in reversed(self.places) if family(type(p.value)) == name}
+    def of_family(self, name: str) -> list[Reference]:
+        found = {id(p.value): p for p in reversed(self.references) if family(type(p.value)) == name}
         return list(reversed(found.values()))
 
-    def generators(self) -> list[Place]:
+    def generators(self) -> list[Reference]:
         return [p for p in self.of_family("generator") if is_readable_generator(p.value)]
 
     def _walk(self) -> None:
         """Breadth first and large containers last, so that the budget goes to what is near."""
-        while self._next < len(self.places) or self._large or self._enter_modules():
-            if is_large := self._next == len(self.places):
-                place = self._large.popleft()
+        while self._next < len(self.references) or self._large or self._enter_modules():
+            if is_large := self._next == len(self.references):
+                ref = self._large.popleft()
             else:
-                place, self._next = self.places[self._next], self._next + 1
-            if is_scalar(place.value):
+                ref, self._next = self.references[self._next], self._next + 1
+            if is_scalar(ref.value):
                 continue
             try:
                 if is_large:
-                    self._enter_large(place)
+                    self._enter_large(ref)
                 else:
-                    self._enter(place)
+                    self._enter(ref)
             except Exception:  # such as for a container that another thread is changing
-                self._leave_out(place, "could not be read")
+                self._leave_out(ref, "could not be read")
 
-    def _leave_out(self, place: Place, reason: str = TOO_LARGE) -> None:
-        self.unseen.append((place, reason))
+    def _leave_out(self, ref: Reference, reason: str = TOO_LARGE) -> None:
+        self.unseen.append((ref, reason))
         self.complete = False
 
-    def _enter(self, place: Place) -> None:
-        value, kind = place.value, type(place.value)
-        if issubclass(kind, type) and place.role != "class":  # the code may make instances
+    def _enter(self, ref: Reference) -> None:
+        value, kind = ref.value, type(ref.value)
+        if issubclass(kind, type) and ref.role != "class":  # the code may make instances
             for base in filter(is_users, kinds.ancestors(value)):
                 if type(init := kinds.members(base).get("__init__")) is types.FunctionType:
                     self._add_mentioned(init)
         if id(value) in self._seen or family(kind):
             return
         self._seen.add(id(value))
-        if len(self.places) > self._budget:
-            self._leave_out(place)
+        if len(self.references) > self._budget:
+            self._leave_out(ref)
         elif kind is types.FunctionType:
             self._enter_function(value)
         elif issubclass(kind, types.ModuleType):
             self._modules += [attributes(value)] if is_users(value) else []
         elif issubclass(kind, type):
-            self.places += _class_members(value) if is_users(value) else ()
+            self.references += _class_members(value) if is_users(value) else ()
         else:
             base = kinds.container_base(kind)
             if base and base.__len__(value) > _SMALL_CONTAINER:
-                self._large.append(place)
+                self._large.append(ref)
             elif base:
-                self._add_elements(place, base.__len__(value))
-            self.places += _object_members(place)
+                self._add_elements(ref, base.__len__(value))
+            self.references += _object_members(ref)
 
-    def _enter_large(self, place: Place) -> None:
-        length = kinds.container_base(type(place.value)).__len__(place.value)
-        if length <= self._rows and self._is_plain(place.value):
-            self.plain.add(id(place.value))
-        elif len(self.places) + length * _PLACES_PER_ROW <= self._budget:
-            self._add_elements(place, length)
+    def _enter_large(self, ref: Reference) -> None:
+        length = kinds.container_base(type(ref.value)).__len__(ref.value)
+        if length <= self._rows and self._is_plain(ref.value):
+            self.plain.add(id(ref.value))
+        elif len(self.references) + length * _REFERENCES_PER_ROW <= self._budget:
+            self._add_elements(ref, length)
         else:
-            self._leave_out(place)
-            self.sampled.append(place)
-            self._add_elements(place, _SAMPLED)
+            self._leave_out(ref)
+            self.sampled.append(ref)
+            self._add_elements(ref, _SAMPLED)
 
     def _is_plain(self, container: object) -> bool:
         """Level by level in native code, which is a hundred times as fast as making places."""
-        left = self._rows * _PLACES_PER_ROW
+        left = self._rows * _REFERENCES_PER_ROW
         for level in in_chunks(container):
             while level:
                 left -= len(level)
                 if left < 0 or not _PLAIN_IDS.issuperset(map(id, map(type, level))):
                     return False
                 level = gc.get_referents(*level)
-        self._rows = left // _PLACES_PER_ROW
+        self._rows = left // _REFERENCES_PER_ROW
         return True
 
-    def _add_elements(self, place: Place, most: int) -> None:
-        container, found = place.value, list[tuple[str, Any, Any]]()
+    def _add_elements(self, ref: Reference, most: int) -> None:
+        container, found = ref.value, list[tuple[str, Any, Any]]()
         base = kinds.container_base(type(container))
         if base is dict:
             for at, (key, value) in enumerate(itertools.islice(dict.items(container), most)):
@@ -240,10 +240,10 @@ class Survey:
         elif most >= base.__len__(container) and self._is_plain(container):
             self.plain.add(id(container))
         else:  # its order differs between processes, so its members can have no paths
-            self._leave_out(place, "is a set of objects")
+            self._leave_out(ref, "is a set of objects")
         holder = container if base in (dict, list) else None
-        self.places += [
-            Place(f"{place.path}[{label}]", value, holder, key, "element", place.in_library)
+        self.references += [
+            Reference(f"{ref.path}[{label}]", value, holder, key, "element", ref.in_library)
             for label, value, key in found
         ]
 
@@ -253,15 +253,19 @@ class Survey:
         for variable, cell in zip(function.__code__.co_freevars, cells, strict=True):
             if variable != "__class__" and is_filled(cell):
                 path, value = f"{name}.{variable}", cell.cell_contents
-                self.places.append(Place(path, value, cell, "cell_contents", role, not is_own))
+                self.references.append(
+                    Reference(path, value, cell, "cell_contents", role, not is_own)
+                )
         if is_own:
             if function.__name__ != "__init__":  # it ran before the workers started
                 self._add_mentioned(function)
             for key in ("__defaults__", "__kwdefaults__"):
                 if value := getattr(function, key):
-                    self.places.append(Place(f"{name}.{key}", value, function, key, "shared"))
-            self.places += [
-                p._replace(role="shared") for p in _object_members(Place(name, function))
+                    self.references.append(
+                        Reference(f"{name}.{key}", value, function, key, "shared")
+                    )
+            self.references += [
+                p._replace(role="shared") for p in _object_members(Reference(name, function))
             ]
 
     def _add_mentioned(self, function: types.FunctionType) -> None:
@@ -269,11 +273,11 @@ class Survey:
         self.names.update(names)
         if _DYNAMIC_LOOKUPS.intersection(names):
             self.unseen.append(
-                (Place(function.__qualname__, function), "looks names up as it runs")
+                (Reference(function.__qualname__, function), "looks names up as it runs")
             )
         self._add_globals(function.__globals__, names)
         if "environ" in names:
-            self._add_global(Place("os.environ", os.environ))
+            self._add_global(Reference("os.environ", os.environ))
         if _has_import(function.__code__):
             package = str(function.__globals__.get("__package__") or "").split(".")
             for depth, name in itertools.product(range(len(package) + 1), names):
@@ -282,7 +286,7 @@ class Survey:
     def _add_module(self, name: str) -> None:
         if name in sys.modules and name not in self._seen:
             self._seen.add(name)
-            self._add_global(Place(name, sys.modules[name]))
+            self._add_global(Reference(name, sys.modules[name]))
 
     def _add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         module = namespace.get("__name__")
@@ -291,43 +295,47 @@ class Survey:
             key = id(namespace), name
             if name in namespace and not name.startswith("__") and key not in self._seen:
                 self._seen.add(key)
-                self._add_global(Place(prefix + name, namespace[name], namespace, name, "shared"))
+                self._add_global(
+                    Reference(prefix + name, namespace[name], namespace, name, "shared")
+                )
 
-    def _add_global(self, place: Place) -> None:
-        (self.places if self._held_back is None else self._held_back).append(place)
+    def _add_global(self, ref: Reference) -> None:
+        (self.references if self._held_back is None else self._held_back).append(ref)
 
     def _enter_modules(self) -> bool:
         """Code reaches only those names of a module that it mentions, unless it can ask for any."""
-        count = len(self.places)
+        count = len(self.references)
         takes_any = not self.names or not self.names.isdisjoint(("getattr", "vars", "__dict__"))
         for namespace in self._modules:
             names = [name for name in list(namespace) if type(name) is str]
             self._add_globals(namespace, [n for n in names if takes_any or n in self.names])
-        return len(self.places) > count
+        return len(self.references) > count
 
 
-def _class_members(kind: type) -> Iterator[Place]:
+def _class_members(kind: type) -> Iterator[Reference]:
     for name, value in list(kinds.members(kind).items()):
         if not name.startswith(("__", "_abc_")) or callable(value):
-            yield Place(f"{name_of(kind)}.{name}", value, kind, name, "shared")
+            yield Reference(f"{name_of(kind)}.{name}", value, kind, name, "shared")
     for base in kinds.ancestors(kind)[1:]:
-        yield Place(name_of(base), base, role="class")
+        yield Reference(name_of(base), base, role="class")
 
 
-def _object_members(place: Place) -> Iterator[Place]:
-    path, thing, kind = place.path, place.value, type(place.value)
+def _object_members(ref: Reference) -> Iterator[Reference]:
+    path, thing, kind = ref.path, ref.value, type(ref.value)
     is_builtin = kinds.package_of(kind) in ("builtins", "functools", "types")
-    inside = place.in_library if is_builtin else not is_users(kind)
+    inside = ref.in_library if is_builtin else not is_users(kind)
     namespace = attributes(thing)
     for name, value in list(namespace.items()):
-        yield Place(f"{path}.{name}", value, namespace, name, "attribute", inside)
+        yield Reference(f"{path}.{name}", value, namespace, name, "attribute", inside)
     for name, getter in [*kinds.slots(kind), *_references(kind)]:
         try:
-            yield Place(f"{path}.{name}", getter.__get__(thing), thing, name, "attribute", inside)
+            yield Reference(
+                f"{path}.{name}", getter.__get__(thing), thing, name, "attribute", inside
+            )
         except AttributeError:
             continue
     if kinds.package_of(kind) != "builtins":
-        yield Place(f"{path}.__class__", kind, role="class")
+        yield Reference(f"{path}.__class__", kind, role="class")
 
 
 @per_type

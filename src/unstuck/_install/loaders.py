@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from unstuck._install.patches import Patches
 
 if TYPE_CHECKING:
-    from unstuck._loader.history import Journal
+    from unstuck._loader.history import LoaderHistory
 
 _PRIVATE = "unstuck._loader.private"
 # Kept beside the loaders, so that one which is pickled can be loaded without us.
-_journals: weakref.WeakKeyDictionary[Any, Journal] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Any, LoaderHistory] = weakref.WeakKeyDictionary()
 
 
 def load_private(torch: Any, patches: Patches) -> None:
@@ -54,16 +54,16 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
     if loader.num_workers:
         obstacle = obstacle or obstacles.in_context(loader.multiprocessing_context)
     notes.tell("DataLoader", type(loader), obstacle)
-    return stock(loader) if obstacle else iterator_for(loader, options, _journal(loader))
+    return stock(loader) if obstacle else iterator_for(loader, options, _history(loader))
 
 
-def _journal(loader: Any) -> Journal:
-    from unstuck._loader.history import Journal
+def _history(loader: Any) -> LoaderHistory:
+    from unstuck._loader.history import LoaderHistory
 
     try:
-        return _journals.setdefault(loader, Journal())
+        return _histories.setdefault(loader, LoaderHistory())
     except TypeError:  # a subclass that cannot be hashed
-        return Journal()
+        return LoaderHistory()
 
 
 def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any], Any]:

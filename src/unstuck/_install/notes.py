@@ -7,7 +7,7 @@ import traceback
 
 from unstuck import _settings as settings
 from unstuck._core.frames import Frame
-from unstuck._install import messages as words
+from unstuck._install import messages
 from unstuck._os.stacks import users_frame
 
 
@@ -25,5 +25,5 @@ def tell(job: str, kind: type, obstacle: str | None) -> None:
     )
     name = f"{kind.__module__}.{kind.__qualname__}"
     settings.reporter(job, False, None).warn_once(
-        "takeover", words.decision(name, where, obstacle), name=name, obstacle=obstacle
+        "takeover", messages.decision(name, where, obstacle), name=name, obstacle=obstacle
     )

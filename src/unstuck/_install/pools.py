@@ -101,9 +101,9 @@ class _Takeover:
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
             if name in self.mirrored:
                 return getattr(twin, name)
-            from unstuck._install import messages as words
+            from unstuck._install import messages
 
-            raise AttributeError(words.not_provided(kind, name))
+            raise AttributeError(messages.not_provided(kind, name))
 
         routes.set(stock, "__getattr__", mirror)
         return routes

@@ -26,7 +26,7 @@ def _remember(thing: object) -> Callable[[], object]:
 
 
 class Definitions(Peer):
-    """What the workers of one crew know, and what they have still to be told.
+    """What the workers of one group know, and what they have still to be told.
 
     Two kinds of module can differ there: `__main__`, and those that are half-way through their
     import. `importable_main` names what importing `__main__` gives a spawned worker.

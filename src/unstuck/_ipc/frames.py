@@ -54,10 +54,10 @@ class Damaged(ValueError):
 
 
 def encode(
-    kind: int, form: int, tag: int, extra: int, body: bytes, tickets: Sequence[int]
+    kind: int, form: int, tag: int, extra: int, body: bytes, handle_ids: Sequence[int]
 ) -> bytes:
-    start = header(kind, form, len(tickets), tag, extra, len(body))
-    return start + struct.pack(f"<{len(tickets)}q", *tickets) + body
+    start = header(kind, form, len(handle_ids), tag, extra, len(body))
+    return start + struct.pack(f"<{len(handle_ids)}q", *handle_ids) + body
 
 
 class Decoder:
@@ -85,7 +85,7 @@ class Decoder:
             if end > available:
                 self._parts, self._missing = [data[position:]], end - available
                 break
-            tickets = struct.unpack_from(f"<{count}q", data, start) if count else ()
-            frames.append((kind, form, tag, extra, data[end - length : end], tickets))
+            handle_ids = struct.unpack_from(f"<{count}q", data, start) if count else ()
+            frames.append((kind, form, tag, extra, data[end - length : end], handle_ids))
             position = end
         return frames

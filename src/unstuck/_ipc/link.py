@@ -48,8 +48,8 @@ class Link:
         self._posted += (header(kind, BYTES, 0, tag, extra, len(body)), body)
 
     def post_handles(self, kind: int, body: bytes, handles: Sequence[int], tag: int = 0) -> None:
-        tickets = self.pipe.export(handles)
-        self._posted.append(frames.encode(kind, BYTES, tag, 1, body, tickets))
+        handle_ids = self.pipe.export(handles)
+        self._posted.append(frames.encode(kind, BYTES, tag, 1, body, handle_ids))
 
     def post_packed(self, kind: int, tag: int, extra: int, packed: Packed) -> None:
         stream = packed.stream
@@ -59,8 +59,8 @@ class Link:
         body, blocks = lay_out(packed, self.outbox)
         new = [block.handle for block in blocks if block.handle is not None]
 
-        def frame(tickets: Sequence[int] = ()) -> bytes:
-            return frames.encode(kind, PARCEL, tag, extra, body, tickets)
+        def frame(handle_ids: Sequence[int] = ()) -> bytes:
+            return frames.encode(kind, PARCEL, tag, extra, body, handle_ids)
 
         if not new:
             self._posted.append(frame())
@@ -95,14 +95,16 @@ class Link:
         if not data:
             return [] if data is None else None
         messages: list[Message] = []
-        for kind, form, tag, extra, body, tickets in self._decoder.feed(data):
+        for kind, form, tag, extra, body, handle_ids in self._decoder.feed(data):
             if form == PARCEL:
-                handles = [self.pipe.claim(ticket) for ticket in tickets] if tickets else None
+                handles = (
+                    [self.pipe.claim(handle_id) for handle_id in handle_ids] if handle_ids else None
+                )
                 messages.append((kind, tag, extra, Parcel(body, self.inbox, handles)))
             elif kind > frames.PROGRAM:
                 messages.append((kind, tag, extra, body))
             elif kind > frames.FORGET:
-                messages.append((kind, tag, 0, (body, [*map(self.pipe.claim, tickets)])))
+                messages.append((kind, tag, 0, (body, [*map(self.pipe.claim, handle_ids)])))
             else:
                 for number in array.array("q", body):
                     self.inbox.forget(number)

@@ -14,10 +14,10 @@ from typing import Any
 from torch.utils import data
 
 from unstuck import _settings as settings
-from unstuck._inspect.walk import Survey
+from unstuck._inspect.walk import ObjectWalk
 from unstuck._ipc import blame
 from unstuck._ipc.packer import Peer
-from unstuck._loader import check_report as words
+from unstuck._loader import check_report as messages
 from unstuck._loader import private, raising, wrong_data
 from unstuck._loader.backends.auto import MOST_PROCESSES, ranks_on_node
 from unstuck._loader.check_report import Report
@@ -35,7 +35,7 @@ _TRIAL_BATCHES = 400
 _HEAVY = 100e6
 _LEAST_GROWTH = 8e6  # over the trial's second half; an allocator settles within less
 _WORTH_A_WORKER = 0.0003  # seconds for each batch
-_HAZARDS = {"not_sharded", "repeated_generator", "shared_offset", "stop_iteration"}
+_WRONG_DATA = {"not_sharded", "repeated_generator", "shared_offset", "stop_iteration"}
 
 
 def check(
@@ -63,7 +63,7 @@ def check(
         sampling.set_random_state(random_state)
     if report.bad_items:
         listed = [(raising.shown(item.index), item.cause) for item in report.bad_items]
-        report.add("bad_items", words.bad_items(listed))
+        report.add("bad_items", messages.bad_items(listed))
     return report
 
 
@@ -98,21 +98,21 @@ def _check_spawn(loader: Any, report: Report) -> None:
         objects, total = objects + len(packed.stream), total + packed.size()
     report.payload_bytes = total
     if objects > _HEAVY:
-        report.add("payload", words.heavy_payload(objects))
+        report.add("payload", messages.heavy_payload(objects))
     if not isinstance(loader, DataLoader):
         script = getattr(sys.modules["__main__"], "__file__", "")
         if weigher.nameless:
-            report.add("spawn", words.needs_by_value(list(weigher.nameless)))
+            report.add("spawn", messages.needs_by_value(list(weigher.nameless)))
         elif (
             script and not script.endswith("__main__.py") and main_module.importable_names() is None
         ):
-            report.add("spawn", words.unguarded())
+            report.add("spawn", messages.unguarded())
 
 
 def _check_fork(loader: Any, report: Report) -> None:
-    survey = Survey(_parts(loader))
-    for path, file in wrong_data.open_files(survey):
-        report.add("open_file", words.open_file(path, str(getattr(file, "name", ""))))
+    walk = ObjectWalk(_parts(loader))
+    for path, file in wrong_data.open_files(walk):
+        report.add("open_file", messages.open_file(path, str(getattr(file, "name", ""))))
     others = [
         thread.name
         for thread in threading.enumerate()
@@ -123,7 +123,7 @@ def _check_fork(loader: Any, report: Report) -> None:
         and thread.name != "IOPub"
     ]
     if others:
-        report.add("threads", words.threads(others))
+        report.add("threads", messages.threads(others))
 
 
 def _first_indices(loader: Any) -> list[Any]:
@@ -139,7 +139,7 @@ def _first_indices(loader: Any) -> list[Any]:
 
 def _trial_loader(loader: Any, report: Report, timeout: float, **options: Any) -> DataLoader[Any]:
     def hear(event: Event) -> None:
-        if event["kind"] in _HAZARDS:
+        if event["kind"] in _WRONG_DATA:
             report.add(event["kind"], [event["message"]])
 
     passing = loader.retry_on if isinstance(loader, DataLoader) else ()
@@ -218,13 +218,13 @@ def _conclude(
     readings: list[tuple[int, int, float, float]],
     per_batch: float,
 ) -> None:
-    seconds, batches = trial._journal.meter.work()
+    seconds, batches = trial._history.meter.work()
     report.seconds_per_item = seconds / max(1, batches) / per_batch
     last, middle = readings[-1], readings[max(0, len(readings) - 3)]
     report.memory_per_worker, report.memory_growth = last[1], 0.0
     if last[1] - middle[1] > _LEAST_GROWTH and middle[0] >= 4:
         report.memory_growth = (last[1] - middle[1]) / ((last[0] - middle[0]) * per_batch / 2)
-        report.add("memory", words.growing(report.memory_growth))
+        report.add("memory", messages.growing(report.memory_growth))
     cores = max(1, limits.usable_cores() // ranks_on_node())
     busy = (last[2] - readings[0][2]) / seconds if seconds > 0.5 else 1.0  # CPU times are coarse
     count = min(MOST_PROCESSES, cores if busy > 0.4 else math.ceil(cores / max(busy, 0.01)))

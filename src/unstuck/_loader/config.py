@@ -17,7 +17,7 @@ IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, IN_SHARING, IN_SHARED_DATA = range(
 
 
 @dataclass
-class Recipe:
+class LaneConfig:
     dataset: Any
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unstuck._ipc import frames
-from unstuck._loader.config import Order, Recipe
-from unstuck._loader.request import Ticket
+from unstuck._loader.config import LaneConfig, Order
+from unstuck._loader.request import BatchRequest
 
 _STAND_INS = 8
 
@@ -16,30 +16,30 @@ _STAND_INS = 8
 class Draws:
     """Draws only when asked: a sampler may share a generator with training."""
 
-    def __init__(self, indices: Iterator[Any], recipe: Recipe, seed: int) -> None:
-        self.indices, self._recipe, self._seed = indices, recipe, seed
+    def __init__(self, indices: Iterator[Any], config: LaneConfig, seed: int) -> None:
+        self.indices, self._config, self._seed = indices, config, seed
         self.count = self.items = 0
         self.spare: tuple[Any, ...] = ()
-        self.after_draw: Callable[[Ticket], None] | None = None
-        self._drawn: deque[Ticket] = deque()
+        self.after_draw: Callable[[BatchRequest], None] | None = None
+        self._drawn: deque[BatchRequest] = deque()
 
-    def take(self) -> Ticket | None:
+    def take(self) -> BatchRequest | None:
         if not self._drawn:
             self.draw_up_to(self.count + 1)
         return self._drawn.popleft() if self._drawn else None
 
     def draw_up_to(self, count: int) -> None:
-        lends_back = self._recipe.skip and not self.count
+        lends_back = self._config.skip and not self.count
         while self.count < max(count, lends_back * _STAND_INS) and self._draw():
             pass
         if lends_back:  # the first batches have none before them to lend a stand-in
             first = list(self._drawn)[:_STAND_INS]
-            for place, ticket in enumerate(first):
+            for place, request in enumerate(first):
                 later = [i for other in first[place + 1 :] for i in self._members(other.order)[:1]]
-                ticket.order = ticket.order._replace(spare=(*ticket.order.spare, *later))
+                request.order = request.order._replace(spare=(*request.order.spare, *later))
 
     def _members(self, order: Order) -> list[Any]:
-        return list(order.indices) if self._recipe.batched else [order.indices]
+        return list(order.indices) if self._config.batched else [order.indices]
 
     def _draw(self) -> bool:
         try:
@@ -48,14 +48,14 @@ class Draws:
             return False
         # A copy, since a sampler may reuse its list.
         order = Order(indices[:] if type(indices) is list else indices)
-        if self._recipe.detailed:
+        if self._config.detailed:
             members = self._members(order)
             order = Order(order.indices, self._seed, self.items, self.spare)
             self.items += len(members)
-            if self._recipe.skip:
+            if self._config.skip:
                 self.spare = (*members[:2], *self.spare)[:_STAND_INS]
-        self._drawn.append(ticket := Ticket(frames.FETCH, 0, self.count, order))
+        self._drawn.append(request := BatchRequest(frames.FETCH, 0, self.count, order))
         self.count += 1
         if self.after_draw:
-            self.after_draw(ticket)
+            self.after_draw(request)
         return True

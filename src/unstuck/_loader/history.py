@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from unstuck._core.autoscale import Tuner
-from unstuck._loader import messages as words
-from unstuck._loader import raising
+from unstuck._loader import messages, raising
 from unstuck._loader.config import index_at
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
-from unstuck._loader.request import Ticket
+from unstuck._loader.request import BatchRequest
 from unstuck._report.skips import Skip, check_skips, record_skip
 
 
-class Journal:
+class LoaderHistory:
     def __init__(self) -> None:
         self.meter = Meter()
         self.skipped: list[Skip] = []
@@ -23,15 +22,17 @@ class Journal:
         self.must_stay_inline = False
         self.warned: set[tuple[str, str]] = set()
 
-    def enter(self, ticket: Ticket, notes: dict[str, Any], batched: bool, options: Options) -> None:
+    def enter(
+        self, request: BatchRequest, notes: dict[str, Any], batched: bool, options: Options
+    ) -> None:
         """Take in, and report, what happened to a batch that is being delivered."""
-        reporter, order = options.reporter, ticket.order
+        reporter, order = options.reporter, request.order
         for seconds, index in notes.get("slow", ()):
             self.meter.note_slow(seconds, raising.shown(index))
         for offset, failure in notes.get("retried", ()):
             index = index_at(order, batched, offset)
             reporter.say(
-                "retry", words.retried(raising.shown(index), failure.summary()), index=index
+                "retry", messages.retried(raising.shown(index), failure.summary()), index=index
             )
         raised = [(at, failure.summary(), failure.where) for at, failure in notes.get("skips", ())]
         for offset, cause, where in sorted(
@@ -46,5 +47,5 @@ class Journal:
         if "stand_in" in notes:
             index = index_at(order, batched, notes["stand_in"])
             reporter.say(
-                "stand_in", words.stood_in(ticket.number, raising.shown(index)), index=index
+                "stand_in", messages.stood_in(request.number, raising.shown(index)), index=index
             )

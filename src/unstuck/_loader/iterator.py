@@ -20,12 +20,12 @@ from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
 from unstuck._loader.backends.inline import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.backends.threads import ThreadLanes
-from unstuck._loader.config import Order, Recipe
+from unstuck._loader.config import LaneConfig, Order
 from unstuck._loader.draws import Draws
-from unstuck._loader.history import Journal
+from unstuck._loader.history import LoaderHistory
 from unstuck._loader.options import Options
 from unstuck._loader.pinning import Pinner
-from unstuck._loader.request import Lanes, Ticket
+from unstuck._loader.request import BatchRequest, Lanes
 from unstuck._os import interrupts
 from unstuck._report.output import paragraph
 from unstuck._settings import setting
@@ -51,9 +51,9 @@ class LoaderIterator(private.StockIterator):
     _pinner: Pinner | None = None
     stateful = False
 
-    def __init__(self, loader: Any, options: Options, journal: Journal) -> None:
-        self._options, self._journal, self._meter = options, journal, journal.meter
-        options.reporter.heard = journal.warned
+    def __init__(self, loader: Any, options: Options, history: LoaderHistory) -> None:
+        self._options, self._history, self._meter = options, history, history.meter
+        options.reporter.heard = history.warned
         self._pid = os.getpid()
         self._start(loader)
 
@@ -88,12 +88,12 @@ class LoaderIterator(private.StockIterator):
         self.restart_sampler(loader)
 
     def _new_draws(self) -> Draws:
-        self._journal.skips_this_epoch = 0
-        return Draws(self.indices, self._recipe, self.base_seed)
+        self._history.skips_this_epoch = 0
+        return Draws(self.indices, self._config, self.base_seed)
 
-    def _make_recipe(self, loader: Any) -> Recipe:
+    def _make_config(self, loader: Any) -> LaneConfig:
         options = self._options
-        return Recipe(
+        return LaneConfig(
             self.dataset,
             self.collate_fn,
             self.worker_init_fn,
@@ -114,17 +114,17 @@ class LoaderIterator(private.StockIterator):
 
     @interrupts.held()
     def _make_lanes(self, loader: Any) -> Lanes:
-        self._recipe = recipe = self._make_recipe(loader)
+        self._config = config = self._make_config(loader)
         options, meter = self._options, self._meter
         if self._inline:
             self.shard_in_process()
-            self._lanes = InlineLanes(recipe, options, meter)
+            self._lanes = InlineLanes(config, options, meter)
         elif options.threads:
-            self._lanes = ThreadLanes(recipe, options, meter)
+            self._lanes = ThreadLanes(config, options, meter)
         elif options.auto:
-            self._lanes = AutoLanes(recipe, options, context_of(loader), self._journal)
+            self._lanes = AutoLanes(config, options, context_of(loader), self._history)
         else:
-            self._lanes = ProcessLanes(recipe, options, context_of(loader), meter)
+            self._lanes = ProcessLanes(config, options, context_of(loader), meter)
         if self.pins and not self._inline:
             # Weakly: dropping the iterator must end its workers at once.
             me: Any = weakref.proxy(self)
@@ -141,7 +141,7 @@ class LoaderIterator(private.StockIterator):
         self._window = window = options.prefetch * lanes.width
         self._draws = draws
         self._rotation = rotation or Rotation(
-            self._recipe.lanes, None if self._in_order else window
+            self._config.lanes, None if self._in_order else window
         )
         is_predictable = samplers.is_predictable(self.index_sampler)
         is_possible = self._can_read_ahead(is_predictable)
@@ -149,7 +149,7 @@ class LoaderIterator(private.StockIterator):
         self._read_ahead = (
             ReadAhead(options.prefetch) if is_possible and options.read_ahead else None
         )
-        self._pending: deque[Ticket] = deque()
+        self._pending: deque[BatchRequest] = deque()
         self._last = self._reported = self._began = _clock()
         self._epoch_ended = False
         is_bound = options.seed_per_item and not is_predictable
@@ -171,14 +171,14 @@ class LoaderIterator(private.StockIterator):
 
     def _order(self) -> bool:
         """Give the next batch to its lane."""
-        ticket = self._draws.take() if len(self._pending) < self._most_pending else None
-        lane = self._rotation.choose() if ticket else None
-        if ticket is None or lane is None:  # the sampler, or every stream, has ended
+        request = self._draws.take() if len(self._pending) < self._most_pending else None
+        lane = self._rotation.choose() if request else None
+        if request is None or lane is None:  # the sampler, or every stream, has ended
             return False
-        ticket.lane = lane
+        request.lane = lane
         assert self._lanes
-        self._lanes.submit(ticket)
-        self._pending.append(ticket)
+        self._lanes.submit(request)
+        self._pending.append(request)
         return True
 
     def next_batch(self) -> Any:
@@ -186,22 +186,22 @@ class LoaderIterator(private.StockIterator):
             raise self._failure
         started = _clock()
         try:
-            lanes, ticket = self._lanes, self._take(started)
+            lanes, request = self._lanes, self._take(started)
         except BaseException as error:
             self._after_interruption(error)
             raise
         meter = self._meter
-        if lanes is None or ticket is None:
+        if lanes is None or request is None:
             self._end_epoch(started)
             raise StopIteration
-        if ticket.notes:
-            self._journal.enter(ticket, ticket.notes, self.is_batched, self._options)
+        if request.notes:
+            self._history.enter(request, request.notes, self.is_batched, self._options)
         arrived = _clock()
-        if ticket.pinned:
-            pinned, ticket.pinned = ticket.pinned, None
+        if request.pinned:
+            pinned, request.pinned = request.pinned, None
             batch = pinned.result()
         else:
-            batch = self.pin(lanes.batch_of(ticket)) if self.pins else lanes.batch_of(ticket)
+            batch = self.pin(lanes.batch_of(request)) if self.pins else lanes.batch_of(request)
         now = _clock()
         if self._is_starting:
             self._is_starting = False
@@ -213,11 +213,11 @@ class LoaderIterator(private.StockIterator):
         self._last = now
         if now > self._reported + _REPORT_EVERY:
             self._reported = now
-            lanes.report(ticket.number + 1, self._total)
+            lanes.report(request.number + 1, self._total)
         return batch
 
-    def _take(self, started: float) -> Ticket | None:
-        """The next answered ticket, with the order that replaces it already sent."""
+    def _take(self, started: float) -> BatchRequest | None:
+        """The next answered request, with the order that replaces it already sent."""
         lanes = self._lanes
         if lanes is None:
             return None
@@ -227,37 +227,37 @@ class LoaderIterator(private.StockIterator):
             lanes.flush()
         while pending:
             waited = not pending[0].outcome
-            ticket = self._await(lanes, started) if waited or self._pinner else pending[0]
-            pending.remove(ticket)
-            self._rotation.delivered(ticket.lane)
-            self._delivered(ticket)
-            if ticket.outcome != frames.END:
-                self._replace(lanes, ticket, waited)
-                return ticket
-            if self._rotation.end(ticket.lane) and not self._inline:
+            request = self._await(lanes, started) if waited or self._pinner else pending[0]
+            pending.remove(request)
+            self._rotation.delivered(request.lane)
+            self._delivered(request)
+            if request.outcome != frames.END:
+                self._replace(lanes, request, waited)
+                return request
+            if self._rotation.end(request.lane) and not self._inline:
                 self._order()
                 lanes.flush()
         return None
 
-    def _delivered(self, ticket: Ticket) -> None:
+    def _delivered(self, request: BatchRequest) -> None:
         """A resumable iterator notes here how far it has come."""
 
-    def _replace(self, lanes: Lanes, ticket: Ticket, waited: bool) -> None:
+    def _replace(self, lanes: Lanes, request: BatchRequest, waited: bool) -> None:
         if self._options.seed_per_item:
-            self._draws.draw_up_to(ticket.number + 1 + _FIXED_LOOKAHEAD)
+            self._draws.draw_up_to(request.number + 1 + _FIXED_LOOKAHEAD)
         if ahead := self._read_ahead:
-            for _ in range(ahead.wanted(len(self._pending), lanes.width, ticket.size, waited)):
+            for _ in range(ahead.wanted(len(self._pending), lanes.width, request.size, waited)):
                 if not self._order():
                     break
         elif not self._inline:
             self._order()
         lanes.flush()
 
-    def _await(self, lanes: Lanes, started: float) -> Ticket:
+    def _await(self, lanes: Lanes, started: float) -> BatchRequest:
         pending, limit = self._pending, self._options.timeout
         timeout = 0.0  # for pinning, even a batch that is there already is a reason to look
         while True:
-            answered = limit and sum(bool(ticket.outcome) for ticket in pending)
+            answered = limit and sum(bool(request.outcome) for request in pending)
             if not pending[0].outcome and (self._in_order or not any(t.outcome for t in pending)):
                 timeout = limit - (_clock() - started) if limit else math.inf
             try:
@@ -267,10 +267,10 @@ class LoaderIterator(private.StockIterator):
                 raise
             if self._pinner:
                 self._pinner.begin(itertools.islice(pending, max(2, self._window)))
-            for ticket in (pending[0],) if self._in_order else pending:
-                if ticket.outcome:
-                    return ticket
-            if limit and answered != sum(bool(ticket.outcome) for ticket in pending):
+            for request in (pending[0],) if self._in_order else pending:
+                if request.outcome:
+                    return request
+            if limit and answered != sum(bool(request.outcome) for request in pending):
                 started = _clock()  # as in torch, the limit is on the wait for any batch
             elif timeout < 0:
                 raise Timeout(paragraph(lanes.explain_wait(pending[0], limit)))
@@ -315,15 +315,17 @@ class LoaderIterator(private.StockIterator):
             self._epoch += 1
             self._interrupted = False
             # What was ordered before a break still runs: it moves the lanes' random streams.
-            for lane in range(self._recipe.lanes):
-                ticket = Ticket(frames.NEW_EPOCH, lane, self._draws.count, Order(self.shared_seed))
-                self._pending.append(ticket)
-                lanes.submit(ticket)
+            for lane in range(self._config.lanes):
+                request = BatchRequest(
+                    frames.NEW_EPOCH, lane, self._draws.count, Order(self.shared_seed)
+                )
+                self._pending.append(request)
+                lanes.submit(request)
             lanes.flush()
             while self._pending:
-                ticket = self._await(lanes, _clock())
-                self._pending.remove(ticket)
-                self._delivered(ticket)
+                request = self._await(lanes, _clock())
+                self._pending.remove(request)
+                self._delivered(request)
             self._begin_epoch(self._new_draws())
         except BaseException as error:
             self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from torch.utils import data
 
 from unstuck._loader import private
-from unstuck._loader.history import Journal
+from unstuck._loader.history import LoaderHistory
 from unstuck._loader.iterator import LoaderIterator, context_of
 from unstuck._loader.options import Options, options_of
 from unstuck._loader.stats import Stats
@@ -73,7 +73,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         self.max_errors, self.item_timeout, self.max_memory = max_errors, item_timeout, max_memory
         self.seed_per_item, self.worker_method = seed_per_item, worker_method
         self.read_ahead, self.reuse_workers = read_ahead, reuse_workers
-        self._journal = Journal()
+        self._history = LoaderHistory()
         self._auto = num_workers == "auto"
         if isinstance(num_workers, str):
             if not self._auto:
@@ -105,13 +105,18 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         )
         self._options()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_journal" in state:  # release 0.1.0 pickled it
+            self._history = vars(self).pop("_journal")
+
     def _options(self) -> Options:
         return options_of(self, own=True, auto=self._auto)
 
     def make_iterator(self) -> Any:
         if not self.num_workers:  # ours even so, for its statistics
-            return LoaderIterator(self, self._options(), self._journal)
-        return iterator_for(self, self._options(), self._journal)
+            return LoaderIterator(self, self._options(), self._history)
+        return iterator_for(self, self._options(), self._history)
 
     def check_worker_number_rationality(self) -> None:
         """torch warns that more workers than cores may freeze. Ours do not, and often help."""
@@ -119,11 +124,11 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
     @property
     def skipped(self) -> list[Skip]:
         """The items that `on_error="skip"` has left out, over all epochs."""
-        return self._journal.skipped
+        return self._history.skipped
 
     def stats(self) -> Stats:
         """Where the time has gone so far. Print it."""
-        return self._journal.meter.stats()
+        return self._history.meter.stats()
 
     if TYPE_CHECKING:
 
@@ -139,7 +144,7 @@ def why_left_to_stock(loader: Any, options: Options) -> str | None:
     return None
 
 
-def iterator_for(loader: Any, options: Options, journal: Journal) -> Any:
+def iterator_for(loader: Any, options: Options, history: LoaderHistory) -> Any:
     if why_left_to_stock(loader, options):
         return private.stock_iterator(loader)
-    return LoaderIterator(loader, options, journal)
+    return LoaderIterator(loader, options, history)

@@ -19,7 +19,7 @@ _NO_REPLAY = (
 )
 
 
-def host_name(lanes: list[int]) -> str:
+def process_name(lanes: list[int]) -> str:
     return f"worker {lanes[0]}" if len(lanes) == 1 else f"workers {'+'.join(map(str, lanes))}"
 
 

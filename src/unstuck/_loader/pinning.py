@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from unstuck._ipc import frames
-from unstuck._loader.request import Lanes, Ticket
+from unstuck._loader.request import BatchRequest, Lanes
 from unstuck._os import threads
 
 
 class Pinner:
     def __init__(self, lanes: Lanes, pin: Callable[[Any], Any]) -> None:
         self._lanes, self._pin = lanes, pin
-        self._queue = queue.SimpleQueue[tuple[Ticket, Future[Any]] | None]()
+        self._queue = queue.SimpleQueue[tuple[BatchRequest, Future[Any]] | None]()
         self._closed = False
         # Not an executor: those refuse work once the main thread has returned.
         device = _current_device()
@@ -26,15 +26,15 @@ class Pinner:
             threading.Thread(target=self._run, args=(device,), name="unstuck-pin", daemon=True)
         )
 
-    def begin(self, tickets: Iterable[Ticket]) -> None:
-        for ticket in tickets:
+    def begin(self, requests: Iterable[BatchRequest]) -> None:
+        for request in requests:
             if (
-                ticket.outcome == frames.RESULT
-                and not ticket.pinned
-                and ticket.kind == frames.FETCH
+                request.outcome == frames.RESULT
+                and not request.pinned
+                and request.kind == frames.FETCH
             ):
-                ticket.pinned = Future()
-                self._queue.put((ticket, ticket.pinned))
+                request.pinned = Future()
+                self._queue.put((request, request.pinned))
 
     def _run(self, device: int | None) -> None:
         while (job := self._queue.get()) and not self._closed:

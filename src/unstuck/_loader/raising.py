@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from unstuck._ipc.failure import Failure
-from unstuck._loader import messages as words
-from unstuck._loader import private
-from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, Recipe, index_at
-from unstuck._loader.request import Ticket
+from unstuck._loader import messages, private
+from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, LaneConfig, index_at
+from unstuck._loader.request import BatchRequest
 from unstuck._report.output import Reporter
 from unstuck._report.text import harmless
 from unstuck.errors import RemoteError
@@ -22,26 +21,26 @@ def shown(index: Any) -> str:
     return harmless(f"{index!r:.80}")
 
 
-def index_text(recipe: Recipe, ticket: Ticket, place: int | None) -> str | None:
-    if place is None or place < 0 or recipe.iterable:
+def index_text(config: LaneConfig, request: BatchRequest, place: int | None) -> str | None:
+    if place is None or place < 0 or config.iterable:
         return None
     try:
-        return shown(index_at(ticket.order, recipe.batched, place))
+        return shown(index_at(request.order, config.batched, place))
     except (IndexError, TypeError):  # the sampler has reused its list
         return None
 
 
-def describe(recipe: Recipe, ticket: Ticket, place: int) -> str:
+def describe(config: LaneConfig, request: BatchRequest, place: int) -> str:
     """Such as "on item 237"."""
     if place == IN_SETUP:
         return IN_ITS_SETUP
-    if index := index_text(recipe, ticket, place):
+    if index := index_text(config, request, place):
         return f"on item {index}"
-    batch = f"batch {ticket.number}"
-    if recipe.iterable and place >= 0:
+    batch = f"batch {request.number}"
+    if config.iterable and place >= 0:
         return f"on item {place} of {batch} of the stream"
-    if not recipe.iterable:
-        indices = list(ticket.order.indices) if recipe.batched else [ticket.order.indices]
+    if not config.iterable:
+        indices = list(request.order.indices) if config.batched else [request.order.indices]
         listed = ", ".join(map(shown, indices[:64])) + ", ..." * (len(indices) > 64)
         batch += f" (item{'s' * (len(indices) != 1)} {listed})"
     verb = {IN_BATCH: "on", IN_COLLATE: "collating", IN_PICKLING: "sending"}.get(place, "on")
@@ -50,14 +49,16 @@ def describe(recipe: Recipe, ticket: Ticket, place: int) -> str:
 
 def warn_if_ending(error: BaseException, doing: str, where: Any, reporter: Reporter) -> None:
     if isinstance(error, StopIteration):
-        reporter.warn_once("stop_iteration", words.stop_iteration(doing, where))
+        reporter.warn_once("stop_iteration", messages.stop_iteration(doing, where))
 
 
-def rebuilt(failure: Failure, recipe: Recipe, ticket: Ticket, reporter: Reporter) -> BaseException:
+def rebuilt(
+    failure: Failure, config: LaneConfig, request: BatchRequest, reporter: Reporter
+) -> BaseException:
     """The type and the text that torch gives, and the item."""
-    doing = describe(recipe, ticket, ticket.place)
+    doing = describe(config, request, request.place)
     text = (
-        f"Caught {failure.name} in DataLoader worker process {ticket.lane}.\n"
+        f"Caught {failure.name} in DataLoader worker process {request.lane}.\n"
         f"It was raised {doing}.\nOriginal {failure.trace}"
     )
     kind: Any = failure.error_type()

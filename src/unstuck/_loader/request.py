@@ -8,7 +8,7 @@ from unstuck._loader.config import Order
 from unstuck._supervisor.worker import Worker
 
 
-class Ticket:
+class BatchRequest:
     __slots__ = (
         "answer",
         "body",
@@ -50,18 +50,18 @@ class Lanes(Protocol):
 
     def start(self) -> None: ...
 
-    def submit(self, ticket: Ticket) -> None: ...
+    def submit(self, request: BatchRequest) -> None: ...
 
     def flush(self) -> None:
         """Send what was submitted."""
 
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+    def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         """Take in answers. May return before `wanted` has one."""
 
-    def batch_of(self, ticket: Ticket) -> Any:
+    def batch_of(self, request: BatchRequest) -> Any:
         """The answer, or its error raised."""
 
-    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]: ...
+    def explain_wait(self, request: BatchRequest, limit: float) -> list[str]: ...
 
     def workers(self) -> list[Worker]: ...
 

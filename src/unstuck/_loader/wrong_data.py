@@ -12,8 +12,8 @@ from typing import Any
 
 from unstuck._inspect import generators
 from unstuck._inspect.fingerprint import raw_file
-from unstuck._inspect.walk import FILE, Survey
-from unstuck._loader import messages as words
+from unstuck._inspect.walk import FILE, ObjectWalk
+from unstuck._loader import messages
 from unstuck._loader.worker.lane import Lane
 from unstuck._report.output import Reporter
 
@@ -23,35 +23,35 @@ _STREAM_BATCHES = 4
 _RESEEDING = {"seed", "manual_seed", "set_state", "setstate"}
 
 
-def open_files(survey: Survey) -> list[tuple[str, io.FileIO]]:
+def open_files(walk: ObjectWalk) -> list[tuple[str, io.FileIO]]:
     """Regular files, open for reading, whose offset a fork would share."""
     found = {}
-    for place in reversed(survey.places):
-        if issubclass(type(place.value), FILE) and (file := raw_file(place.value)):
+    for ref in reversed(walk.references):
+        if issubclass(type(ref.value), FILE) and (file := raw_file(ref.value)):
             with contextlib.suppress(OSError, ValueError):
                 if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    found[id(file)] = place.path, file
+                    found[id(file)] = ref.path, file
     return list(found.values())
 
 
-class Observer:
+class LaneProbe:
     """In the worker: watches a lane's first items, and leaves what it sees in the lane's notes."""
 
-    def __init__(self, lane: Lane, survey: Survey, inherited: list[tuple[str, Any]]) -> None:
+    def __init__(self, lane: Lane, walk: ObjectWalk, inherited: list[tuple[str, Any]]) -> None:
         self._lane, self._items, self._batches = lane, 0, 0
-        suspects = [] if survey.names & _RESEEDING else survey.generators()
+        suspects = [] if walk.names & _RESEEDING else walk.generators()
         self._generators = {p.path: p.value for p in suspects if not generators.is_global(p.value)}
         self._last = {path: _state(generator) for path, generator in self._generators.items()}
         self._states: dict[str, list[int]] = defaultdict(list)
         # Under a lock that all workers share, seeking and reading one file is sound.
-        locked = any("Lock" in type(place.value).__name__ for place in survey.of_family("handle"))
-        still_used = {id(file) for _, file in open_files(survey)}
+        locked = any("Lock" in type(ref.value).__name__ for ref in walk.of_family("handle"))
+        still_used = {id(file) for _, file in open_files(walk)}
         self._files = [
             (path, file, _offset(file))
             for path, file in inherited
             if id(file) in still_used and not locked
         ]
-        self._is_aware = "get_worker_info" in survey.names or lane.recipe.worker_init_fn is not None
+        self._is_aware = "get_worker_info" in walk.names or lane.config.worker_init_fn is not None
         if self._generators or self._files:
             lane.after_item = self._after_item
 
@@ -89,7 +89,7 @@ def _offset(file: Any) -> int | None:
     return None
 
 
-class Judge:
+class DuplicateDetector:
     """In the parent: compares what the lanes have seen."""
 
     def __init__(self, reporter: Reporter, dataset: object, lanes: int) -> None:
@@ -103,18 +103,18 @@ class Judge:
             mine = self._draws[path][lane] = set(states)
             # One common state may be a shuffle that all workers are meant to agree on.
             if any(len(mine & seen) >= 3 for seen in others):
-                lines = words.repeated_generator(self._name, path, kind)
+                lines = messages.repeated_generator(self._name, path, kind)
                 self._reporter.warn_once("repeated_generator", lines, path=path)
         if "offset" in notes:
             path, file = notes["offset"]
-            lines = words.shared_offset(self._name, path, file)
+            lines = messages.shared_offset(self._name, path, file)
             self._reporter.warn_once("shared_offset", lines, path=path, file=file)
         if "stream" in notes:
             is_aware, digests = notes["stream"]
             self._streams[lane].append(digests)
             done = [s for s in self._streams.values() if len(s) == _STREAM_BATCHES or not s[-1]]
             if len(done) == self._lanes and _are_copies(done, is_aware):
-                lines = words.not_sharded(self._name, self._lanes)
+                lines = messages.not_sharded(self._name, self._lanes)
                 self._reporter.warn_once("not_sharded", lines, dataset=self._name)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from unstuck._core.chunks import ChunkSizer
 from unstuck._core.frames import Frame
 from unstuck._ipc.failure import Failure
-from unstuck._pools import messages as words
+from unstuck._pools import messages
 from unstuck._pools.task import made_safe
 from unstuck._report.output import Reporter
 
@@ -73,7 +73,7 @@ class Runner(Protocol):
 
 
 def describe(chunk: Chunk, offset: int, function: object) -> str:
-    name, count = words.name_of(function), len(chunk.items)
+    name, count = messages.name_of(function), len(chunk.items)
     if offset >= 0 or count == 1:
         return f"on item {chunk.start + max(0, offset)} ({name})"
     return f"on items {chunk.start} to {chunk.start + count - 1} ({name})"

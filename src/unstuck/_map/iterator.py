@@ -15,7 +15,7 @@ from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, Runner
 from unstuck._map.inputs import Input
 from unstuck._map.resume.sample import check_sample
 from unstuck._os import interrupts
-from unstuck._pools import messages as words
+from unstuck._pools import messages
 from unstuck._report.progress import Progress
 from unstuck._report.skips import Skip, check_skips, record_skip
 from unstuck._report.source_lines import location
@@ -101,7 +101,7 @@ class Mapping:
 
     def run(self) -> Generator[list[Any], None, None]:
         job, policy = self._job, self._policy
-        name = words.name_of(job.fn)
+        name = messages.name_of(job.fn)
         progress = Progress(name, self._total, policy.progress, job.reporter, job.notice_after)
         finished, next_look = False, 0.0
         try:

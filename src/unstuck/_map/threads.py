@@ -11,7 +11,7 @@ from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe
 from unstuck._os import threads
 from unstuck._pools.options import worker_count
 from unstuck._report.output import paragraph
-from unstuck._supervisor import messages as worker_words
+from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.thread_watch import ThreadWatch
 from unstuck._worker.tasks import run_some
 from unstuck.errors import RemoteError, Timeout
@@ -70,7 +70,7 @@ class ThreadRunner:
             doing = describe(current[0], offset, job.fn) if current else ""
             seconds = self._watch.look(thread, thread.fields, doing or None)
             if job.timeout and seconds > job.timeout and (chunk := thread.take()):
-                lines = worker_words.timed_out(doing[3:], job.timeout, "timeout", None)
+                lines = worker_messages.timed_out(doing[3:], job.timeout, "timeout", None)
                 error = Timeout(paragraph(lines + self._watch.whereabouts(thread)))
                 job.deliver(Outcome(chunk, fault=Fault("timeout", error, offset)))
                 self._threads[number] = self._start(number)

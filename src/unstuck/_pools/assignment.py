@@ -8,10 +8,10 @@ from typing import Any
 from unstuck._core import pool_scheduler
 from unstuck._core.stalls import Stall
 from unstuck._ipc import frames, slot
-from unstuck._pools import messages as words
+from unstuck._pools import messages
 from unstuck._pools.task import Task
 from unstuck._report.output import Reporter, paragraph
-from unstuck._supervisor import messages as worker_words
+from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.watcher import examine_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import Timeout
@@ -31,7 +31,7 @@ class PoolOptions:
     finish_at_exit: bool = False
 
 
-class Seat(pool_scheduler.Seat[Task]):
+class Assignment(pool_scheduler.Assignment[Task]):
     def __init__(self, worker: Worker, options: PoolOptions) -> None:
         super().__init__(options.max_tasks)
         self.worker, self._options = worker, options
@@ -61,7 +61,7 @@ class Seat(pool_scheduler.Seat[Task]):
         self._on_task.see(now, task and task.serial)
         if self.open and worker.link.holds_blocks():
             worker.link.trim()
-        if task is None or worker.doomed:
+        if task is None or worker.killed_by_us:
             return False
         if task.kind == frames.CALL:
             self._tell_progress(task)
@@ -75,7 +75,7 @@ class Seat(pool_scheduler.Seat[Task]):
             clock.noticed()
             if worker.stall.seconds < self._options.notice_after / 2:
                 total = task.rows() or 0
-                lines = words.chunk_progress(
+                lines = messages.chunk_progress(
                     worker.name, worker.pid, task.describe(), done, total, clock.seconds
                 )
                 position = {"done": done, "total": total}
@@ -91,7 +91,7 @@ class Seat(pool_scheduler.Seat[Task]):
         if self.running() is task and (not per_item or self.offset() == offset):
             what = task.describe(offset).removeprefix("on ")
             option = "timeout" if per_item else "task_timeout"
-            lines = worker_words.timed_out(what, limit, option, finding)
+            lines = worker_messages.timed_out(what, limit, option, finding)
             self.overdue[task] = Timeout(paragraph(lines))
             self.open = False
             worker.kill()

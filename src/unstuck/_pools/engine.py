@@ -1,4 +1,4 @@
-"""The engine of every pool: one thread that turns the crew's pump and hands out tasks."""
+"""The engine of every pool: one thread that turns the group's pump and hands out tasks."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from unstuck._os import threads
 from unstuck._pools.assignment import PoolOptions
 from unstuck._pools.pickler import TaskPickler
 from unstuck._pools.roster import Roster
-from unstuck._pools.sender import Courier
+from unstuck._pools.sender import TaskSender
 from unstuck._pools.task import Task
 from unstuck._supervisor import exits
-from unstuck._supervisor.group import Crew
+from unstuck._supervisor.group import WorkerGroup
 from unstuck._supervisor.importer import start_keeper
 from unstuck._supervisor.launchers import launcher_for
 from unstuck._supervisor.worker import Worker, WorkerHandle
@@ -45,7 +45,7 @@ class TaskPool:
         self._abort: tuple[BaseException, str] | None = None
         self._ticks = 0
         self._pid = os.getpid()
-        self._crew = Crew(
+        self._group = WorkerGroup(
             lambda: launcher_for(options.context, program, reusable=False),
             options.reporter,
             options.notice_after,
@@ -54,21 +54,21 @@ class TaskPool:
         )
         # Stock's executor pickles one more task than it has workers, and its Pool a pipeful.
         ahead = size + 1 if options.finish_at_exit else 1024
-        self._pickler = TaskPickler(self._crew.launcher.definitions, ahead)
-        self._courier = Courier(self._crew, self._dispatch, self._pickler, options.retries)
+        self._pickler = TaskPickler(self._group.launcher.definitions, ahead)
+        self._sender = TaskSender(self._group, self._dispatch, self._pickler, options.retries)
         self._roster = Roster(
-            self._crew, self._dispatch, self._courier, options, size, program.initializer
+            self._group, self._dispatch, self._sender, options, size, program.initializer
         )
-        self._seats = self._roster.seats
+        self._assignments = self._roster.assignments
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
         try:
-            start_keeper(self._crew)
-            self._roster.hire()
+            start_keeper(self._group)
+            self._roster.start_worker()
             exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
             threads.start(self._thread)
         except BaseException:
             exits.cancel(self._at_exit)
-            self._crew.close(0.0)
+            self._group.close(0.0)
             raise
 
     # Any thread may call these.
@@ -89,7 +89,7 @@ class TaskPool:
             self._pickler.unpickled.append(task)
         if self._wants_work:
             self._wants_work = False
-            self._crew.wake()
+            self._group.wake()
         if self.broken is not None:  # its thread may have gone before it saw this one
             self._fail_queued(self.broken)
 
@@ -122,23 +122,27 @@ class TaskPool:
     def withdraw(self, task: Task, cancel: Callable[[], bool]) -> bool:
         """Call `cancel` if the task has not started, even if it has been sent ahead."""
         with self._lock:
-            if task.seat is not None and not self._is_deciding:
-                self._courier.take_back(task.seat)
-            cancelled = task.seat is None and cancel()
-        self._crew.wake()
+            if task.assignment is not None and not self._is_deciding:
+                self._sender.take_back(task.assignment)
+            cancelled = task.assignment is None and cancel()
+        self._group.wake()
         return cancelled
 
     def has_started(self, task: Task) -> bool:
-        seat = task.seat
-        return seat is not None and task.serial <= seat.worker.fields[slot.TASK]
+        assignment = task.assignment
+        return assignment is not None and task.serial <= assignment.worker.fields[slot.TASK]
 
     def unstarted(self) -> list[Task]:
         with self._lock:
-            held = [task for seat in self._seats.values() for task in seat.held]
+            held = [task for assignment in self._assignments.values() for task in assignment.held]
             return held + list(self._dispatch.queue.copy())
 
     def workers(self) -> list[Worker]:
-        return [worker for worker, seat in self._seats.copy().items() if not seat.leaving]
+        return [
+            worker
+            for worker, assignment in self._assignments.copy().items()
+            if not assignment.leaving
+        ]
 
     def handles(self) -> list[WorkerHandle]:
         deadline = time.monotonic() + 2.0
@@ -149,13 +153,13 @@ class TaskPool:
     def close(self) -> None:
         """End once every task is done."""
         self._roster.accepts_work = False
-        self._crew.wake()
+        self._group.wake()
 
     def abort(self, error: BaseException, how: str) -> None:
         """Fail every task with `error`. `how` is "interrupt", "terminate" or "kill"."""
         self._abort = self._abort or (error, how)
-        self._crew.is_hurried |= how != "terminate"
-        self._crew.wake()
+        self._group.is_hurried |= how != "terminate"
+        self._group.wake()
 
     def join(self) -> None:
         if os.getpid() == self._pid and threading.current_thread() is not self._thread:
@@ -193,14 +197,16 @@ class TaskPool:
                         self._turn(ready)
                     finally:
                         self._is_deciding = False
-                self._courier.tell_front_ends()
-                busy = any(seat.held for seat in self._seats.values())
+                self._sender.tell_front_ends()
+                busy = any(assignment.held for assignment in self._assignments.values())
                 if not self.accepts_work and not busy and not self._dispatch.queue:
-                    if not self._seats:
+                    if not self._assignments:
                         return
-                    for seat in self._seats.values():  # still watched: an exit can hang too
-                        self._roster.dismiss(seat)
-                ready = self._crew.wait(self._patience(busy))
+                    for (
+                        assignment
+                    ) in self._assignments.values():  # still watched: an exit can hang too
+                        self._roster.stop(assignment)
+                ready = self._group.wait(self._poll_timeout(busy))
             self.broken, how = self._abort
         except BaseException as error:
             self.broken, how = error, "kill"
@@ -208,81 +214,83 @@ class TaskPool:
             self._shut(how)
 
     def _turn(self, ready: Any) -> None:
-        news = self._crew.collect(ready)
+        news = self._group.collect(ready)
         now = time.monotonic()
         for worker, heard in news:
             if isinstance(heard, Death):
-                self._roster.mourn(worker, heard)
+                self._roster.on_death(worker, heard)
             else:
-                answered = self._courier.hear(self._seats[worker], heard, now)
+                answered = self._sender.hear(self._assignments[worker], heard, now)
                 self.done += answered * self.counts_tasks
-                self._roster.heard(self._seats[worker], answered)
-        if self._crew.ticks != self._ticks:
-            self._ticks = self._crew.ticks
+                self._roster.heard(self._assignments[worker], answered)
+        if self._group.ticks != self._ticks:
+            self._ticks = self._group.ticks
             self._look(now)
-        for seat in self._dispatch.crowded(now):
-            self._courier.take_back(seat)
-        self._roster.hire()
-        for seat, count in self._dispatch.offers():
-            self._courier.send(seat, count, now)
-        for seat in self._seats.values():
-            self._courier.let_go(seat)
+        for assignment in self._dispatch.crowded(now):
+            self._sender.take_back(assignment)
+        self._roster.start_worker()
+        for assignment, count in self._dispatch.offers():
+            self._sender.send(assignment, count, now)
+        for assignment in self._assignments.values():
+            self._sender.let_go(assignment)
         self._pickler.pickle_ahead()
 
-    def _patience(self, busy: bool) -> float | None:
-        seats = self._seats.values()
-        has_room = any(self._dispatch.room(seat) > 0 for seat in seats)
+    def _poll_timeout(self, busy: bool) -> float | None:
+        assignments = self._assignments.values()
+        has_room = any(self._dispatch.room(assignment) > 0 for assignment in assignments)
         may_pickle = self._pickler.has_room()
         self._wants_work = has_room or may_pickle or len(self.workers()) < self.size
         if may_pickle and self._pickler.unpickled:
             return 0
         if self._dispatch.queue and (has_room or self._roster.is_short_handed()):
             return 0
-        if any(len(seat.held) > 1 for seat in seats):
-            some_idle = any(seat.open and not seat.held for seat in seats)
+        if any(len(assignment.held) > 1 for assignment in assignments):
+            some_idle = any(assignment.open and not assignment.held for assignment in assignments)
             return pool_scheduler.LONG_BESIDE_IDLE if some_idle else pool_scheduler.LONG / 2
-        is_watching = busy or self._roster.unseen or self._crew.locks.suspects
-        if is_watching or any(not s.open or s.worker.link.holds_blocks() for s in seats):
-            return min(self._crew.tick, (self._options.timeout or math.inf) / 8)
+        is_watching = busy or self._roster.unseen or self._group.locks.suspects
+        if is_watching or any(not s.open or s.worker.link.holds_blocks() for s in assignments):
+            return min(self._group.tick, (self._options.timeout or math.inf) / 8)
         return None
 
     def _look(self, now: float) -> None:
         submitted = (
-            self.done + len(self._dispatch.queue) + sum(len(s.held) for s in self._seats.values())
+            self.done
+            + len(self._dispatch.queue)
+            + sum(len(s.held) for s in self._assignments.values())
         )
-        self._crew.publish(self.done, submitted if self.counts_tasks else self.total)
+        self._group.publish(self.done, submitted if self.counts_tasks else self.total)
         self._roster.tell_unseen(now)
-        for seat in self._seats.values():
-            if seat.look(now):
-                self._courier.take_back(seat)
-                seat.end_overdue()
+        for assignment in self._assignments.values():
+            if assignment.look(now):
+                self._sender.take_back(assignment)
+                assignment.end_overdue()
 
     def _doing(self, worker: Worker) -> str | None:
-        return self._seats[worker].doing() if worker in self._seats else None
+        return self._assignments[worker].doing() if worker in self._assignments else None
 
     def _shut(self, how: str) -> None:
         self._roster.accepts_work = False
         try:
             with self._lock:
-                seats = self._seats.copy()
-                self._seats.clear()
-                for worker, seat in seats.items():
+                assignments = self._assignments.copy()
+                self._assignments.clear()
+                for worker, assignment in assignments.items():
                     worker.fields[slot.STOP] = 1
-                    if how == "terminate" and (seat.held or not worker.ready):
+                    if how == "terminate" and (assignment.held or not worker.ready):
                         worker.terminate()
                     elif how == "terminate":
                         worker.fields[slot.REVOKED] = TERMINATED
-                    self._dispatch.take_back(seat, 0)
-            self._courier.tell_front_ends()
+                    self._dispatch.take_back(assignment, 0)
+            self._sender.tell_front_ends()
             if self.broken is not None:
                 self._fail_queued(self.broken)
         finally:
             self._pickler.unpickled.clear()
             self._pickler.room.set()
             if how == "terminate":
-                self._crew.terminate()
+                self._group.terminate()
             else:  # a task that Ctrl-C has reached gets a moment for its own clean-up
-                self._crew.close(0.0 if how == "kill" else 0.3, patient=True)
+                self._group.close(0.0 if how == "kill" else 0.3, patient=True)
             exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:

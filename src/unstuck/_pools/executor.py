@@ -90,7 +90,9 @@ class _Call(Task):
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         from_worker = isinstance(error.__cause__, process._RemoteTraceback)
-        if type(error) is TransferError and self.seat and not from_worker:  # an unreadable result
+        if (
+            type(error) is TransferError and self.assignment and not from_worker
+        ):  # an unreadable result
             error, cause = _NotUnpickled(*error.args), error.__cause__
             error.__cause__ = cause
         self.request = self.future._sent = None

@@ -55,10 +55,10 @@ class Backend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type
             unlink_on_gc_collect=False,
             **{name: options[name] for name in _MEMMAP_OPTIONS if name in options},
         )[0]
-        self._hire()
+        self._start_workers()
         return count
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
         threads = self._prepare_worker_env(self._count)
         self._key = self._count, self._initializer, {**os.environ, **threads}, os.getcwd()
         self._executor = _spare.take(self._key)
@@ -87,7 +87,7 @@ class Backend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type
         if executor:
             executor.kill_workers()
         if ensure_ready:
-            self._hire()
+            self._start_workers()
 
     def terminate(self) -> None:
         executor, self._executor = self._executor, None
@@ -106,8 +106,8 @@ class _Spare:
         self._kept: list[tuple[object, ProcessPoolExecutor, threading.Timer]] = []
 
     def keep(self, key: object, executor: ProcessPoolExecutor) -> None:
-        self.dismiss()
-        timer = threading.Timer(_IDLE_LIFE, self.dismiss)
+        self.discard()
+        timer = threading.Timer(_IDLE_LIFE, self.discard)
         timer.name, timer.daemon = "unstuck-joblib", True
         self._kept.append(((os.getpid(), key), executor, timer))
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
@@ -124,7 +124,7 @@ class _Spare:
                 return executor
         return None  # an executor ends when it is dropped
 
-    def dismiss(self) -> None:
+    def discard(self) -> None:
         self.take(None)
 
 

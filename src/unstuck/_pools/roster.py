@@ -1,4 +1,4 @@
-"""Which workers a pool has: hires them, lets them go, and sees to what a dead one held."""
+"""Which workers a pool has: starts them, lets them go, and sees to what a dead one held."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from unstuck._core import pool_scheduler
 from unstuck._core.events import Death
 from unstuck._ipc import frames
 from unstuck._ipc.failure import RemoteTraceback
-from unstuck._pools import messages as words
-from unstuck._pools.assignment import PoolOptions, Seat
-from unstuck._pools.sender import Courier
+from unstuck._pools import messages
+from unstuck._pools.assignment import Assignment, PoolOptions
+from unstuck._pools.sender import TaskSender
 from unstuck._pools.task import Task
 from unstuck._report.output import paragraph
-from unstuck._supervisor import messages as worker_words
-from unstuck._supervisor.group import Crew
+from unstuck._supervisor import messages as worker_messages
+from unstuck._supervisor.group import WorkerGroup
 from unstuck._supervisor.launchers import new_identity
 from unstuck._supervisor.start_errors import memory_cause, start_error
 from unstuck._supervisor.worker import Worker
@@ -30,94 +30,96 @@ _UNSEEN_FOR = 1.0  # seconds, after which an error that has not been raised is p
 class Roster:
     def __init__(
         self,
-        crew: Crew,
+        group: WorkerGroup,
         shares: pool_scheduler.Dispatch[Task],
-        courier: Courier,
+        sender: TaskSender,
         options: PoolOptions,
         size: int,
         initializer: object,
     ) -> None:
-        self._crew, self._dispatch, self._courier = crew, shares, courier
+        self._group, self._dispatch, self._sender = group, shares, sender
         self._options, self._initializer = options, initializer
         self.size = size
-        self.seats: dict[Worker, Seat] = {}
+        self.assignments: dict[Worker, Assignment] = {}
         self.accepts_work = True
         self._names = itertools.count()
-        self._hire_lazily = False
+        self._start_lazily = False
         self._bad_starts = 0
         self.unseen: deque[tuple[float, BaseException]] = deque()
 
-    def heard(self, seat: Seat, answered: int) -> None:
+    def heard(self, assignment: Assignment, answered: int) -> None:
         """A worker has started well, and answered so many tasks."""
-        if seat.open and not seat.sent:
+        if assignment.open and not assignment.sent:
             self._bad_starts = 0
         if answered:
-            self._hire_lazily = False
-        if seat.quota <= 0 and (not seat.held or seat.quota < 0):
-            self._courier.take_back(seat)
-            self.dismiss(seat)
+            self._start_lazily = False
+        if assignment.quota <= 0 and (not assignment.held or assignment.quota < 0):
+            self._sender.take_back(assignment)
+            self.stop(assignment)
 
     def is_short_handed(self) -> bool:
-        staying = [seat for seat in self.seats.values() if not seat.leaving]
+        staying = [assignment for assignment in self.assignments.values() if not assignment.leaving]
         # A worker that is leaving counts, or a cap would be passed, unless it takes its time.
-        going = [s for s in self.seats.values() if s.leaving and s.worker.stall.seconds < 1.0]
+        going = [s for s in self.assignments.values() if s.leaving and s.worker.stall.seconds < 1.0]
         if len(staying) + len(going) >= self.size:
             return False
-        if self._options.on_demand or self._hire_lazily or not self.accepts_work:
-            return len(self._dispatch.queue) > sum(not seat.held for seat in staying)
+        if self._options.on_demand or self._start_lazily or not self.accepts_work:
+            return len(self._dispatch.queue) > sum(not assignment.held for assignment in staying)
         return True
 
-    def hire(self) -> None:
+    def start_worker(self) -> None:
         options = self._options
         while self.is_short_handed():
             kind = "PoolWorker" if options.daemon else "Process"
             identity = new_identity(options.context, options.daemon, kind)
-            worker = self._crew.hire(f"worker {next(self._names)}", identity)
-            self.seats[worker] = seat = Seat(worker, options)
-            self._dispatch.seats.append(seat)
+            worker = self._group.start_worker(f"worker {next(self._names)}", identity)
+            self.assignments[worker] = assignment = Assignment(worker, options)
+            self._dispatch.assignments.append(assignment)
 
-    def dismiss(self, seat: Seat) -> None:
-        if not seat.leaving:
-            seat.leaving, seat.open = True, False
-            self._crew.dismiss(seat.worker)
+    def stop(self, assignment: Assignment) -> None:
+        if not assignment.leaving:
+            assignment.leaving, assignment.open = True, False
+            self._group.stop(assignment.worker)
 
-    def mourn(self, worker: Worker, death: Death) -> None:
-        seat = self.seats.pop(worker)
-        self._dispatch.seats.remove(seat)
+    def on_death(self, worker: Worker, death: Death) -> None:
+        assignment = self.assignments.pop(worker)
+        self._dispatch.assignments.remove(assignment)
         if not worker.ready:
             self._note_bad_start(worker, death)
             return
-        running, offset = seat.running(), seat.offset()
-        for task in self._dispatch.take_back(seat, running.serial if running else 0):
-            task.seat = None
-        facts = {"worker": worker.name, **worker_words.death_facts(death)}
+        running, offset = assignment.running(), assignment.offset()
+        for task in self._dispatch.take_back(assignment, running.serial if running else 0):
+            task.assignment = None
+        facts = {"worker": worker.name, **worker_messages.death_facts(death)}
         if running is None:
-            if not (seat.leaving or worker.doomed or worker.terminated):
-                self._hire_lazily = True  # or workers that die when idle would be forked for ever
-                lines = words.replaced(worker.name, death, "while idle", again=False)
+            if not (assignment.leaving or worker.killed_by_us or worker.terminated):
+                self._start_lazily = True  # or workers that die when idle would be forked for ever
+                lines = messages.replaced(worker.name, death, "while idle", again=False)
                 self._options.reporter.say("death", lines, **facts)
             return
         doing = running.describe(offset)
         running.attempts += 1
-        error = seat.overdue.get(running) or worker.verdict
+        error = assignment.overdue.get(running) or worker.verdict
         if error is None and running.attempts <= self._options.retries:
             self._options.reporter.say(
-                "death", words.replaced(worker.name, death, doing, True), **facts
+                "death", messages.replaced(worker.name, death, doing, True), **facts
             )
-            running.seat = None
+            running.assignment = None
             # A pickled tensor or connection hands over a descriptor, which works only once.
             if running.packed and b"multiprocessing." in running.packed.stream:
                 running.packed = None
             self._dispatch.queue.appendleft(running)
             return
         if error is None:
-            lines = words.task_died(worker.name, death, doing, running.attempts, running.function())
+            lines = messages.task_died(
+                worker.name, death, doing, running.attempts, running.function()
+            )
             if running.kind == frames.CALL:  # map says for itself what it does about it
                 self._options.reporter.say("death", lines, shown=False, **facts)
             error = WorkerDied(paragraph(lines))
             error.exitcode, error.where = death.code, death.where
         running.packed = None
-        self._courier.ended.append((running.fail, error, offset))
+        self._sender.ended.append((running.fail, error, offset))
         if running.kind == frames.CALL:
             self.unseen.append((time.monotonic() + _UNSEEN_FOR, error))
 
@@ -132,13 +134,13 @@ class Roster:
         stage, failure = worker.failure or (0, None)
         if failure and stage == IN_INITIALIZER:
             error = failure.blend(
-                StartError, words.initializer_failed(self._initializer, failure.message)
+                StartError, messages.initializer_failed(self._initializer, failure.message)
             )
             raise error from RemoteTraceback(failure.trace)
         if (cause := memory_cause(worker, death)) and self.size > 1:
             self.size -= 1
             self._options.reporter.warn_once(
-                "fewer_processes", words.fewer_workers(self.size, cause)
+                "fewer_processes", messages.fewer_workers(self.size, cause)
             )
             return
         self._bad_starts += 1

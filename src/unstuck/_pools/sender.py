@@ -10,26 +10,30 @@ from typing import Any
 from unstuck._core import pool_scheduler
 from unstuck._ipc import frames, parcel, slot
 from unstuck._ipc.link import Message
-from unstuck._pools import messages as words
-from unstuck._pools.assignment import Seat
+from unstuck._pools import messages
+from unstuck._pools.assignment import Assignment
 from unstuck._pools.pickler import TaskPickler
 from unstuck._pools.task import Task
-from unstuck._supervisor.group import Crew
+from unstuck._supervisor.group import WorkerGroup
 
 _MOST_SENT_AHEAD = 2 << 20  # bytes for each worker; more would only wait, and take memory
 
 
-class Courier:
+class TaskSender:
     def __init__(
-        self, crew: Crew, shares: pool_scheduler.Dispatch[Task], pickler: TaskPickler, retries: int
+        self,
+        group: WorkerGroup,
+        shares: pool_scheduler.Dispatch[Task],
+        pickler: TaskPickler,
+        retries: int,
     ) -> None:
-        self._crew, self._dispatch, self._fence = crew, shares, slot.Fence()
+        self._group, self._dispatch, self._fence = group, shares, slot.Fence()
         self._pickler, self._retries = pickler, retries
         self.ended: list[tuple[Callable[..., None], Any, Any]] = []  # for tell_front_ends()
 
-    def send(self, seat: Any, count: int, now: float) -> None:
-        link, queue, pickler = seat.worker.link, self._dispatch.queue, self._pickler
-        definitions, name = self._crew.launcher.definitions, None
+    def send(self, assignment: Any, count: int, now: float) -> None:
+        link, queue, pickler = assignment.worker.link, self._dispatch.queue, self._pickler
+        definitions, name = self._group.launcher.definitions, None
         for _ in range(count):
             try:
                 task = queue.popleft()
@@ -42,7 +46,7 @@ class Courier:
                 continue
             packed = task.packed
             if packed is None and task.refusal is None:
-                may_be_resent = task.kind == frames.CALL and bool(seat.held or self._retries)
+                may_be_resent = task.kind == frames.CALL and bool(assignment.held or self._retries)
                 try:
                     packed = pickler.pickle(task, False, may_be_resent)
                 except BaseException as error:
@@ -52,40 +56,45 @@ class Courier:
                 if not task.is_cancelled():
                     self.ended.append((task.fail, task.unsendable(task.refusal), None))
                 continue
-            if definitions.count != seat.worker.definitions:
+            if definitions.count != assignment.worker.definitions:
                 with pickler.lock:
-                    self._crew.define(seat.worker)
+                    self._group.define(assignment.worker)
             if task.function_name != name:
                 name = task.function_name
                 link.post(frames.FUNCTION, body=name)
-            self._dispatch.give(seat, task, now)
-            task.seat = seat
+            self._dispatch.give(assignment, task, now)
+            task.assignment = assignment
             number = task.number if task.item < 0 else task.item
             link.post_packed(task.kind, task.serial, number, packed)
             if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
                 task.size = packed.size()
-                seat.full = task.size * len(seat.held) > _MOST_SENT_AHEAD
+                assignment.full = task.size * len(assignment.held) > _MOST_SENT_AHEAD
                 break  # the other workers should not wait while more are copied for this one
         link.flush()
 
-    def let_go(self, seat: Seat) -> None:
+    def let_go(self, assignment: Assignment) -> None:
         """Of the pickle of a large task that has begun, unless it may have to be sent again."""
-        if seat.held and seat.held[0].size and not self._retries and (task := seat.running()):
+        if (
+            assignment.held
+            and assignment.held[0].size
+            and not self._retries
+            and (task := assignment.running())
+        ):
             task.packed = None
 
-    def take_back(self, seat: Any) -> None:
-        fields = seat.worker.fields
-        if seat.held and seat.held[-1].serial > fields[slot.TASK]:
-            fields[slot.REVOKED] = seat.sent
+    def take_back(self, assignment: Any) -> None:
+        fields = assignment.worker.fields
+        if assignment.held and assignment.held[-1].serial > fields[slot.TASK]:
+            fields[slot.REVOKED] = assignment.sent
             self._fence()
-            for task in self._dispatch.take_back(seat, fields[slot.TASK]):
-                task.seat = None
+            for task in self._dispatch.take_back(assignment, fields[slot.TASK]):
+                task.assignment = None
 
-    def hear(self, seat: Seat, messages: list[Message], now: float) -> int:
+    def hear(self, assignment: Assignment, received: list[Message], now: float) -> int:
         """Returns how many tasks they answer."""
-        held, ended = seat.held, self.ended
+        held, ended = assignment.held, self.ended
         count = nanoseconds = 0
-        for kind, serial, took, body in messages:
+        for kind, serial, took, body in received:
             if kind >= frames.RESULT:
                 task = held.popleft()
                 task.packed = None
@@ -102,17 +111,17 @@ class Courier:
                 except BaseException as error:
                     ended.append((task.fail, task.unreadable(error), None))
             elif kind == frames.READY:
-                seat.open = not seat.leaving
+                assignment.open = not assignment.leaving
             elif kind == frames.NOTE:
-                lines = words.recycled(seat.worker.name, serial)
-                self._crew.reporter.say("recycle", lines, shown=False, memory=serial)
-                seat.quota = -math.inf
+                lines = messages.recycled(assignment.worker.name, serial)
+                self._group.reporter.say("recycle", lines, shown=False, memory=serial)
+                assignment.quota = -math.inf
             elif held and held[0].serial == serial:  # declined, though it seemed to have begun
-                held[0].seat = None
-                seat.quota += 1
+                held[0].assignment = None
+                assignment.quota += 1
                 self._dispatch.queue.appendleft(held.popleft())
         if count:
-            self._dispatch.measured(seat, count, nanoseconds / 1e9, now)
+            self._dispatch.measured(assignment, count, nanoseconds / 1e9, now)
         return count
 
     def tell_front_ends(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from unstuck._ipc import blame, frames
 from unstuck._ipc.failure import Failure, RemoteTraceback
 from unstuck._ipc.parcel import Packed
-from unstuck._pools import messages as words
+from unstuck._pools import messages
 from unstuck._report.output import paragraph
 from unstuck._worker import tasks
 from unstuck.errors import RemoteError, TransferError
@@ -18,13 +18,13 @@ class Task:
 
     __slots__ = (
         *("attempts", "function_name", "item", "number", "packed", "refusal"),
-        *("request", "result_size", "seat", "serial", "size", "weight"),
+        *("request", "result_size", "assignment", "serial", "size", "weight"),
     )
     kind = frames.CALL
 
     def __init__(self, request: Any) -> None:
         self.request = request  # for a CALL: function, arguments, keywords
-        self.seat: Any = None
+        self.assignment: Any = None
         self.number = self.serial = self.attempts = self.size = self.result_size = self.weight = 0
         self.item = -1  # its place in the input, if it is one item of a map
         self.function_name = b""  # if set, `packed` leaves the function out
@@ -52,7 +52,7 @@ class Task:
         return self.request[1][0] if self.request[0] is tasks.run_all else self.request[0]
 
     def describe(self, offset: int = -1) -> str:
-        name, rows = words.name_of(self.function()), self.rows()
+        name, rows = messages.name_of(self.function()), self.rows()
         first = self.item if rows is None else self.request[1][3]
         if first < 0:
             return f"on task {self.number} ({name})"
@@ -82,7 +82,9 @@ class Task:
         return refusal
 
     def unreadable(self, error: BaseException) -> BaseException:
-        lines = words.not_unpickled("result", self.describe(), f"{type(error).__name__}: {error}")
+        lines = messages.not_unpickled(
+            "result", self.describe(), f"{type(error).__name__}: {error}"
+        )
         unreadable = TransferError(paragraph(lines))
         unreadable.__cause__ = error
         return unreadable
@@ -90,7 +92,9 @@ class Task:
     def error_for(self, stage: int, failure: Failure) -> BaseException:
         if stage != tasks.NOT_RECEIVED:
             return self.raised(failure)
-        lines = words.not_unpickled("function or an argument", self.describe(), failure.summary())
+        lines = messages.not_unpickled(
+            "function or an argument", self.describe(), failure.summary()
+        )
         error = failure.blend(TransferError, paragraph(lines))
         error.__cause__ = RemoteTraceback(failure.trace)
         return error
@@ -107,9 +111,9 @@ def made_safe(failure: Failure, doing: str, in_iterator: bool) -> BaseException:
     if isinstance(error, SystemExit):
         # Not error.code, which tblib's way of pickling drops. Dask installs that.
         code = error.args[0] if error.args else None
-        text = paragraph(words.exited(doing, code, failure.where))
+        text = paragraph(messages.exited(doing, code, failure.where))
     elif in_iterator and isinstance(error, StopIteration):
-        text = words.stop_iteration(doing)
+        text = messages.stop_iteration(doing)
     else:
         return error
     safe = RemoteError(text)

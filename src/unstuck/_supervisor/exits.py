@@ -12,7 +12,7 @@ from multiprocessing import util
 from unstuck._supervisor import idle
 
 # Executors finish their work before atexit's handlers run, and Pools end among them.
-EXECUTORS, POOLS, CREWS = range(3)
+EXECUTORS, POOLS, GROUPS = range(3)
 
 _pending: dict[Callable[[], None], int] = {}
 _hooked_in = 0
@@ -32,7 +32,7 @@ def expect(end: Callable[[], None], stage: int) -> None:
             threading._register_atexit(_end, EXECUTORS)  # type: ignore[attr-defined]
         # multiprocessing runs these in its children too, where atexit does not run.
         util.Finalize(None, _end, (POOLS,), exitpriority=15)
-        util.Finalize(None, _end, (CREWS,), exitpriority=-10)
+        util.Finalize(None, _end, (GROUPS,), exitpriority=-10)
     _pending[end] = stage
 
 
@@ -46,7 +46,7 @@ def _end(last_stage: int) -> None:
         for end, stage in sorted(_pending.copy().items(), key=lambda pair: pair[1]):
             if stage <= last_stage:
                 end()
-        if last_stage == CREWS:
+        if last_stage == GROUPS:
             idle.end_all()
             _hooked_in = 0  # a worker that is reused has run its finalizers, and goes on
         if ending_by_interrupt():

@@ -17,8 +17,7 @@ from unstuck._ipc.link import Message
 from unstuck._os import interrupts, limits, threads
 from unstuck._os.native import pipes, processes
 from unstuck._report.output import Reporter, paragraph
-from unstuck._supervisor import exits
-from unstuck._supervisor import messages as words
+from unstuck._supervisor import exits, messages
 from unstuck._supervisor.launchers import Launcher
 from unstuck._supervisor.lock_watch import LockWatch
 from unstuck._supervisor.memory_watch import MemoryWatch
@@ -34,7 +33,7 @@ _PROMPT = 0.4  # seconds that closing may hold up the caller, who may be on the 
 GRACE = 5.0  # seconds that a worker gets to finish its item, as in torch
 
 
-class Crew:
+class WorkerGroup:
     """One thread at a time. `doing` says what a worker is on, or None if nothing is expected."""
 
     def __init__(
@@ -67,14 +66,14 @@ class Crew:
         self.wake = self._poller.wake
         self._watcher = Watcher(reporter, self.launcher.other_threads)
         self._memory = MemoryWatch(reporter)
-        # A crew that is not wakeable has no thread: the program may leave it at any time.
+        # A group that is not wakeable has no thread: the program may leave it at any time.
         self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
         self.is_hurried = False  # any thread may set this, to cut terminate() short
-        exits.expect(self._abandon, exits.CREWS)
+        exits.expect(self._abandon, exits.GROUPS)
 
     @interrupts.held()
-    def hire(self, name: str, identity: Identity) -> Worker:
+    def start_worker(self, name: str, identity: Identity) -> Worker:
         with explaining_limits():
             return self.add(self.launcher.launch(identity), name)
 
@@ -131,7 +130,7 @@ class Crew:
         """Whether there may be more."""
         messages = worker.link.read()
         if messages is None:
-            news.append((worker, self._bury(worker)))
+            news.append((worker, self._reap(worker)))
         elif messages:
             if not worker.ready:
                 kind, stage, _, body = messages[0]
@@ -143,7 +142,7 @@ class Crew:
         return bool(messages)
 
     @interrupts.held()
-    def _bury(self, worker: Worker) -> Death:
+    def _reap(self, worker: Worker) -> Death:
         self.remove(worker)
         worker.link.close()
         keeper = self.launcher.keeper
@@ -153,7 +152,7 @@ class Crew:
             code = worker.process.wait(GRACE)
         worker.process.release()
         if code is None and keeper and not self._closed:
-            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+            raise WorkerError(paragraph(messages.lost_keeper(keeper.process.pid)))
         death = worker.death(code or 0, limits.oom_kills() if code else None)
         self.locks.note(worker, death)
         return death
@@ -162,7 +161,7 @@ class Crew:
         self.ticks += 1
         keeper = self.launcher.keeper
         if keeper and keeper.is_lost() and not self._closed:
-            raise WorkerError(paragraph(words.lost_keeper(keeper.process.pid)))
+            raise WorkerError(paragraph(messages.lost_keeper(keeper.process.pid)))
         stalled, held_up = [], False
         heard = {worker for worker, _ in news}
         for worker in list(self.workers):
@@ -171,14 +170,16 @@ class Crew:
                 while self._read(worker, news):
                     pass
                 if worker in self.workers:
-                    news.append((worker, self._bury(worker)))
+                    news.append((worker, self._reap(worker)))
                 continue
-            if worker.doomed and worker.stall.seconds > 1.0:
+            if worker.killed_by_us and worker.stall.seconds > 1.0:
                 worker.kill()
-            expected = worker.doomed or not worker.ready or worker in heard or self._doing(worker)
+            expected = (
+                worker.killed_by_us or not worker.ready or worker in heard or self._doing(worker)
+            )
             if not worker.stall.see(now, worker.progress() if expected else None):
                 held_up = True
-                if worker.pid and not worker.doomed and worker not in heard:
+                if worker.pid and not worker.killed_by_us and worker not in heard:
                     stalled.append(worker)
         if self._closed:
             return
@@ -189,13 +190,13 @@ class Crew:
             if self._keeper_stall.seconds >= self._keeper_stall.due:
                 self._keeper_stall.noticed()
                 if processes.is_stopped(keeper.process.pid):
-                    lines = words.stopped_keeper(keeper.process.pid)
+                    lines = messages.stopped_keeper(keeper.process.pid)
                     self.reporter.say("stall", lines, pid=keeper.process.pid, verdict="starved")
 
     def describe(self, worker: Worker) -> str:
         return (worker.ready and self._doing(worker)) or "in its start-up"
 
-    def dismiss(self, worker: Worker) -> None:
+    def stop(self, worker: Worker) -> None:
         """Let it finish what it has been sent, and exit."""
         worker.link.post(frames.FINISH)
         worker.link.flush()
@@ -242,7 +243,7 @@ class Crew:
         if self.workers and waited.seconds >= waited.due:
             waited.noticed()
             first = self.workers[0]
-            lines = words.outlives_sigterm(
+            lines = messages.outlives_sigterm(
                 first.name, first.pid, waited.seconds, examine_now(first)
             )
             self.reporter.say("stall", lines, worker=first.name, pid=first.pid, verdict="waiting")
@@ -276,7 +277,9 @@ class Crew:
     def _drain(self) -> None:
         with contextlib.suppress(WorkerError):
             for worker, news in self.pump(0.02):
-                if isinstance(news, Death) or worker.doomed:  # its last message may outlive a kill
+                if (
+                    isinstance(news, Death) or worker.killed_by_us
+                ):  # its last message may outlive a kill
                     continue
                 if news[-1][0] == frames.PARKED and worker in self.workers:
                     self.remove(worker)

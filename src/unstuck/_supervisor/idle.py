@@ -39,7 +39,7 @@ class _Entry:
 
 
 class SharedKeeper:
-    """A spawned keeper that has imported libraries only. Any number of crews may use it at once."""
+    """A spawned keeper that has imported libraries only. Any number of groups may use it at once."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, pipes, processes
 from unstuck._supervisor.worker import Forked, Process, Worker
 from unstuck._worker.keeper import Keeper
-from unstuck._worker.worker import Port, Program, flush_streams, run_as_child
+from unstuck._worker.worker import ParentLink, Program, flush_streams, run_as_child
 
 assert sys.platform != "win32"
 
@@ -24,7 +24,7 @@ assert sys.platform != "win32"
 class KeeperHandle:
     def __init__(self, link: Link, process: Process) -> None:
         self._link, self.process = link, process
-        self._lock = threading.RLock()  # crews in several threads may share a spawned keeper
+        self._lock = threading.RLock()  # groups in several threads may share a spawned keeper
 
     def launch(self) -> Worker:
         with contextlib.ExitStack() as handles, contextlib.ExitStack() as on_failure:
@@ -90,7 +90,7 @@ def fork_keeper(program: Program) -> KeeperHandle:
     flush_streams()
     parent = os.getpid()
 
-    def be_worker(port: Port, unblock_signals: Callable[[], object]) -> int:
+    def be_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
         def work() -> None:
             unblock_signals()
             program.serve(port)

@@ -24,8 +24,7 @@ from unstuck._diagnose.rules.samples import ProcessSample
 from unstuck._ipc import slot
 from unstuck._os import threads
 from unstuck._report.output import Reporter, paragraph
-from unstuck._supervisor import messages as words
-from unstuck._supervisor import shared_locks
+from unstuck._supervisor import messages, shared_locks
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerDied
 
@@ -53,11 +52,11 @@ class _Suspect:
         self.is_cleared = True
 
     def lines(self, is_sure: bool) -> list[str]:
-        return words.lock_left_taken(self.worker, self.death, self.lock.name(), is_sure)
+        return messages.lock_left_taken(self.worker, self.death, self.lock.name(), is_sure)
 
 
 class LockWatch:
-    """With `unattended`, the program's own thread runs the crew, and could be the next to wait for
+    """With `unattended`, the program's own thread runs the group, and could be the next to wait for
     the lock. It is then held up until the matter is settled."""
 
     def __init__(self, workers: list[Worker], reporter: Reporter, unattended: bool) -> None:
@@ -135,7 +134,7 @@ class LockWatch:
             except (OSError, ValueError):  # the queue has been closed
                 suspect.is_cleared = True
                 continue
-            if suspect.is_cleared or now - suspect.since < _patience(lock):
+            if suspect.is_cleared or now - suspect.since < _poll_timeout(lock):
                 continue
             if is_needed:
                 raise self._give_up(suspect)
@@ -147,7 +146,7 @@ class LockWatch:
         lock, is_open = suspect.lock, False
         self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
         error.exitcode, error.where = suspect.death.code, suspect.death.where
-        if _patience(lock) == _PATIENCE:
+        if _poll_timeout(lock) == _PATIENCE:
             for worker in self._workers:  # first, or the next in line would die with it
                 worker.kill()
             deadline = time.monotonic() + 1.0
@@ -188,7 +187,7 @@ class LockWatch:
         return "waits" if (waiting[0] and at_work) or any(waiting[1:]) else ""
 
     def notice_deaths(self) -> None:
-        """Between two turns of the crew."""
+        """Between two turns of the group."""
         if self._unattended and not (self._is_checking or self._error):
             for worker in list(self._workers):
                 if (code := worker.process.exit_code()) is not None:
@@ -207,7 +206,7 @@ def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
     return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
 
 
-def _patience(lock: shared_locks.SharedLock) -> float:
+def _poll_timeout(lock: shared_locks.SharedLock) -> float:
     children = multiprocessing.process._children  # type: ignore[attr-defined]
     has_company = children or multiprocessing.parent_process() or len(_watches) > 1
     is_plain = lock.is_mutex and not lock.is_remote and sys.platform == "linux"
@@ -226,7 +225,7 @@ class _OnChild:
             self.before(number, frame)
         while frame and not frame.f_globals.get("__name__", "").startswith("unstuck._supervisor."):
             frame = frame.f_back
-        if frame is None:  # or else a crew is at work, and sees to it
+        if frame is None:  # or else a group is at work, and sees to it
             for watch in list(_watches):
                 if watch.thread is threading.current_thread():
                     watch.notice_deaths()

@@ -19,12 +19,12 @@ class MemoryWatch:
         self._next = time.monotonic() + 0.5
         self._told = False
 
-    def look(self, now: float, crew: Sequence[Worker]) -> None:
+    def look(self, now: float, group: Sequence[Worker]) -> None:
         if now < self._next or self._told:
             return
         room, readings = limits.memory_room(), {}
         if sizing.is_low(room.available, room.limit):
-            for worker in crew:
+            for worker in group:
                 private = worker.ready and limits.private_memory(worker.pid)
                 if private:
                     reading = sizing.Reading(now, private, limits.resident_memory(worker.pid) or 0)
@@ -32,7 +32,7 @@ class MemoryWatch:
         self._readings = readings
         if found := sizing.find_climb(readings, room.available):
             pid, climb = found
-            name = next(worker.name for worker in crew if worker.pid == pid)
+            name = next(worker.name for worker in group if worker.pid == pid)
             lines = messages.climbing(name, pid, climb, room)
             self._reporter.say("memory", lines, pid=pid, available=room.available, **vars(climb))
             self._told = True

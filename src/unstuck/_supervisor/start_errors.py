@@ -10,7 +10,7 @@ from unstuck._core.events import Death
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._os.native import processes
 from unstuck._report.output import paragraph
-from unstuck._supervisor import messages as words
+from unstuck._supervisor import messages
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import StartError, WorkerError
 
@@ -20,7 +20,7 @@ def start_error(worker: Worker, death: Death) -> BaseException:
         return worker.verdict
     failure = worker.failure[1] if worker.failure else None
     error_text = failure.summary() if failure else ""
-    lines = words.failed_start(worker.name, death, error_text, failure.trace if failure else "")
+    lines = messages.failed_start(worker.name, death, error_text, failure.trace if failure else "")
     if failure is None:
         return StartError(paragraph(lines))
     if failure.name == "KeyboardInterrupt":
@@ -36,13 +36,15 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
     if not death.lacked_memory(error):
         return None
     printed = death.log.strip().splitlines()[-1:]
-    cause = f"raised {error}" if error else " after printing: ".join([words.fate(death), *printed])
+    cause = (
+        f"raised {error}" if error else " after printing: ".join([messages.fate(death), *printed])
+    )
     return f"one more process ran out of memory as it started, and {cause}"
 
 
 def explained(error: OSError) -> BaseException:
     if error.errno in (errno.EMFILE, errno.ENFILE):
-        return WorkerError(paragraph(words.out_of_descriptors(processes.descriptor_limit())))
+        return WorkerError(paragraph(messages.out_of_descriptors(processes.descriptor_limit())))
     return WorkerError(f"workers cannot be started or reached: {error}")
 
 

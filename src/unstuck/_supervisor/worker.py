@@ -60,7 +60,7 @@ class Worker:
         self.link, self.slot, self.process = link, worker_slot, process
         self.fields = worker_slot.fields
         self.ready = False
-        self.doomed = False  # we have ended it on purpose
+        self.killed_by_us = False  # we have ended it on purpose
         self.terminated = False  # it has had SIGTERM, which it may handle as it likes
         self.verdict: BaseException | None = None  # why, if it was for a fault
         self.failure: tuple[int, Failure] | None = None  # the stage and the error of a bad start
@@ -77,8 +77,8 @@ class Worker:
         return fields[slot.TASK], fields[slot.TICKS], fields[slot.PHASE]
 
     def kill(self) -> None:
-        """One that has not been forked yet has no pid; the crew repeats this until it ends."""
-        self.doomed = True
+        """One that has not been forked yet has no pid; the group repeats this until it ends."""
+        self.killed_by_us = True
         self.fields[slot.STOP] = 1
         if self.pid and self.process.exit_code() is None:
             processes.kill_tree(self.pid)
@@ -90,7 +90,7 @@ class Worker:
 
     @contextlib.contextmanager
     def ended_on_failure(self) -> Iterator[None]:
-        """For the time before a crew has it."""
+        """For the time before a group has it."""
         try:
             yield
         except BaseException:
@@ -122,7 +122,7 @@ class Worker:
             code,
             signal,
             call=call[0].strip() if call else None,
-            out_of_memory=signal == "SIGKILL" and counted and not self.doomed,
+            out_of_memory=signal == "SIGKILL" and counted and not self.killed_by_us,
             where=users_frame(stack),
             log="" if self.ready else _DUMP.split(log)[0],
         )

@@ -27,7 +27,7 @@ from unstuck._ipc.link import Link
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import pipes, processes
 from unstuck._os.stacks import origin
-from unstuck._worker.worker import IDLE_LIFE, Port, flush_streams
+from unstuck._worker.worker import IDLE_LIFE, ParentLink, flush_streams
 
 assert sys.platform != "win32"
 
@@ -47,7 +47,7 @@ class Keeper:
         control: Link,
         parent: int,
         method: str,
-        work: Callable[[Port, Callable[[], object]], int],
+        work: Callable[[ParentLink, Callable[[], object]], int],
     ) -> None:
         self._control, self._parent, self._method, self._work = control, parent, method, work
         self._workers: dict[int, tuple[int, Slot]] = {}
@@ -127,7 +127,7 @@ class Keeper:
             for handle in (self._bell, self._bell_push, *self._unstarted, *others):
                 os.close(handle)
             self._workers.clear()
-            port = Port(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
+            port = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
             is_spawned = self._method == "spawn"
             if not is_spawned and sys.version_info >= (3, 13):
                 atexit._clear()  # from here on, stock runs the handlers that the child registers

@@ -9,7 +9,7 @@ import sys
 import threading
 
 from unstuck._inspect.fingerprint import fingerprints
-from unstuck._inspect.walk import Survey, users_modules
+from unstuck._inspect.walk import ObjectWalk, users_modules
 
 _BUDGET = 100_000
 
@@ -25,9 +25,9 @@ def users_files() -> dict[str, int]:
 
 def snapshot() -> object | None:
     """Equal snapshots show an interpreter as its imports left it. None if it cannot be seen."""
-    survey = Survey(dict(users_modules()), _BUDGET)
-    prints = fingerprints(survey)
-    if not survey.complete or None in prints.values():
+    walk = ObjectWalk(dict(users_modules()), _BUDGET)
+    prints = fingerprints(walk)
+    if not walk.complete or None in prints.values():
         return None
     torch = sys.modules.get("torch")
     modes = torch and (

@@ -21,7 +21,13 @@ from unstuck._ipc.link import Link
 from unstuck._os.native import memory, processes
 from unstuck._worker import reuse
 from unstuck._worker.libraries import Import
-from unstuck._worker.worker import IDLE_LIFE, Port, flush_streams, prepare_for_faults, run_as_child
+from unstuck._worker.worker import (
+    IDLE_LIFE,
+    ParentLink,
+    flush_streams,
+    prepare_for_faults,
+    run_as_child,
+)
 
 
 @dataclass
@@ -45,7 +51,7 @@ def main() -> None:
     if messages is None:
         return
     body, (slot_handle,) = messages.pop(0)[3]
-    port = Port(link, slot_handle, messages)
+    port = ParentLink(link, slot_handle, messages)
     preparation: Preparation = pickle.loads(body)
     # Elsewhere that takes a thread, which a process that forks should not have.
     if preparation.role == "worker" or sys.platform == "linux":
@@ -62,7 +68,7 @@ def main() -> None:
         _be_keeper(port, preparation, sentinel)
 
 
-def _be_worker(port: Port, preparation: Preparation, sentinel: int) -> int:
+def _be_worker(port: ParentLink, preparation: Preparation, sentinel: int) -> int:
     with _importing(port):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
@@ -71,7 +77,7 @@ def _be_worker(port: Port, preparation: Preparation, sentinel: int) -> int:
 
 
 @contextlib.contextmanager
-def _importing(port: Port) -> Iterator[None]:
+def _importing(port: ParentLink) -> Iterator[None]:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # makes any attempt to start a process raise
     try:
@@ -83,7 +89,7 @@ def _importing(port: Port) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stderr_in_log(port: Port) -> Iterator[None]:
+def _stderr_in_log(port: ParentLink) -> Iterator[None]:
     """Native libraries print why they cannot load, and exit. The parent's error should say it."""
     try:
         stderr = os.dup(2)
@@ -102,7 +108,7 @@ def _stderr_in_log(port: Port) -> Iterator[None]:
             os.write(2, printed.encode())
 
 
-def _be_server(port: Port, preparation: Preparation, sentinel: int) -> None:
+def _be_server(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
     with _importing(port):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
@@ -113,7 +119,7 @@ def _be_server(port: Port, preparation: Preparation, sentinel: int) -> None:
     _keep(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
 
 
-def _be_keeper(port: Port, preparation: Preparation, sentinel: int) -> None:
+def _be_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
     if sys.platform == "linux":
         from unstuck._os.native import pipes
         from unstuck._worker.forkable import Importer
@@ -132,11 +138,13 @@ def _be_keeper(port: Port, preparation: Preparation, sentinel: int) -> None:
         _keep(port, preparation, sentinel, importer.generators.reseed)
 
 
-def _keep(port: Port, own: Preparation, sentinel: int, after_fork: Callable[[], None]) -> None:
+def _keep(
+    port: ParentLink, own: Preparation, sentinel: int, after_fork: Callable[[], None]
+) -> None:
     if sys.platform != "win32":
         from unstuck._worker.keeper import Keeper
 
-        def be_worker(port: Port, unblock_signals: Callable[[], object]) -> int:
+        def be_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
             kind, _, _, body = port.receive()
             if kind != frames.PREPARE:
                 return 0
@@ -160,7 +168,7 @@ def _keep(port: Port, own: Preparation, sentinel: int, after_fork: Callable[[], 
         Keeper(port.link, own.parent, method, be_worker).run(mask)
 
 
-def _work(port: Port, preparation: Preparation) -> None:
+def _work(port: ParentLink, preparation: Preparation) -> None:
     fresh = reuse.snapshot() if preparation.reusable else None
     if preparation.reusable:
         gc.freeze()  # makes the collection between jobs quick

@@ -15,7 +15,7 @@ from unstuck._ipc.failure import Failure
 from unstuck._ipc.parcel import Packed
 from unstuck._ipc.slot import PHASE, REVOKED, TASK, TASK_TICKS, TICKS
 from unstuck._worker.memory_cap import MemoryCap
-from unstuck._worker.worker import Port
+from unstuck._worker.worker import ParentLink
 
 IN_INITIALIZER = 1  # the stage at which a start failed
 RAISED, NOT_RECEIVED, NOT_SENT = range(3)  # how a task failed
@@ -61,7 +61,7 @@ class PoolProgram:
     fn: Callable[[Any], Any] | None = None  # map's function
     max_memory: int | None = None
 
-    def serve(self, port: Port) -> None:
+    def serve(self, port: ParentLink) -> None:
         global _fields
         _fields = port.fields
         try:
@@ -79,7 +79,7 @@ class PoolProgram:
 
 
 class _Runner:
-    def __init__(self, program: PoolProgram, port: Port) -> None:
+    def __init__(self, program: PoolProgram, port: ParentLink) -> None:
         self._program, self._port = program, port
         self._interruptible = False
         self._function_name = b""  # if set, the calls that follow leave their function out

@@ -29,7 +29,7 @@ IDLE_LIFE = 62.0  # seconds; the parent stops counting on an idle process a litt
 
 
 class Program(Protocol):
-    def serve(self, port: Port) -> None:
+    def serve(self, port: ParentLink) -> None:
         """Call port.ready(), then answer port.requests() until they end."""
 
 
@@ -51,7 +51,7 @@ class Identity:
         process.authkey = self.config["authkey"]
 
 
-class Port:
+class ParentLink:
     """A program's view of the parent."""
 
     def __init__(self, link: Link, slot_handle: int, read: Iterable[Message] = ()) -> None:
@@ -123,7 +123,7 @@ class Port:
         os.lseek(self.log, slot.LOG, os.SEEK_SET)
         return text
 
-    def last_words(self, text: str, error: BaseException | None = None) -> None:
+    def record_exit(self, text: str, error: BaseException | None = None) -> None:
         """Leave the stack in the log, in faulthandler's form."""
         with contextlib.suppress(OSError):
             os.write(self.log, f"{text}\n".encode(errors="backslashreplace"))
@@ -145,7 +145,7 @@ def stack_text(lines: list[str]) -> str:
     return "Stack (most recent call first):\n" + "".join(lines)
 
 
-def prepare_for_faults(port: Port, owner: int) -> None:
+def prepare_for_faults(port: ParentLink, owner: int) -> None:
     """However this process ends, the parent should learn where it was."""
     faulthandler.enable(port.log, all_threads=False)
     processes.report_signals_to(port.log, STACK_SIGNAL)
@@ -154,7 +154,7 @@ def prepare_for_faults(port: Port, owner: int) -> None:
 
     def exit_and_tell(status: int) -> NoReturn:
         if os.getpid() == pid:
-            port.last_words(f"exit: os._exit({status})")
+            port.record_exit(f"exit: os._exit({status})")
         real_exit(status)
         raise AssertionError
 
@@ -162,7 +162,7 @@ def prepare_for_faults(port: Port, owner: int) -> None:
     os._exit = exit_and_tell
 
 
-def run_as_child(port: Port, sentinel: int, work: Callable[[], None]) -> int:
+def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
     """Wait to be named, then run `work` as multiprocessing runs a target. Returns the exit code."""
     kind, _, _, body = port.receive()
     if kind != frames.START:

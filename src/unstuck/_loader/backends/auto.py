@@ -11,11 +11,11 @@ from unstuck._core import autoscale, sizing
 from unstuck._ipc import frames
 from unstuck._loader.backends.inline import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
-from unstuck._loader.config import Recipe
-from unstuck._loader.history import Journal
+from unstuck._loader.config import LaneConfig
+from unstuck._loader.history import LoaderHistory
 from unstuck._loader.options import Options
-from unstuck._loader.request import Ticket
-from unstuck._loader.worker.checkpoints import Footprints
+from unstuck._loader.request import BatchRequest
+from unstuck._loader.worker.checkpoints import ChangeDetector
 from unstuck._os import limits
 from unstuck._supervisor.worker import Worker
 
@@ -32,13 +32,15 @@ def ranks_on_node() -> int:
 class AutoLanes:
     """Every item has its own seed, so where a batch is read makes no difference to it."""
 
-    def __init__(self, recipe: Recipe, options: Options, context: Any, journal: Journal) -> None:
-        self._arguments = recipe, options, context, journal.meter
-        self._journal, self._meter = journal, journal.meter
+    def __init__(
+        self, config: LaneConfig, options: Options, context: Any, history: LoaderHistory
+    ) -> None:
+        self._arguments = config, options, context, history.meter
+        self._history, self._meter = history, history.meter
         cores = min(max(1.0, limits.usable_cores() / ranks_on_node()), MOST_PROCESSES)
-        self._tuner = journal.tuner = journal.tuner or autoscale.Tuner(cores)
-        self._footprints: Footprints | None = None
-        self._inline = InlineLanes(recipe, options, journal.meter)
+        self._tuner = history.tuner = history.tuner or autoscale.Tuner(cores)
+        self._changes: ChangeDetector | None = None
+        self._inline = InlineLanes(config, options, history.meter)
         self._processes: ProcessLanes | None = None
         self._before: tuple[float, ...] | None = None
         self._next_look = 0.0
@@ -57,10 +59,10 @@ class AutoLanes:
 
     def _resize(self) -> None:
         """Fewer processes take effect in the next epoch: idle ones cost only their memory."""
-        if self._tuner.count and self._processes is None and self._has_left_footprints():
+        if self._tuner.count and self._processes is None and self._has_changed_dataset():
             self._tuner.count = 0
         if not (count := self._tuner.count):
-            self._footprints = self._footprints or Footprints(self._inline.lanes[0])
+            self._changes = self._changes or ChangeDetector(self._inline.lanes[0])
         elif self._processes is None:
             self._processes = ProcessLanes(*self._arguments)
             self._processes.start(count)
@@ -72,11 +74,11 @@ class AutoLanes:
         self._meter.workers = self.width = width
         self._before = None
 
-    def _has_left_footprints(self) -> bool:
+    def _has_changed_dataset(self) -> bool:
         """Workers made from now on would share what reading here has opened."""
-        if self._footprints and self._footprints.are_left():
-            self._journal.must_stay_inline = True
-        return self._journal.must_stay_inline
+        if self._changes and self._changes.has_changed():
+            self._history.must_stay_inline = True
+        return self._history.must_stay_inline
 
     def _adjust(self) -> None:
         meter, now = self._meter, time.perf_counter()
@@ -120,19 +122,19 @@ class AutoLanes:
         share = limits.memory_room().available // (2 * ranks_on_node())
         return sizing.processes_that_fit(MOST_PROCESSES, len(costs), share, max(costs, default=1))
 
-    def submit(self, ticket: Ticket) -> None:
-        if ticket.kind == frames.NEW_EPOCH:
-            ticket.outcome = frames.RESULT
+    def submit(self, request: BatchRequest) -> None:
+        if request.kind == frames.NEW_EPOCH:
+            request.outcome = frames.RESULT
             self._submitted = self._settled_at = self._meter.batches  # a break leaves some unread
             return
         self._submitted += 1
         if self.width and self._processes:
-            self._processes.submit(ticket)
+            self._processes.submit(request)
         else:
-            self._inline.submit(ticket)
+            self._inline.submit(request)
 
-    def _owner(self, ticket: Ticket | None) -> InlineLanes | ProcessLanes:
-        is_inline = ticket is not None and not ticket.body  # it was never packed
+    def _owner(self, request: BatchRequest | None) -> InlineLanes | ProcessLanes:
+        is_inline = request is not None and not request.body  # it was never packed
         return self._inline if is_inline or self._processes is None else self._processes
 
     def flush(self) -> None:
@@ -141,15 +143,15 @@ class AutoLanes:
         if self._processes:
             self._processes.flush()
 
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+    def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         self._owner(wanted).wait(wanted, timeout)
 
-    def batch_of(self, ticket: Ticket) -> Any:
+    def batch_of(self, request: BatchRequest) -> Any:
         self._start_up = self._start_up or time.perf_counter() - self._began
-        return self._owner(ticket).batch_of(ticket)
+        return self._owner(request).batch_of(request)
 
-    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
-        return self._owner(ticket).explain_wait(ticket, limit)
+    def explain_wait(self, request: BatchRequest, limit: float) -> list[str]:
+        return self._owner(request).explain_wait(request, limit)
 
     def workers(self) -> list[Worker]:
         return self._processes.workers() if self._processes else []
@@ -161,7 +163,7 @@ class AutoLanes:
         self._inline.report(done, total)
 
     def close(self, at_once: bool, patient: bool) -> None:
-        self._has_left_footprints()
+        self._has_changed_dataset()
         self._inline.close(at_once, patient)
         if self._processes:
             self._processes.close(at_once, patient)

@@ -10,19 +10,19 @@ import torch
 
 from unstuck._inspect import generators
 from unstuck._loader.backends.local import LocalLanes, answer
-from unstuck._loader.config import Recipe
+from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
-from unstuck._loader.request import Ticket
+from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.collation import stacking_into
 
 
 class InlineLanes(LocalLanes):
     """Reads each batch when it is wanted."""
 
-    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
-        super().__init__(recipe, options, meter, 1)
-        self.waiting: deque[Ticket] = deque()
+    def __init__(self, config: LaneConfig, options: Options, meter: Meter) -> None:
+        super().__init__(config, options, meter, 1)
+        self.waiting: deque[BatchRequest] = deque()
         self.width = 0
 
     def start(self) -> None:
@@ -30,14 +30,14 @@ class InlineLanes(LocalLanes):
         if (error := self.lanes[0].setup_error) is not None:
             raise error
 
-    def submit(self, ticket: Ticket) -> None:
-        self.waiting.append(ticket)
+    def submit(self, request: BatchRequest) -> None:
+        self.waiting.append(request)
 
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+    def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         if wanted and not wanted.outcome:
-            ticket = self.waiting.popleft()
-            with _as_in_a_worker() if self._recipe.seed_per_item else contextlib.nullcontext():
-                ticket.outcome = answer(self.lanes[0], self._fields[0], ticket)
+            request = self.waiting.popleft()
+            with _as_in_a_worker() if self._config.seed_per_item else contextlib.nullcontext():
+                request.outcome = answer(self.lanes[0], self._fields[0], request)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unstuck._core.replay import Mark, Marks, Plan
+from unstuck._core.replay import Checkpoint, Checkpoints, Plan
 from unstuck._ipc import frames
-from unstuck._loader.backends.request_log import History
-from unstuck._loader.request import Ticket
+from unstuck._loader.backends.request_log import RequestLog
+from unstuck._loader.request import BatchRequest
 
 
 class Step(NamedTuple):
@@ -23,34 +23,32 @@ class Step(NamedTuple):
     digest: int | None  # a saved state holds only the latest
 
 
-class Track:
+class LaneState:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.history, self.marks = History(), Marks()
-        self.waiting: deque[Ticket] = deque()  # submitted and not yet answered
+        self.log, self.checkpoints = RequestLog(), Checkpoints()
+        self.waiting: deque[BatchRequest] = deque()  # submitted and not yet answered
         self.ended = False
         self.plans: list[Plan] = []  # while it is being restored: the one in use, then fallbacks
         self.lenient = False  # containers may differ: it was recycled to empty them
         self.repeats = True
 
-    def record(self, ticket: Ticket, mark: Mark | None) -> None:
-        ticket.position = before = self.history.length
-        self.history.add((ticket.kind, ticket.flags, ticket.body, ticket.digest))
-        if mark:
-            mark.position = before if ticket.kind == frames.NEW_EPOCH else before + 1
-            self.marks.add(mark)
+    def record(self, request: BatchRequest, checkpoint: Checkpoint | None) -> None:
+        request.position = before = self.log.length
+        self.log.add((request.kind, request.flags, request.body, request.digest))
+        if checkpoint:
+            checkpoint.position = before if request.kind == frames.NEW_EPOCH else before + 1
+            self.checkpoints.add(checkpoint)
 
     def plan(self, iterable: bool, urgent: bool) -> None:
         """No plans are left for a stream whose history is too long gone."""
-        history = self.history
-        self.plans = self.marks.plans(
-            history.length, history.oldest, iterable, self.lenient, urgent
-        )
+        log = self.log
+        self.plans = self.checkpoints.plans(log.length, log.oldest, iterable, self.lenient, urgent)
         if not self.repeats:
             del self.plans[:-1]
 
     def steps_to_repeat(self) -> int:
-        return self.history.length - max(self.plans[0].position, self.history.oldest)
+        return self.log.length - max(self.plans[0].position, self.log.oldest)
 
     def steps(self) -> Iterator[Step]:
         plan = self.plans[0]
@@ -62,10 +60,10 @@ class Track:
             b"",
             plan.check.core if self.lenient else plan.check.whole,
         )
-        first = max(plan.position, self.history.oldest)
-        for position, entry in enumerate(self.history.since(first), first):
+        first = max(plan.position, self.log.oldest)
+        for position, entry in enumerate(self.log.since(first), first):
             if check and check.position == position:
                 yield check
             yield Step(self.number, position, *entry)
-        if check and check.position == self.history.length:
+        if check and check.position == self.log.length:
             yield check

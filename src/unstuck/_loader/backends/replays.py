@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from unstuck._core.replay import NOT_RECORDED
 from unstuck._ipc import frames
-from unstuck._loader import messages as words
-from unstuck._loader.backends.lane_state import Step, Track
+from unstuck._loader import messages
+from unstuck._loader.backends.lane_state import LaneState, Step
 from unstuck._loader.config import (
     REPLAY,
-    Recipe,
+    LaneConfig,
 )
 from unstuck._report.output import Reporter, paragraph
 from unstuck.errors import NotRepeatable
 
 if TYPE_CHECKING:
-    from unstuck._loader.backends.loader_process import Host
+    from unstuck._loader.backends.loader_process import LoaderProcess
 
 _AT_ONCE = 64
 _LONGEST_REPLAY = 300.0  # seconds. Other ranks give up on this one after about twice as long.
@@ -38,7 +38,7 @@ class ReplayProgress:
     def look(self) -> None:
         seconds = time.monotonic() - self._started
         if seconds >= self._due and 0 < self.done < self._total:
-            lines = words.replaying(self._who, self.done, self._total, seconds, self._unchecked)
+            lines = messages.replaying(self._who, self.done, self._total, seconds, self._unchecked)
             self._reporter.say("replay", lines, done=self.done, total=self._total)
             self._due, self._unchecked = seconds + min(max(seconds, 10.0), 600.0), ""
 
@@ -46,53 +46,55 @@ class ReplayProgress:
 def say_unchecked(who: str, unchecked: str, reporter: Reporter, once: bool = False) -> None:
     if unchecked not in ("", NOT_RECORDED):
         say = reporter.warn_once if once else reporter.say
-        say("not_repeatable", words.unchecked(who, unchecked), unchecked=unchecked)
+        say("not_repeatable", messages.unchecked(who, unchecked), unchecked=unchecked)
 
 
 def start_of(
-    track: Track, recipe: Recipe, reporter: Reporter, seconds_per_batch: float
+    lane_state: LaneState, config: LaneConfig, reporter: Reporter, seconds_per_batch: float
 ) -> dict[str, Any] | None:
     """The saved state that its plan starts from; None for the lane's very start."""
-    if not track.plans:
-        track.plan(recipe.iterable, track.history.length * seconds_per_batch > _LONGEST_REPLAY)
-        if track.repeats and track.plans and not track.plans[0].exact:
-            lines = words.dataset_differs(track.number, 0, only_state=True)
-            reporter.say("not_repeatable", lines, worker=track.number)
-    if not track.plans:
-        raise NotRepeatable(paragraph(words.history_gone(track.number)))
-    mark = track.plans[0].start
-    return mark.saved if mark else None
+    if not lane_state.plans:
+        lane_state.plan(
+            config.iterable, lane_state.log.length * seconds_per_batch > _LONGEST_REPLAY
+        )
+        if lane_state.repeats and lane_state.plans and not lane_state.plans[0].exact:
+            lines = messages.dataset_differs(lane_state.number, 0, only_state=True)
+            reporter.say("not_repeatable", lines, worker=lane_state.number)
+    if not lane_state.plans:
+        raise NotRepeatable(paragraph(messages.history_gone(lane_state.number)))
+    checkpoint = lane_state.plans[0].start
+    return checkpoint.saved if checkpoint else None
 
 
-def post_steps(host: Host) -> bool:
+def post_steps(process: LoaderProcess) -> bool:
     """As many as there is room for. True once the last has gone."""
-    assert host.worker and host.replay
-    for step in itertools.islice(host.replay, _AT_ONCE - len(host.expected)):
-        host.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
-        host.expected.append(step)
-    if len(host.expected) < _AT_ONCE:
-        host.replay = None
-    return host.replay is None
+    assert process.worker and process.replay
+    for step in itertools.islice(process.replay, _AT_ONCE - len(process.expected)):
+        process.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
+        process.expected.append(step)
+    if len(process.expected) < _AT_ONCE:
+        process.replay = None
+    return process.replay is None
 
 
 def holds(
-    track: Track, step: Step, digests: tuple[int, int], failure: bytes, reporter: Reporter
+    lane_state: LaneState, step: Step, digests: tuple[int, int], failure: bytes, reporter: Reporter
 ) -> bool:
     """Whether the plan stands after this answer. If not, the next one takes its place.
 
     `digests` are without and with what lies in containers.
     """
-    found = digests[0] if step.kind == frames.CHECK and track.lenient else digests[1]
-    if step.digest in (found, None) or not track.plans[0].exact:
+    found = digests[0] if step.kind == frames.CHECK and lane_state.lenient else digests[1]
+    if step.digest in (found, None) or not lane_state.plans[0].exact:
         return True
-    del track.plans[0]
+    del lane_state.plans[0]
     raised = pickle.loads(failure) if failure else None
     error = raised and raised.summary()
-    if not track.plans:
-        lines = words.stream_differs(step.lane, step.position, error)
+    if not lane_state.plans:
+        lines = messages.stream_differs(step.lane, step.position, error)
         raise NotRepeatable(paragraph(lines)) from raised.rebuild() if raised else None
-    if not track.plans[0].exact:
-        track.repeats = bool(error)
-        lines = words.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
+    if not lane_state.plans[0].exact:
+        lane_state.repeats = bool(error)
+        lines = messages.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
         reporter.say("not_repeatable", lines, worker=step.lane)
     return False

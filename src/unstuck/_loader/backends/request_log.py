@@ -14,7 +14,7 @@ _ON_DISK = 1 << 28
 _ENTRY_COST = 150
 
 
-class History:
+class RequestLog:
     def __init__(self, oldest: int = 0) -> None:
         self.oldest = self.length = oldest  # what came before `oldest` is gone
         self._recent: list[Entry] = []
@@ -39,7 +39,7 @@ class History:
             offset = self._file.tell()
             self._file.write(data)
             self._file.flush()
-        except OSError:  # with no room on disk, only a recent mark can restore this lane
+        except OSError:  # with no room on disk, only a recent checkpoint can restore this lane
             self.close()
             self._recent = self._recent[len(self._recent) // 2 :]
             self._weight //= 2

@@ -15,9 +15,8 @@ from unstuck._loader.options import Options
 from unstuck._loader.start_messages import slow_starts
 from unstuck._os import limits
 from unstuck._report.text import size
-from unstuck._supervisor import idle
-from unstuck._supervisor import messages as words
-from unstuck._supervisor.group import Crew
+from unstuck._supervisor import idle, messages
+from unstuck._supervisor.group import WorkerGroup
 from unstuck._supervisor.importer import start_keeper
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher, launcher_for
 from unstuck._supervisor.start_errors import memory_cause, start_error
@@ -39,9 +38,13 @@ class Start:
     """`hire(n)` starts the nth process. Afterwards `cause` says why there are fewer, if so."""
 
     def __init__(
-        self, crew: Crew, hire: Callable[[int], Worker], options: Options, meter: Meter
+        self,
+        group: WorkerGroup,
+        start_worker: Callable[[int], Worker],
+        options: Options,
+        meter: Meter,
     ) -> None:
-        self._crew, self._hire, self._retries = crew, hire, options.retries
+        self._group, self._start_worker, self._retries = group, start_worker, options.retries
         timeout = options.timeout
         # A loader's timeout is meant for batches; imports get longer.
         self._deadline = time.monotonic() + timeout + 60 if timeout else None
@@ -50,9 +53,9 @@ class Start:
         self._error: BaseException | None = None
 
     def run(self, wanted: int) -> list[Worker]:
-        launcher = self._crew.launcher
+        launcher = self._group.launcher
         if not isinstance(launcher, SpawnLauncher):
-            return [self._hire(number) for number in range(wanted)]
+            return [self._start_worker(number) for number in range(wanted)]
         began = time.monotonic()
         workers = self._spawn(launcher, wanted)
         if not launcher.keeps_workers:
@@ -68,7 +71,7 @@ class Start:
             run = max(_spent, time.time() - psutil.Process().create_time())
             if _spent > run / 5:
                 _has_said = True
-                self._crew.reporter.say("slow_start", slow_starts(_spent, run), seconds=_spent)
+                self._group.reporter.say("slow_start", slow_starts(_spent, run), seconds=_spent)
 
     def _spawn(self, launcher: SpawnLauncher, wanted: int) -> list[Worker]:
         global _last_fit
@@ -76,7 +79,7 @@ class Start:
             for thread in threading.enumerate():
                 if thread.name == "unstuck-close" and thread.is_alive():
                     thread.join()
-        start_keeper(self._crew, self._deadline)
+        start_keeper(self._group, self._deadline)
         parked = idle.worker_count() if launcher.keeps_workers else 0
         if 0 < _last_fit <= parked < wanted:
             wanted = parked  # it was said then
@@ -111,11 +114,11 @@ class Start:
     def _start(self, count: int) -> None:
         """All at once. Returns when each is ready, or has died for lack of memory."""
         attempts = dict.fromkeys(range(count), 0)
-        self.workers |= {n: self._hire(n) for n in attempts if n not in self.workers}
+        self.workers |= {n: self._start_worker(n) for n in attempts if n not in self.workers}
         while not all(worker.ready for worker in self.workers.values()):
             if self._deadline and time.monotonic() > self._deadline:
                 raise Timeout("DataLoader timed out: its workers did not finish starting")
-            for worker, news in self._crew.pump(self._crew.tick):
+            for worker, news in self._group.pump(self._group.tick):
                 number = next((n for n, known in self.workers.items() if known is worker), None)
                 if number is None or not isinstance(news, Death):
                     continue
@@ -127,12 +130,12 @@ class Start:
                 elif worker.failure or worker.verdict or attempts[number] > self._retries:
                     raise self._error
                 else:
-                    self._crew.reporter.say(
+                    self._group.reporter.say(
                         "death",
-                        [words.died(worker.name, news, "in its start-up; replaced")],
-                        **words.death_facts(news),
+                        [messages.died(worker.name, news, "in its start-up; replaced")],
+                        **messages.death_facts(news),
                     )
-                    self.workers[number] = self._hire(number)
+                    self.workers[number] = self._start_worker(number)
 
 
 def _size(pid: int) -> int:

@@ -16,10 +16,10 @@ from unstuck._inspect.walk import family
 from unstuck._ipc import frames
 from unstuck._loader import private, raising
 from unstuck._loader.backends.local import LocalLanes, answer
-from unstuck._loader.config import Recipe
+from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
-from unstuck._loader.request import Ticket
+from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.lane import Lane
 from unstuck._os import threads
 from unstuck._supervisor.thread_watch import ThreadWatch
@@ -47,13 +47,13 @@ def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:
 class ThreadLanes(LocalLanes):
     """A thread for each lane. They share the dataset's contents and the random state."""
 
-    def __init__(self, recipe: Recipe, options: Options, meter: Meter) -> None:
-        super().__init__(recipe, options, meter, recipe.lanes)
+    def __init__(self, config: LaneConfig, options: Options, meter: Meter) -> None:
+        super().__init__(config, options, meter, config.lanes)
         for lane in self.lanes:
-            lane.dataset = _shallow_copy(recipe.dataset, {})
-        self._orders = [queue.SimpleQueue[Ticket | None]() for _ in self.lanes]
+            lane.dataset = _shallow_copy(config.dataset, {})
+        self._orders = [queue.SimpleQueue[BatchRequest | None]() for _ in self.lanes]
         self._answered = threading.Event()
-        self._current: list[Ticket | None] = [None] * recipe.lanes
+        self._current: list[BatchRequest | None] = [None] * config.lanes
         self._closed = False
         self._threads = [
             threading.Thread(
@@ -62,7 +62,7 @@ class ThreadLanes(LocalLanes):
             for lane in self.lanes
         ]
         self._watch = ThreadWatch(options.reporter, options.notice_after)
-        self.width = recipe.lanes
+        self.width = config.lanes
 
     def start(self) -> None:
         for thread in self._threads:
@@ -74,20 +74,20 @@ class ThreadLanes(LocalLanes):
         lane.owns_random_state = False
         lane.become_worker(private.set_thread_worker_info)
         lane.begin_epoch()
-        while (ticket := self._orders[lane.number].get()) and not self._closed:
-            self._current[lane.number] = ticket
+        while (request := self._orders[lane.number].get()) and not self._closed:
+            self._current[lane.number] = request
             try:
-                ticket.outcome = answer(lane, fields, ticket)
+                request.outcome = answer(lane, fields, request)
             except BaseException as error:  # such as SystemExit, which would only end this thread
-                ticket.answer, ticket.place = error, lane.place_of_error()
-                ticket.outcome = frames.ERROR
-            self._current[lane.number] = ticket = None
+                request.answer, request.place = error, lane.place_of_error()
+                request.outcome = frames.ERROR
+            self._current[lane.number] = request = None
             self._answered.set()
 
-    def submit(self, ticket: Ticket) -> None:
-        self._orders[ticket.lane].put(ticket)
+    def submit(self, request: BatchRequest) -> None:
+        self._orders[request.lane].put(request)
 
-    def wait(self, wanted: Ticket | None, timeout: float) -> None:
+    def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         self.is_waiting = True
         self._answered.wait(min(timeout, self._watch.tick))
         self.is_waiting = False
@@ -97,15 +97,15 @@ class ThreadLanes(LocalLanes):
                 self._watch.look(thread, self._fields[lane.number], self._doing(lane))
 
     def _doing(self, lane: Lane) -> str | None:
-        ticket = self._current[lane.number]
-        if ticket and ticket.kind == frames.FETCH:
-            return raising.describe(self._recipe, ticket, lane.place_of_error())
+        request = self._current[lane.number]
+        if request and request.kind == frames.FETCH:
+            return raising.describe(self._config, request, lane.place_of_error())
         return None if self._orders[lane.number].empty() else "in its set-up"
 
-    def explain_wait(self, ticket: Ticket, limit: float) -> list[str]:
-        thread, doing = self._threads[ticket.lane], self._doing(self.lanes[ticket.lane])
+    def explain_wait(self, request: BatchRequest, limit: float) -> list[str]:
+        thread, doing = self._threads[request.lane], self._doing(self.lanes[request.lane])
         where = self._watch.whereabouts(thread)
-        return [*super().explain_wait(ticket, limit), f"{thread.name} is {doing}", *where]
+        return [*super().explain_wait(request, limit), f"{thread.name} is {doing}", *where]
 
     def close(self, at_once: bool, patient: bool) -> None:
         self._closed = True

@@ -7,86 +7,93 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unstuck._core.replay import NOT_RECORDED, Mark, Marks
+from unstuck._core.replay import NOT_RECORDED, Checkpoint, Checkpoints
 from unstuck._ipc import frames
-from unstuck._loader.request import Ticket
+from unstuck._loader.request import BatchRequest
 from unstuck._loader.resume.stored_form import Own
 
 REACH = 24  # batches of a lane that a shortcut may have to recompute
 
 
-def mark_to_data(mark: Mark | None, with_state: bool = True) -> dict[str, Any] | None:
-    if mark is None:
+def checkpoint_to_data(
+    checkpoint: Checkpoint | None, with_state: bool = True
+) -> dict[str, Any] | None:
+    if checkpoint is None:
         return None
-    saved = mark.saved if with_state else None
+    saved = checkpoint.saved if with_state else None
     if saved:
         saved = {**saved, "own": {name: Own(state) for name, state in saved["own"].items()}}
-        if mark.unchecked != NOT_RECORDED:
-            saved["unchecked"] = mark.unchecked
-    kept = {name: getattr(mark, name) for name in ("whole", "core", "boundary", "position")}
+        if checkpoint.unchecked != NOT_RECORDED:
+            saved["unchecked"] = checkpoint.unchecked
+    kept = {name: getattr(checkpoint, name) for name in ("whole", "core", "boundary", "position")}
     return {**kept, "saved": saved}
 
 
-def mark_from_data(data: dict[str, Any]) -> Mark:
+def checkpoint_from_data(data: dict[str, Any]) -> Checkpoint:
     saved, unchecked = data["saved"], ""
     if saved:
         saved = {**saved, "own": {name: own.state for name, own in saved["own"].items()}}
         unchecked = saved.pop("unchecked", "" if saved["own"] else NOT_RECORDED)
-    return Mark(**{**data, "saved": saved}, unchecked=unchecked, unchecked_core=unchecked)
+    return Checkpoint(**{**data, "saved": saved}, unchecked=unchecked, unchecked_core=unchecked)
 
 
 @dataclass
-class LaneBookmark:
+class LanePosition:
     first: int = 0  # the position in the lane's history at which this epoch begins
     length: int = 0
     ended: bool = False
     digests: deque[int] = field(default_factory=lambda: deque(maxlen=REACH))
-    marks: Marks = field(default_factory=Marks)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
-    def note(self, ticket: Ticket) -> None:
-        if ticket.position < 0 or (self.ended and ticket.kind == frames.FETCH):
+    def note(self, request: BatchRequest) -> None:
+        if request.position < 0 or (self.ended and request.kind == frames.FETCH):
             return
-        if ticket.kind == frames.NEW_EPOCH:
-            self.first, self.marks = ticket.position, Marks()
+        if request.kind == frames.NEW_EPOCH:
+            self.first, self.checkpoints = request.position, Checkpoints()
             self.digests.clear()
-        self.length, self.ended = ticket.position + 1, ticket.outcome == frames.END
-        self.digests.append(ticket.digest)
-        if ticket.notes and "mark" in ticket.notes:
-            self.marks.add(ticket.notes["mark"])
+        self.length, self.ended = request.position + 1, request.outcome == frames.END
+        self.digests.append(request.digest)
+        if request.notes and "checkpoint" in request.notes:
+            self.checkpoints.add(request.notes["checkpoint"])
 
     def needs_only_recent_history(self) -> bool:
-        start = self.marks.shortcut(self.length)
+        start = self.checkpoints.shortcut(self.length)
         is_proven = bool(start and start.saved and start.saved["complete"] and not start.unchecked)
         return is_proven and start is not None and self.length - start.position <= REACH
 
     def to_data(self) -> dict[str, Any]:
         kept = {}
-        for last in list(self.marks.recent)[-1:]:
-            kept[last.position] = mark_to_data(last, with_state=False)
-            for mark in filter(None, [self.marks.boundary, self.marks.shortcut(self.length)]):
-                unchecked = mark.unchecked or last.unchecked  # the last is stored without it
-                kept[mark.position] = mark_to_data(replace(mark, unchecked=unchecked))
-        marks = [kept[position] for position in sorted(kept)]
-        return {**vars(self), "digests": tuple(self.digests), "marks": marks}
+        for last in list(self.checkpoints.recent)[-1:]:
+            kept[last.position] = checkpoint_to_data(last, with_state=False)
+            for checkpoint in filter(
+                None, [self.checkpoints.boundary, self.checkpoints.shortcut(self.length)]
+            ):
+                unchecked = checkpoint.unchecked or last.unchecked  # the last is stored without it
+                kept[checkpoint.position] = checkpoint_to_data(
+                    replace(checkpoint, unchecked=unchecked)
+                )
+        checkpoints = [kept[position] for position in sorted(kept)]
+        counts = {"first": self.first, "length": self.length, "ended": self.ended}
+        return {**counts, "digests": tuple(self.digests), "marks": checkpoints}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> LaneBookmark:
-        bookmark = cls(data["first"], data["length"], data["ended"])
-        bookmark.digests += data["digests"]
-        for mark in data["marks"]:
-            bookmark.marks.add(mark_from_data(mark))
-        return bookmark
+    def from_data(cls, data: dict[str, Any]) -> LanePosition:
+        position = cls(data["first"], data["length"], data["ended"])
+        position.digests += data["digests"]
+        for checkpoint in data["marks"]:
+            position.checkpoints.add(checkpoint_from_data(checkpoint))
+        return position
 
 
 @dataclass
-class Bookmark:
+class EpochPosition:
     """It outlives its iterator, so that a state can be taken after a `break`."""
 
     base_seed: int
     shared_seed: int | None
     epoch: int  # of these workers
     start: dict[str, Any]  # what makes the sampler yield this epoch's indices
-    lanes: list[LaneBookmark]
+    lanes: list[LanePosition]
     count: int = 0  # batches delivered
     next_lane: int = 0
     finished: bool = False
@@ -97,16 +104,16 @@ class Bookmark:
     drawn: tuple[int, int] = (0, 0)  # the same count and checksum, for what has been ordered
     inline: Callable[[], dict[str, Any]] | None = None  # the dataset's state, if it runs here
 
-    def note(self, ticket: Ticket) -> None:
+    def note(self, request: BatchRequest) -> None:
         if self.lanes:
-            self.lanes[ticket.lane].note(ticket)
-            self.next_lane = (ticket.lane + 1) % len(self.lanes)
-        if ticket.kind == frames.FETCH and ticket.outcome != frames.END:
+            self.lanes[request.lane].note(request)
+            self.next_lane = (request.lane + 1) % len(self.lanes)
+        if request.kind == frames.FETCH and request.outcome != frames.END:
             self.count += 1
-            if ticket.order.dropped or ticket.order.singly:
-                self.dropped[ticket.number] = tuple(ticket.order.dropped), ticket.order.singly
-            if ticket.cursor:
-                self.cursors.append(ticket.cursor)
+            if request.order.dropped or request.order.singly:
+                self.dropped[request.number] = tuple(request.order.dropped), request.order.singly
+            if request.cursor:
+                self.cursors.append(request.cursor)
                 if len(self.cursors) > REACH * len(self.lanes) + 2:
                     self.cursors.popleft()
 

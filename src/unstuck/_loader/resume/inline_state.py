@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from unstuck._core.replay import EVIDENCE, Mark, Marks
+from unstuck._core.replay import EVIDENCE, Checkpoint, Checkpoints
 from unstuck._inspect import generators
 from unstuck._ipc.packer import Packer, Peer
-from unstuck._loader import messages as words
+from unstuck._loader import messages
 from unstuck._loader.backends.replays import ReplayProgress, say_unchecked
 from unstuck._loader.config import Order
-from unstuck._loader.resume.epoch_position import mark_from_data, mark_to_data
-from unstuck._loader.worker.checkpoints import Marker, survey_lane
+from unstuck._loader.resume.epoch_position import checkpoint_from_data, checkpoint_to_data
+from unstuck._loader.worker.checkpoints import Checkpointer, walk_lane
 from unstuck._loader.worker.lane import Lane
 from unstuck._report.output import Reporter, paragraph
 from unstuck.errors import NotRepeatable
@@ -25,34 +25,36 @@ class InlineState:
 
     def __init__(self, lane: Lane, reporter: Reporter) -> None:
         lane.is_inline = True
-        self._marker, self._reporter = Marker(lane, survey_lane(lane)), reporter
+        self._checkpointer, self._reporter = Checkpointer(lane, walk_lane(lane)), reporter
         self._packer = Packer(Peer(), copy_tensors=True)
         self._digests: deque[int] = deque(maxlen=EVIDENCE)
         self._has_read = False
 
     def begin(self, lane: Lane) -> None:
         """Before the lane begins its epoch."""
-        lane.is_inline, self._marker.lane = True, lane
-        self._marks, self._count, self._marked = Marks(), 0, 0
-        start = self._marker.take(boundary=True)
+        lane.is_inline, self._checkpointer.lane = True, lane
+        self._checkpoints, self._count, self._saved_at = Checkpoints(), 0, 0
+        start = self._checkpointer.take(boundary=True)
         if not self._has_read:  # a new dataset is in this very state, whatever it hides
             start.unchecked = ""
-        self._marks.add(start)
+        self._checkpoints.add(start)
         self._digests.clear()
 
     def note(self, batch: Any) -> None:
         self._count, self._has_read = self._count + 1, True
-        if self._marker.lane.recipe.iterable:
+        if self._checkpointer.lane.config.iterable:
             self._digests.append(self._digest(batch))
-            if self._marker.is_due():
-                self._marks.add(self._now())
+            if self._checkpointer.is_due():
+                self._checkpoints.add(self._now())
 
-    def _now(self, boundary: bool = False) -> Mark:
+    def _now(self, boundary: bool = False) -> Checkpoint:
         # accelerate asks for the state at every batch.
-        mark = self._marker.take(boundary, in_a_hurry=self._count == self._marked + 1 > 1)
-        self._marked = self._count
-        mark.position = self._count
-        return mark
+        checkpoint = self._checkpointer.take(
+            boundary, in_a_hurry=self._count == self._saved_at + 1 > 1
+        )
+        self._saved_at = self._count
+        checkpoint.position = self._count
+        return checkpoint
 
     def _digest(self, batch: Any) -> int:
         with contextlib.suppress(Exception):  # it need not pickle here
@@ -60,26 +62,30 @@ class InlineState:
         return 0
 
     def to_data(self, finished: bool) -> dict[str, Any]:
-        usable = [m for m in self._marks.recent if m.saved and self._count - m.position >= EVIDENCE]
+        usable = [
+            m for m in self._checkpoints.recent if m.saved and self._count - m.position >= EVIDENCE
+        ]
         return {
-            "start": mark_to_data(self._marks.boundary),
-            "recent": mark_to_data(usable[-1]) if usable and usable[-1].position else None,
-            "now": mark_to_data(self._now(boundary=finished)),
+            "start": checkpoint_to_data(self._checkpoints.boundary),
+            "recent": checkpoint_to_data(usable[-1]) if usable and usable[-1].position else None,
+            "now": checkpoint_to_data(self._now(boundary=finished)),
             "digests": tuple(self._digests),
         }
 
     def restore_between_epochs(self, data: dict[str, Any]) -> None:
-        now, self._has_read = mark_from_data(data["now"]), True
+        now, self._has_read = checkpoint_from_data(data["now"]), True
         self._restore(now)
         self._check(now, 0, now.unchecked)
 
-    def _restore(self, mark: Mark) -> None:
-        assert mark.saved
-        self._marker.restore(mark.saved)
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        assert checkpoint.saved
+        self._checkpointer.restore(checkpoint.saved)
 
-    def _check(self, mark: Mark, count: int, unchecked: str) -> None:
-        if self._marker.take().whole != mark.whole:
-            self._reporter.say("not_repeatable", words.dataset_differs(0, count, only_state=True))
+    def _check(self, checkpoint: Checkpoint, count: int, unchecked: str) -> None:
+        if self._checkpointer.take().whole != checkpoint.whole:
+            self._reporter.say(
+                "not_repeatable", messages.dataset_differs(0, count, only_state=True)
+            )
         else:
             say_unchecked("the dataset", unchecked, self._reporter)
 
@@ -88,12 +94,12 @@ class InlineState:
     ) -> None:
         """Bring the lane to just after its batch `count`."""
         self.begin(lane)
-        start, now = mark_from_data(data["start"]), mark_from_data(data["now"])
-        self._marks.add(start)
+        start, now = checkpoint_from_data(data["start"]), checkpoint_from_data(data["now"])
+        self._checkpoints.add(start)
         self._count, self._has_read = count, True
         self._digests += data["digests"]
-        if lane.recipe.iterable:
-            recent = [mark_from_data(data["recent"])] if data["recent"] else []
+        if lane.config.iterable:
+            recent = [checkpoint_from_data(data["recent"])] if data["recent"] else []
             self._restore_stream([*recent, start], now, order_at)
             return
         assert now.saved and start.saved
@@ -106,15 +112,19 @@ class InlineState:
         self._restore(now)
         self._check(now, count, unchecked)
 
-    def _replay(self, mark: Mark, order_at: Callable[[int], Order], why: str = "") -> deque[int]:
-        lane = self._marker.lane
-        self._restore(mark)
-        if mark.boundary:
+    def _replay(
+        self, checkpoint: Checkpoint, order_at: Callable[[int], Order], why: str = ""
+    ) -> deque[int]:
+        lane = self._checkpointer.lane
+        self._restore(checkpoint)
+        if checkpoint.boundary:
             lane.begin_epoch()
         digests: deque[int] = deque(maxlen=EVIDENCE)
-        progress = ReplayProgress("the dataset", self._count - mark.position, why, self._reporter)
-        for position in range(mark.position, self._count):
-            progress.done = position - mark.position
+        progress = ReplayProgress(
+            "the dataset", self._count - checkpoint.position, why, self._reporter
+        )
+        for position in range(checkpoint.position, self._count):
+            progress.done = position - checkpoint.position
             progress.look()
             try:
                 digests.append(self._digest(lane.fetch(order_at(position))))
@@ -124,17 +134,17 @@ class InlineState:
         return digests
 
     def _restore_stream(
-        self, starts: list[Mark], now: Mark, order_at: Callable[[int], Order]
+        self, starts: list[Checkpoint], now: Checkpoint, order_at: Callable[[int], Order]
     ) -> None:
-        for mark in starts:
-            if self._replay(mark, order_at) == self._digests:
-                say_unchecked("the dataset", mark.unchecked, self._reporter)
+        for checkpoint in starts:
+            if self._replay(checkpoint, order_at) == self._digests:
+                say_unchecked("the dataset", checkpoint.unchecked, self._reporter)
                 return
         assert starts[-1].saved
         if generators.get_global_state() == starts[-1].saved["random"]:
-            raise NotRepeatable(paragraph(words.stream_differs(0, self._count)))
+            raise NotRepeatable(paragraph(messages.stream_differs(0, self._count)))
         # It draws from the generators that training draws from, so no replay can match.
         if now.saved:
             self._restore(now)
         else:
-            self._reporter.say("not_repeatable", words.stream_unverified())
+            self._reporter.say("not_repeatable", messages.stream_unverified())

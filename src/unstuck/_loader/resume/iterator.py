@@ -1,4 +1,4 @@
-"""The iterator of a StatefulDataLoader: keeps a bookmark, and can start from one."""
+"""The iterator of a StatefulDataLoader: keeps a position, and can start from one."""
 
 from __future__ import annotations
 
@@ -12,34 +12,33 @@ from typing import Any
 from unstuck._core.loader_scheduler import Rotation
 from unstuck._inspect.digests import digest_of
 from unstuck._ipc import frames
-from unstuck._loader import messages as words
-from unstuck._loader import private
+from unstuck._loader import messages, private
 from unstuck._loader.backends.inline import InlineLanes
 from unstuck._loader.config import Order
 from unstuck._loader.draws import Draws
-from unstuck._loader.history import Journal
+from unstuck._loader.history import LoaderHistory
 from unstuck._loader.iterator import LoaderIterator
 from unstuck._loader.options import Options
-from unstuck._loader.request import Lanes, Ticket
+from unstuck._loader.request import BatchRequest, Lanes
 from unstuck._loader.resume import lightning
-from unstuck._loader.resume.epoch_position import REACH, Bookmark, LaneBookmark
+from unstuck._loader.resume.epoch_position import REACH, EpochPosition, LanePosition
 from unstuck._loader.resume.inline_state import InlineState
-from unstuck._loader.resume.request_logs import Histories
+from unstuck._loader.resume.request_logs import RequestLogs
 from unstuck._loader.resume.sampling import Sampling
 from unstuck._report.output import paragraph
 from unstuck.errors import ResumeError
 
 
 @dataclass
-class Place:
+class LoaderPosition:
     """Where a loader stands. Its iterators keep this up to date."""
 
-    bookmark: Bookmark | None = None
+    position: EpochPosition | None = None
     inline: InlineState | None = None
     loaded: dict[str, Any] | None = None  # takes effect at the next iter()
 
     def __reduce__(self) -> Any:
-        return Place, ()  # a copy of a loader starts afresh
+        return LoaderPosition, ()  # a copy of a loader starts afresh
 
 
 class _OtherIndices(ResumeError):
@@ -47,20 +46,20 @@ class _OtherIndices(ResumeError):
 
 
 class _Recorder:
-    """Leaves on each ticket what it takes to draw on from there, and checks a resumed epoch."""
+    """Leaves on each request what it takes to draw on from there, and checks a resumed epoch."""
 
-    def __init__(self, sampling: Sampling, bookmark: Bookmark, draws: Draws) -> None:
-        self._sampling, self._bookmark, self._draws = sampling, bookmark, draws
+    def __init__(self, sampling: Sampling, position: EpochPosition, draws: Draws) -> None:
+        self._sampling, self._position, self._draws = sampling, position, draws
         self.checksum = 0
         self.expected: dict[int, int] = {}
 
-    def __call__(self, ticket: Ticket) -> None:
+    def __call__(self, request: BatchRequest) -> None:
         draws = self._draws
-        self.checksum = zlib.crc32(digest_of(ticket.order.indices), self.checksum)
+        self.checksum = zlib.crc32(digest_of(request.order.indices), self.checksum)
         if self.expected.pop(draws.count, self.checksum) != self.checksum:
-            raise _OtherIndices(paragraph(words.sampler_differs()))
-        self._bookmark.drawn = draws.count, self.checksum
-        ticket.cursor = {
+            raise _OtherIndices(paragraph(messages.sampler_differs()))
+        self._position.drawn = draws.count, self.checksum
+        request.cursor = {
             "count": draws.count,
             "checksum": self.checksum,
             "items": draws.items,
@@ -75,16 +74,22 @@ class ResumableIterator(LoaderIterator):
     stateful = True
     _rolling_over: weakref.ref[Any] | None = None
 
-    def __init__(self, loader: Any, options: Options, journal: Journal, place: Place) -> None:
-        self._place, self._sampling = place, Sampling(loader)
-        self._bookmark: Bookmark | None = None
+    def __init__(
+        self, loader: Any, options: Options, history: LoaderHistory, loader_position: LoaderPosition
+    ) -> None:
+        self._loader_position, self._sampling = loader_position, Sampling(loader)
+        self._position: EpochPosition | None = None
         self._tracks_lanes = bool(loader.num_workers) and not (
             options.seed_per_item or options.threads
         )
-        super().__init__(loader, options, journal)
+        super().__init__(loader, options, history)
 
     def _open(self, loader: Any) -> None:
-        loaded, self._place.loaded, self._bookmark = self._place.loaded, None, None
+        loaded, self._loader_position.loaded, self._position = (
+            self._loader_position.loaded,
+            None,
+            None,
+        )
         self._note_start()
         saved = loaded and loaded["epoch"]
         if saved and (self._persistent or not saved["finished"]):
@@ -109,10 +114,10 @@ class ResumableIterator(LoaderIterator):
 
     def _inline_state(self, lanes: Lanes) -> InlineState | None:
         if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
-            self._place.inline = self._place.inline or InlineState(
+            self._loader_position.inline = self._loader_position.inline or InlineState(
                 lanes.lanes[0], self._options.reporter
             )
-            return self._place.inline
+            return self._loader_position.inline
         return None
 
     def _start_lanes(self, lanes: Lanes) -> None:
@@ -125,26 +130,26 @@ class ResumableIterator(LoaderIterator):
             inline.begin(lanes.lanes[0])
         lanes.start()
 
-    def _new_bookmark(self, lanes: list[LaneBookmark]) -> Bookmark:
-        bookmark = Bookmark(
+    def _new_position(self, lanes: list[LanePosition]) -> EpochPosition:
+        position = EpochPosition(
             self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes
         )
-        self._bookmark = self._place.bookmark = bookmark
+        self._position = self._loader_position.position = position
         if self._inline and not self._options.seed_per_item:
-            bookmark.inline = functools.partial(_inline_data, self._place)
-        return bookmark
+            position.inline = functools.partial(_inline_data, self._loader_position)
+        return position
 
-    def _recorded_draws(self, bookmark: Bookmark) -> tuple[Draws, _Recorder]:
-        draws = Draws(self._sampling.reachable(self.indices), self._recipe, self.base_seed)
-        recorder = _Recorder(self._sampling, bookmark, draws)
+    def _recorded_draws(self, position: EpochPosition) -> tuple[Draws, _Recorder]:
+        draws = Draws(self._sampling.reachable(self.indices), self._config, self.base_seed)
+        recorder = _Recorder(self._sampling, position, draws)
         draws.after_draw = None if self.is_iterable else recorder
         return draws, recorder
 
     def _new_draws(self) -> Draws:
-        self._journal.skips_this_epoch = 0
-        fresh = [LaneBookmark() for _ in range(self._recipe.lanes * self._tracks_lanes)]
+        self._history.skips_this_epoch = 0
+        fresh = [LanePosition() for _ in range(self._config.lanes * self._tracks_lanes)]
         return self._recorded_draws(
-            self._new_bookmark(self._bookmark.lanes if self._bookmark else fresh)
+            self._new_position(self._position.lanes if self._position else fresh)
         )[0]
 
     def _order(self) -> bool:
@@ -152,20 +157,24 @@ class ResumableIterator(LoaderIterator):
             self._sampler_start["first_draw"] = self._sampling.random_state()
         return super()._order()
 
-    def _delivered(self, ticket: Ticket) -> None:
-        assert self._bookmark
-        self._bookmark.note(ticket)
-        self._place.bookmark = self._bookmark  # a peek through another iterator may have taken it
-        if self._bookmark.inline and self._place.inline and ticket.outcome != frames.END:
-            self._place.inline.note(ticket.answer if ticket.outcome == frames.RESULT else None)
+    def _delivered(self, request: BatchRequest) -> None:
+        assert self._position
+        self._position.note(request)
+        self._loader_position.position = (
+            self._position
+        )  # a peek through another iterator may have taken it
+        if self._position.inline and self._loader_position.inline and request.outcome != frames.END:
+            self._loader_position.inline.note(
+                request.answer if request.outcome == frames.RESULT else None
+            )
 
     def _end_epoch(self, now: float) -> None:
-        if self._lanes and self._bookmark:
-            self._bookmark.finished = True
+        if self._lanes and self._position:
+            self._position.finished = True
         super()._end_epoch(now)
 
     def supersede(self) -> None:
-        self._fail(ResumeError(paragraph(words.loaded_after_iter())))
+        self._fail(ResumeError(paragraph(messages.loaded_after_iter())))
 
     def _resume(self, loader: Any, saved: dict[str, Any], random_state: dict[str, bytes]) -> None:
         sampling, given = self._sampling, self._sampler_start
@@ -174,18 +183,18 @@ class ResumableIterator(LoaderIterator):
         self._epoch, self._sampler_start = saved["epoch"], saved["start"]
         sampling.set_epochs(saved["start"]["epochs"])
         lanes = self._make_lanes(loader)
-        bookmark = self._new_bookmark([LaneBookmark.from_data(lane) for lane in saved["lanes"]])
-        bookmark.count, bookmark.dropped = saved["count"], saved["dropped"]
-        self._journal.skips_this_epoch = saved["skips"]
+        position = self._new_position([LanePosition.from_data(lane) for lane in saved["lanes"]])
+        position.count, position.dropped = saved["count"], saved["dropped"]
+        self._history.skips_this_epoch = saved["skips"]
         inline = self._inline_state(lanes)
         now = (saved["inline"]["now"]["saved"] or {}) if inline else {}
         replays_here = inline and not (now.get("complete") and now.get("unchecked") == "")
-        is_near = all(lane.needs_only_recent_history() for lane in bookmark.lanes)
+        is_near = all(lane.needs_only_recent_history() for lane in position.lanes)
         orders: list[Order] = []
         cursors = [
             c
             for c in saved["cursors"][:1]
-            if c["own"] and c["count"] < saved["count"] - REACH * len(bookmark.lanes)
+            if c["own"] and c["count"] < saved["count"] - REACH * len(position.lanes)
         ]
         try:
             cursor = cursors[0] if cursors and is_near and not replays_here else None
@@ -201,9 +210,9 @@ class ResumableIterator(LoaderIterator):
             inline.restore(lanes.lanes[0], saved["inline"], saved["count"], order_at)
         else:
             lanes.start()
-        bookmark.next_lane = saved["next_lane"] % self._recipe.lanes
-        rotation = Rotation(self._recipe.lanes, first=bookmark.next_lane)
-        for number in [number for number, lane in enumerate(bookmark.lanes) if lane.ended]:
+        position.next_lane = saved["next_lane"] % self._config.lanes
+        rotation = Rotation(self._config.lanes, first=position.next_lane)
+        for number in [number for number, lane in enumerate(position.lanes) if lane.ended]:
             rotation.end(number)
         self.yielded = saved["count"]
         self._begin_epoch(draws, rotation)
@@ -249,14 +258,14 @@ class ResumableIterator(LoaderIterator):
         orders: list[Order] | None,
     ) -> Draws:
         """Draw what was delivered, from `cursor` or the start, and rebuild the lanes' histories."""
-        sampling, start, bookmark = self._sampling, saved["start"], self._bookmark
-        assert bookmark
+        sampling, start, position = self._sampling, saved["start"], self._position
+        assert position
         sampling.set_random_state(start["random"])
         sampling.load_samplers(cursor["own"] if cursor else start["own"])
         self.restart_sampler(loader)
         self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
         sampling.set_random_state(start["first_draw"] or {})
-        draws, recorder = self._recorded_draws(bookmark)
+        draws, recorder = self._recorded_draws(position)
         recorder.expected = {c["count"]: c["checksum"] for c in saved["cursors"]} | dict(
             [saved["drawn"]]
         )
@@ -268,23 +277,23 @@ class ResumableIterator(LoaderIterator):
                 cursor["spare"],
             )
             recorder.checksum = cursor["checksum"]
-        bookmark.cursors = deque([cursor] if cursor else [], REACH * len(bookmark.lanes) + 2)
-        rebuilder = Histories(lanes, bookmark, draws.count) if bookmark.lanes else None
+        position.cursors = deque([cursor] if cursor else [], REACH * len(position.lanes) + 2)
+        rebuilder = RequestLogs(lanes, position, draws.count) if position.lanes else None
         if self.is_iterable:
             draws.count = saved["count"]
             if rebuilder:
                 rebuilder.add_streams(self._stream_order(), self._persistent)
             return draws
         for number in range(draws.count, saved["count"]):
-            if (ticket := draws.take()) is None:
-                raise _OtherIndices(paragraph(words.sampler_differs()))
+            if (request := draws.take()) is None:
+                raise _OtherIndices(paragraph(messages.sampler_differs()))
             dropped, singly = saved["dropped"].get(number, ((), False))
-            ticket.order = ticket.order._replace(dropped=frozenset(dropped), singly=singly)
-            bookmark.cursors.append(ticket.cursor)
+            request.order = request.order._replace(dropped=frozenset(dropped), singly=singly)
+            position.cursors.append(request.cursor)
             if rebuilder:
-                rebuilder.add(number % len(bookmark.lanes), ticket)
+                rebuilder.add(number % len(position.lanes), request)
             if orders is not None:
-                orders.append(ticket.order)
+                orders.append(request.order)
         return draws
 
 
@@ -295,6 +304,6 @@ def _length(loader: Any) -> int | None:
         return None
 
 
-def _inline_data(place: Place) -> dict[str, Any]:
-    assert place.inline and place.bookmark
-    return place.inline.to_data(place.bookmark.finished)
+def _inline_data(loader_position: LoaderPosition) -> dict[str, Any]:
+    assert loader_position.inline and loader_position.position
+    return loader_position.inline.to_data(loader_position.position.finished)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 
-from unstuck._inspect.walk import Survey
+from unstuck._inspect.walk import ObjectWalk
 
 _MODULES = ("lightning.pytorch.utilities", "pytorch_lightning.utilities")
 
@@ -18,5 +18,5 @@ def is_driven_by_trainer(loader: object) -> bool:
     holders = (
         [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)] if kinds else []
     )
-    held = Survey({"loaders": [getattr(holder, "flattened", None) for holder in holders]})
-    return any(place.value is loader for place in held.places)
+    held = ObjectWalk({"loaders": [getattr(holder, "flattened", None) for holder in holders]})
+    return any(ref.value is loader for ref in held.references)

@@ -11,7 +11,7 @@ from unstuck._loader import samplers as foresight
 from unstuck._loader.loader import DataLoader
 from unstuck._loader.options import Options
 from unstuck._loader.resume import stored_form
-from unstuck._loader.resume.iterator import Place, ResumableIterator
+from unstuck._loader.resume.iterator import LoaderPosition, ResumableIterator
 from unstuck._loader.resume.sampling import Sampling
 from unstuck.errors import OptionError
 
@@ -34,11 +34,11 @@ class StatefulDataLoader(DataLoader[_Item]):
         return options
 
     @property
-    def _place(self) -> Place:
-        return vars(self).setdefault("_kept_place", Place())  # type: ignore[no-any-return]
+    def _loader_position(self) -> LoaderPosition:
+        return vars(self).setdefault("_kept_place", LoaderPosition())  # type: ignore[no-any-return]
 
     def make_iterator(self) -> Any:
-        iterator = ResumableIterator(self, self._options(), self._journal, self._place)
+        iterator = ResumableIterator(self, self._options(), self._history, self._loader_position)
         _iterators.setdefault(self, weakref.WeakSet()).add(iterator)
         return iterator
 
@@ -64,18 +64,18 @@ class StatefulDataLoader(DataLoader[_Item]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands: just after the last batch that it delivered."""
-        place, sampling = self._place, Sampling(self)
-        if place.loaded:
-            return stored_form.encode(place.loaded)
-        if place.bookmark:
-            place.bookmark.skips = self._journal.skips_this_epoch
-        in_epoch = place.bookmark and not place.bookmark.finished
+        loader_position, sampling = self._loader_position, Sampling(self)
+        if loader_position.loaded:
+            return stored_form.encode(loader_position.loaded)
+        if loader_position.position:
+            loader_position.position.skips = self._history.skips_this_epoch
+        in_epoch = loader_position.position and not loader_position.position.finished
         return stored_form.encode(
             {
                 "config": self._config(),
                 "random": sampling.random_state(),
                 "samplers": {} if in_epoch else sampling.own_state(),
-                "epoch": place.bookmark and place.bookmark.to_data(),
+                "epoch": loader_position.position and loader_position.position.to_data(),
             }
         )
 
@@ -89,7 +89,7 @@ class StatefulDataLoader(DataLoader[_Item]):
         for iterator in list(_iterators.pop(self, ())):
             iterator.supersede()
         self.forget_iterator()
-        self._place.loaded, self._place.bookmark = content, None
+        self._loader_position.loaded, self._loader_position.position = content, None
         if content and (not content["epoch"] or content["epoch"]["finished"]):
             sampling = Sampling(self)
             sampling.set_random_state(content["random"])

@@ -1,43 +1,46 @@
-"""Rebuilds, from a bookmark, the histories of the lanes of an epoch that is resumed."""
+"""Rebuilds, from a position, the histories of the lanes of an epoch that is resumed."""
 
 from __future__ import annotations
 
 from unstuck._ipc import frames
 from unstuck._loader.backends.processes import ProcessLanes
-from unstuck._loader.backends.request_log import History
+from unstuck._loader.backends.request_log import RequestLog
 from unstuck._loader.config import Order
-from unstuck._loader.request import Lanes, Ticket
-from unstuck._loader.resume.epoch_position import Bookmark, LaneBookmark
+from unstuck._loader.request import BatchRequest, Lanes
+from unstuck._loader.resume.epoch_position import EpochPosition, LanePosition
 
 
-class Histories:
+class RequestLogs:
     """Gives each lane the history that the usual recovery then replays."""
 
-    def __init__(self, lanes: Lanes, bookmark: Bookmark, passed: int) -> None:
+    def __init__(self, lanes: Lanes, position: EpochPosition, passed: int) -> None:
         """The first `passed` batches of the epoch will not be added."""
         assert isinstance(lanes, ProcessLanes)
-        self._lanes, self._saved = lanes, bookmark.lanes
-        for track, lane in zip(lanes.tracks, bookmark.lanes, strict=True):
-            skipped = len(range(track.number, passed, len(bookmark.lanes)))
-            begins_epoch = bookmark.epoch > 0
-            track.history.close()
-            track.history = History(lane.first + (skipped and skipped + begins_epoch))
-            track.marks = LaneBookmark.from_data(lane.to_data()).marks
-            track.ended = lane.ended
+        self._lanes, self._saved = lanes, position.lanes
+        for lane_state, lane in zip(lanes.lane_states, position.lanes, strict=True):
+            skipped = len(range(lane_state.number, passed, len(position.lanes)))
+            begins_epoch = position.epoch > 0
+            lane_state.log.close()
+            lane_state.log = RequestLog(lane.first + (skipped and skipped + begins_epoch))
+            lane_state.checkpoints = LanePosition.from_data(lane.to_data()).checkpoints
+            lane_state.ended = lane.ended
             if begins_epoch and not skipped:
-                self.add(track.number, Ticket(frames.NEW_EPOCH, 0, 0, Order(bookmark.shared_seed)))
+                self.add(
+                    lane_state.number,
+                    BatchRequest(frames.NEW_EPOCH, 0, 0, Order(position.shared_seed)),
+                )
 
-    def add(self, number: int, ticket: Ticket) -> None:
-        history, lane = self._lanes.tracks[number].history, self._saved[number]
-        self._lanes.pack(ticket)
-        from_end = lane.length - history.length
+    def add(self, number: int, request: BatchRequest) -> None:
+        log, lane = self._lanes.lane_states[number].log, self._saved[number]
+        self._lanes.pack(request)
+        from_end = lane.length - log.length
         digest = lane.digests[-from_end] if 0 < from_end <= len(lane.digests) else None
-        history.add((ticket.kind, ticket.flags, ticket.body, digest))
+        log.add((request.kind, request.flags, request.body, digest))
 
     def add_streams(self, order: Order, persistent: bool) -> None:
-        for track, lane in zip(self._lanes.tracks, self._saved, strict=True):
+        for lane_state, lane in zip(self._lanes.lane_states, self._saved, strict=True):
             if lane.ended and not persistent:  # it will not be asked again
-                track.marks = LaneBookmark().marks
+                lane_state.checkpoints = LanePosition().checkpoints
                 continue
-            while track.history.length < lane.length:
-                self.add(track.number, Ticket(frames.FETCH, 0, 0, order))
+            while lane_state.log.length < lane.length:
+                self.add(lane_state.number, BatchRequest(frames.FETCH, 0, 0, order))

@@ -11,11 +11,11 @@ from typing import Any
 from torch.utils.data import Subset
 
 from unstuck._inspect import generators
-from unstuck._inspect.walk import Survey
+from unstuck._inspect.walk import ObjectWalk
 from unstuck._ipc import slot
 from unstuck._ipc.slot import COLLATE_NS, COLLATING, PHASE, READ_NS, TASK_TICKS, TICKS, WORKING
 from unstuck._loader import private
-from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_SETUP, Order, Recipe
+from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_SETUP, LaneConfig, Order
 from unstuck._loader.worker.seeding import seed_item
 from unstuck.errors import TooManyErrors
 
@@ -29,9 +29,9 @@ class Exhausted(Exception):
 
 
 class Lane:
-    def __init__(self, number: int, recipe: Recipe, fields: memoryview) -> None:
-        self.number, self.recipe, self._fields = number, recipe, fields
-        self.dataset = recipe.dataset
+    def __init__(self, number: int, config: LaneConfig, fields: memoryview) -> None:
+        self.number, self.config, self._fields = number, config, fields
+        self.dataset = config.dataset
         self.stream: Any = None
         self.ended = False
         self.notes: dict[str, Any] = {}  # what the parent should hear with the next answer
@@ -44,14 +44,14 @@ class Lane:
         self._slowest = [_SLOW_NS] * SLOWEST_KEPT
 
     def become_worker(self, publish: Callable[[Any], None]) -> None:
-        recipe = self.recipe
-        self.dataset = private.seed_datapipe(self.dataset, recipe.shared_seed)
-        seed = recipe.base_seed + self.number
-        self.info = private.worker_info(self.number, recipe.lanes, seed, self.dataset)
+        config = self.config
+        self.dataset = private.seed_datapipe(self.dataset, config.shared_seed)
+        seed = config.base_seed + self.number
+        self.info = private.worker_info(self.number, config.lanes, seed, self.dataset)
         publish(self.info)
         try:
-            if recipe.worker_init_fn is not None:
-                recipe.worker_init_fn(self.number)
+            if config.worker_init_fn is not None:
+                config.worker_init_fn(self.number)
         except Exception as error:
             self.setup_error = error
 
@@ -59,37 +59,37 @@ class Lane:
         self.ended = False
         try:
             self.dataset = private.seed_datapipe(self.dataset, shared_seed)
-            if self.recipe.iterable and self.setup_error is None:
+            if self.config.iterable and self.setup_error is None:
                 self.stream = iter(self.dataset)
-            if self.recipe.retry_on:
-                own = [p.value for p in Survey({"dataset": self.dataset}).generators()]
+            if self.config.retry_on:
+                own = [p.value for p in ObjectWalk({"dataset": self.dataset}).generators()]
                 self._generators = [*generators.global_generators().values(), *own]
-            self._by_batch = self.recipe.batched and _reads_whole_batches(self.dataset)
+            self._by_batch = self.config.batched and _reads_whole_batches(self.dataset)
         except Exception as error:
             self.setup_error = error
 
     def fetch(self, order: Order) -> Any:
-        recipe, fields = self.recipe, self._fields
+        config, fields = self.config, self._fields
         fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
         if self.setup_error is not None:
             raise self.setup_error
         started = _clock()
         try:
-            if recipe.iterable:
+            if config.iterable:
                 items = self._read_stream(order.indices)
-            elif recipe.detailed or recipe.retry_on or self.after_item:
+            elif config.detailed or config.retry_on or self.after_item:
                 items = self._read_carefully(order)
             elif self._by_batch:
                 items = self.dataset.__getitems__(order.indices)
-            elif recipe.batched:
+            elif config.batched:
                 items = self._read(order.indices, started)
             else:
                 items = self._read([order.indices], started)[0]
             read = _clock()
             fields[PHASE] = COLLATING
-            batch = recipe.collate_fn(items)
+            batch = config.collate_fn(items)
         except StopIteration:
-            if not recipe.iterable:
+            if not config.iterable:
                 raise
             self.ended = True
             raise Exhausted from None
@@ -126,11 +126,11 @@ class Lane:
         heapq.heapreplace(self._slowest, nanoseconds)
         self.notes.setdefault("slow", []).append((nanoseconds / 1e9, index))
 
-    def _read_stream(self, places: Any) -> Any:
+    def _read_stream(self, references: Any) -> Any:
         if self.ended:
             raise StopIteration
         fields, items = self._fields, []
-        for _ in places if self.recipe.batched else [None]:
+        for _ in references if self.config.batched else [None]:
             fields[TICKS] += 1
             try:
                 items.append(next(self.stream))
@@ -139,19 +139,19 @@ class Lane:
                 break
             if self.after_item:
                 self.after_item()
-        if not items or (self.ended and self.recipe.drop_last):
+        if not items or (self.ended and self.config.drop_last):
             raise StopIteration
-        return items if self.recipe.batched else items[0]
+        return items if self.config.batched else items[0]
 
     def _read_carefully(self, order: Order) -> Any:
         """With the options that act on single items."""
-        recipe = self.recipe
-        indices = list(order.indices) if recipe.batched else [order.indices]
+        config = self.config
+        indices = list(order.indices) if config.batched else [order.indices]
         if self._by_batch and not order.singly:
             try:
                 return self._attempt(self.dataset.__getitems__, order.indices, order, 0)
             except Exception:
-                if not recipe.skip:
+                if not config.skip:
                     raise
         good: dict[int, Any] = {}
         candidates = [*indices, *order.spare]
@@ -166,7 +166,7 @@ class Lane:
             try:
                 good[offset] = self._attempt(read, index, order, offset)
             except Exception as error:
-                if not recipe.skip:
+                if not config.skip:
                     raise
                 if offset < len(indices):
                     self.notes.setdefault("skips", []).append((offset, error))
@@ -178,7 +178,7 @@ class Lane:
             self.notes["stand_in"] = min(good)
         if self._by_batch:
             return self._read_together([candidates[at] for at in good], [*good.values()], order)
-        return list(good.values()) if recipe.batched else good.popitem()[1]
+        return list(good.values()) if config.batched else good.popitem()[1]
 
     def _read_alone(self, index: Any) -> Any:
         return self.dataset.__getitems__([index])
@@ -189,23 +189,23 @@ class Lane:
         try:
             return self._attempt(self.dataset.__getitems__, indices, order, 0)
         except Exception:  # by chance, since each was read alone
-            if not (self.recipe.skip and all(type(single) is list for single in singles)):
+            if not (self.config.skip and all(type(single) is list for single in singles)):
                 raise
         return [item for single in singles for item in single]
 
     def _attempt(self, read: Callable[[Any], Any], index: Any, order: Order, offset: int) -> Any:
         """A retry draws the random numbers that the first attempt drew."""
-        recipe = self.recipe
-        if recipe.seed_per_item:
+        config = self.config
+        if config.seed_per_item:
             seed_item(order.seed, order.first + offset)
-        rewinds = recipe.retry_on and self.owns_random_state
+        rewinds = config.retry_on and self.owns_random_state
         states = [(g, generators.get_state(g)) for g in self._generators] if rewinds else []
         for attempt in itertools.count():
             try:
                 item = read(index)
                 break
-            except recipe.retry_on as error:
-                if attempt >= recipe.retries:
+            except config.retry_on as error:
+                if attempt >= config.retries:
                     raise
                 self.notes.setdefault("retried", []).append((offset, error))
                 time.sleep(min(0.05 * 2**attempt, 5.0))

@@ -21,18 +21,17 @@ from typing import Any, NoReturn
 
 from unstuck._inspect import generators, kinds
 from unstuck._inspect.fingerprint import is_readable, is_shared, size_of
-from unstuck._inspect.walk import Place, Survey, family, is_scalar, is_users
+from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar, is_users
 from unstuck._ipc.packer import CACHED_FUNCTION
-from unstuck._loader import messages as words
-from unstuck._loader import private
-from unstuck._loader.config import Recipe
+from unstuck._loader import messages, private
+from unstuck._loader.config import LaneConfig
 from unstuck._loader.worker.shared_data import SharedData
 from unstuck._loader.worker.writes import may_write
 from unstuck._os.stacks import origin
 from unstuck._report.output import paragraph
 from unstuck.errors import NotRepeatable
 
-_PLACES = 10_000
+_REFERENCES = 10_000
 _COPIED_AT_ONCE = 2 << 20  # bytes of arrays, for each lane
 _LARGEST_COPIED = 64 << 20
 _CODE = (types.FunctionType, types.ModuleType, type, staticmethod, classmethod, property)
@@ -40,57 +39,57 @@ _IMMUTABLE_PACKAGES = ("pyarrow", "polars")
 _ABSENT = object()
 
 
-class Tenancy:
+class LaneSwitcher:
     """`written` holds the paths of the large parts that lanes have been seen to write to."""
 
-    def __init__(self, recipe: Recipe, lanes: list[int], written: Collection[str]) -> None:
-        self._survey = survey = Survey(_parts(recipe), _PLACES, rows=_PLACES)
-        for place in survey.places:
-            if reason := _why_inseparable(place):
-                _refuse(f"{place.path} {reason}")
-        shared = [place for place in survey.places if place.role == "shared"]
-        self._places = [place for place in shared if _is_data(place.value)]
+    def __init__(self, config: LaneConfig, lanes: list[int], written: Collection[str]) -> None:
+        self._walk = walk = ObjectWalk(_parts(config), _REFERENCES, rows=_REFERENCES)
+        for ref in walk.references:
+            if reason := _why_inseparable(ref):
+                _refuse(f"{ref.path} {reason}")
+        shared = [ref for ref in walk.references if ref.role == "shared"]
+        self._references = [ref for ref in shared if _is_data(ref.value)]
         holders = {
             id(p.holder): p.holder for p in shared if issubclass(type(p.holder), (dict, type))
         }
         self._holders = [(holder, set(_names(holder))) for holder in holders.values()]
         large = self._large_parts()
-        for place in large:
-            if place.path in written and size_of(place.value) > _LARGEST_COPIED:
-                _refuse(f"they write to {place.path}, which is too large to copy for each")
+        for ref in large:
+            if ref.path in written and size_of(ref.value) > _LARGEST_COPIED:
+                _refuse(f"they write to {ref.path}, which is too large to copy for each")
         # Copying later means reading again, which retries=0 forbids.
-        copies_all = large and (not recipe.retries or any(map(may_write, _item_code(survey))))
+        copies_all = large and (not config.retries or any(map(may_write, _item_code(walk))))
         self._uncopied = [
-            place
-            for place in large
-            if size_of(place.value) > _LARGEST_COPIED or not (copies_all or place.path in written)
+            ref
+            for ref in large
+            if size_of(ref.value) > _LARGEST_COPIED or not (copies_all or ref.path in written)
         ]
-        self.recipes = {lanes[0]: recipe}
-        self._values = {lanes[0]: [place.value for place in self._places]}
+        self.configs = {lanes[0]: config}
+        self._values = {lanes[0]: [ref.value for ref in self._references]}
         for lane in lanes[1:]:
-            own_parts, self._values[lane] = self._copy((_parts(recipe), self._values[lanes[0]]))
-            self.recipes[lane] = dataclasses.replace(recipe, **own_parts)
+            own_parts, self._values[lane] = self._copy((_parts(config), self._values[lanes[0]]))
+            self.configs[lane] = dataclasses.replace(config, **own_parts)
         self.shared_data = SharedData(self._uncopied)
         self._random: dict[int, dict[str, bytes]] = {}
         self._current = lanes[0]
         self._environments = {lane: dict(os.environ) for lane in lanes}
         self._own_variables: set[str] = set()  # those that some lane has set
 
-    def _large_parts(self) -> list[Place]:
-        survey, room = self._survey, _COPIED_AT_ONCE
-        large = [place for place in survey.sampled if not self._holds_generators(place)]
-        insides = tuple(f"{place.path}[" for place in large)
-        for place in {id(p.value): p for p in reversed(survey.places)}.values():
-            if is_scalar(place.value) or place.path.startswith(insides):
+    def _large_parts(self) -> list[Reference]:
+        walk, room = self._walk, _COPIED_AT_ONCE
+        large = [ref for ref in walk.sampled if not self._holds_generators(ref)]
+        insides = tuple(f"{ref.path}[" for ref in large)
+        for ref in {id(p.value): p for p in reversed(walk.references)}.values():
+            if is_scalar(ref.value) or ref.path.startswith(insides):
                 continue
-            if (size := size_of(place.value)) > room or _is_a_librarys_data(place):
-                large.append(place)
+            if (size := size_of(ref.value)) > room or _is_a_librarys_data(ref):
+                large.append(ref)
             else:
                 room -= size
         return large
 
-    def _holds_generators(self, container: Place) -> bool:
-        return any(p.path.startswith(f"{container.path}[") for p in self._survey.generators())
+    def _holds_generators(self, container: Reference) -> bool:
+        return any(p.path.startswith(f"{container.path}[") for p in self._walk.generators())
 
     def _copy(self, things: Any) -> Any:
         """As a fork would: what cannot be copied stays shared, and __getstate__ has no say."""
@@ -98,8 +97,8 @@ class Tenancy:
         memo: dict[int, Any] = {id(thing): thing for thing in kept}
         shells = []
         try:
-            for place in self._survey.places:
-                thing = place.value
+            for ref in self._walk.references:
+                thing = ref.value
                 if is_scalar(thing) or id(thing) in memo:
                     continue
                 if _is_plain_instance(thing):
@@ -107,8 +106,8 @@ class Tenancy:
                     shells.append(thing)
                 elif not _can_copy(thing):
                     memo[id(thing)] = thing
-            for place in self._survey.places:
-                _keep_link(place.value, memo)
+            for ref in self._walk.references:
+                _keep_link(ref.value, memo)
             for thing in shells:
                 own = copy.deepcopy(kinds.attributes(thing), memo)
                 kinds.attributes(memo[id(thing)]).update(own)
@@ -120,13 +119,13 @@ class Tenancy:
         if lane == self._current:
             return
         self._adopt_new_names()
-        self._values[self._current] = [_get(place) for place in self._places]
+        self._values[self._current] = [_get(ref) for ref in self._references]
         self._random[self._current] = generators.get_global_state()
-        for place, value, before in zip(
-            self._places, self._values[lane], self._values[self._current], strict=True
+        for ref, value, before in zip(
+            self._references, self._values[lane], self._values[self._current], strict=True
         ):
             if value is not before:
-                _put(place, value)
+                _put(ref, value)
         for name in self._own_variables:
             os.environ.pop(name, None)
             if name in self._environments[lane]:
@@ -140,7 +139,7 @@ class Tenancy:
             if len(_names(holder)) != len(known):
                 for name in _names(holder).keys() - known:
                     known.add(name)
-                    self._places.append(Place(name, None, holder, name, "shared"))
+                    self._references.append(Reference(name, None, holder, name, "shared"))
                     for values in self._values.values():
                         values.append(_ABSENT)
 
@@ -149,17 +148,17 @@ class Tenancy:
         changed = os.environ.items() ^ self._environments[self._current].items()
         self._own_variables |= {name for name, _ in changed}
         self._environments[self._current] = dict(os.environ)
-        for place in Survey(_parts(self.recipes[self._current])).places:
-            if _is_lmdb(place.value):
-                _refuse(f"{place.path} {_why_inseparable(place)}")
+        for ref in ObjectWalk(_parts(self.configs[self._current])).references:
+            if _is_lmdb(ref.value):
+                _refuse(f"{ref.path} {_why_inseparable(ref)}")
 
 
-def _parts(recipe: Recipe) -> dict[str, Any]:
-    return {name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+def _parts(config: LaneConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-def _item_code(survey: Survey) -> list[types.FunctionType]:
-    functions = [p.value for p in survey.places if type(p.value) is types.FunctionType]
+def _item_code(walk: ObjectWalk) -> list[types.FunctionType]:
+    functions = [p.value for p in walk.references if type(p.value) is types.FunctionType]
     return [f for f in functions if is_users(f) and f.__name__ != "__init__"]
 
 
@@ -182,15 +181,15 @@ def _is_plain_view(array: Any) -> bool:
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise NotRepeatable(paragraph(words.cannot_share(reason)))
+    raise NotRepeatable(paragraph(messages.cannot_share(reason)))
 
 
 def _is_lmdb(thing: object) -> bool:
     return kinds.name_of(type(thing)) == "Environment" and "begin" in kinds.members(type(thing))
 
 
-def _why_inseparable(place: Place) -> str | None:
-    thing, kind = place.value, type(place.value)
+def _why_inseparable(ref: Reference) -> str | None:
+    thing, kind = ref.value, type(ref.value)
     if issubclass(kind, threading.Barrier) and family(kind):
         return "is a barrier"
     if _is_lmdb(thing):
@@ -199,7 +198,7 @@ def _why_inseparable(place: Place) -> str | None:
         code = getattr(thing.__wrapped__, "__code__", None)
         is_own = code is not None and origin(code.co_filename) == "user"
         return "has an lru_cache, which they would all share" if is_own else None
-    if place.in_library or not _is_native_object(thing) or kind is mmap.mmap:
+    if ref.in_library or not _is_native_object(thing) or kind is mmap.mmap:
         return None
     if issubclass(kind, threading.local):
         return "is a threading.local, which they would all share"
@@ -213,12 +212,12 @@ def _is_native_object(thing: object) -> bool:
     )
 
 
-def _is_a_librarys_data(place: Place) -> bool:
+def _is_a_librarys_data(ref: Reference) -> bool:
     """Such as a DataFrame's columns or a tokenizer's model, whose size cannot be told."""
-    package = kinds.package_of(type(place.value))
+    package = kinds.package_of(type(ref.value))
     is_pythons = package in ("numpy", "torch") or package in sys.stdlib_module_names
-    is_inside = place.in_library or package in _IMMUTABLE_PACKAGES
-    return is_inside and not is_pythons and _is_native_object(place.value)
+    is_inside = ref.in_library or package in _IMMUTABLE_PACKAGES
+    return is_inside and not is_pythons and _is_native_object(ref.value)
 
 
 def _names(holder: Any) -> Any:
@@ -255,16 +254,16 @@ def _can_copy(thing: Any) -> bool:
     return False
 
 
-def _get(place: Place) -> Any:
-    if not issubclass(type(place.holder), (dict, type)):
-        return getattr(place.holder, place.key)
-    return _names(place.holder).get(place.key, _ABSENT)
+def _get(ref: Reference) -> Any:
+    if not issubclass(type(ref.holder), (dict, type)):
+        return getattr(ref.holder, ref.key)
+    return _names(ref.holder).get(ref.key, _ABSENT)
 
 
-def _put(place: Place, value: object) -> None:
+def _put(ref: Reference, value: object) -> None:
     if value is not _ABSENT:
-        place.set(value)
-    elif type(place.holder) is dict:
-        del place.holder[place.key]
+        ref.set(value)
+    elif type(ref.holder) is dict:
+        del ref.holder[ref.key]
     else:
-        delattr(place.holder, place.key)
+        delattr(ref.holder, ref.key)

@@ -25,26 +25,26 @@ from unstuck._loader.config import (
     IN_SHARING,
     REPLAY,
     TRACE,
+    LaneConfig,
     Order,
-    Recipe,
 )
-from unstuck._loader.worker.checkpoints import Footprints, Marker, survey_lane
+from unstuck._loader.worker.checkpoints import ChangeDetector, Checkpointer, walk_lane
 from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane
-from unstuck._loader.worker.lane_switcher import Tenancy
+from unstuck._loader.worker.lane_switcher import LaneSwitcher
 from unstuck._loader.worker.seeding import seed_lane
 from unstuck._loader.worker.shared_data import Written
 from unstuck._worker.memory_cap import MemoryCap
 from unstuck._worker.tracing import noting_lines
-from unstuck._worker.worker import Port
+from unstuck._worker.worker import ParentLink
 from unstuck.errors import NotRepeatable
 
 
 @dataclass
-class LoaderProgram(Recipe):
+class LoaderProgram(LaneConfig):
     forked: bool = False
 
-    def serve(self, port: Port) -> None:
+    def serve(self, port: ParentLink) -> None:
         # As in torch's workers: the user's handler, which may save a checkpoint, is not theirs.
         if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -57,7 +57,7 @@ class LoaderProgram(Recipe):
                 _Server(self, port).serve()
             except BaseException as error:  # in torch, too, this ends the worker
                 call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-                port.last_words(f"exit: {call}", error)
+                port.record_exit(f"exit: {call}", error)
                 code = error.code if isinstance(error, SystemExit) else 1
                 raise SystemExit(code if isinstance(code, int) else int(code is not None)) from None
         if port.may_stay:
@@ -65,14 +65,14 @@ class LoaderProgram(Recipe):
 
 
 class _Server:
-    def __init__(self, program: LoaderProgram, port: Port) -> None:
+    def __init__(self, program: LoaderProgram, port: ParentLink) -> None:
         self._program, self._port, self._link = program, port, port.link
         self._lanes: dict[int, Lane] = {}
-        self._markers: dict[int, Marker] = {}
-        self._observers: dict[int, wrong_data.Observer] = {}
-        self._tenancy: Tenancy | None = None
+        self._checkpointers: dict[int, Checkpointer] = {}
+        self._probes: dict[int, wrong_data.LaneProbe] = {}
+        self._switcher: LaneSwitcher | None = None
         self._steps: Counter[int] = Counter()
-        self._footprints: Footprints | None = None
+        self._changes: ChangeDetector | None = None
         self._cap = MemoryCap(program.max_memory) if program.max_memory else None
 
     def serve(self) -> None:
@@ -97,12 +97,12 @@ class _Server:
         program = self._program
         self._cap = self._cap if may_recycle else None
         if len(starts) > 1:
-            self._tenancy = Tenancy(program, list(starts), written)
+            self._switcher = LaneSwitcher(program, list(starts), written)
         for number, saved in starts.items():
-            recipe = self._tenancy.recipes[number] if self._tenancy else program
-            if self._tenancy:
-                self._tenancy.switch_to(number, None)
-            lane = self._lanes[number] = Lane(number, recipe, self._port.fields)
+            config = self._switcher.configs[number] if self._switcher else program
+            if self._switcher:
+                self._switcher.switch_to(number, None)
+            lane = self._lanes[number] = Lane(number, config, self._port.fields)
             with self._watching(lane, None):
                 self._open_lane(lane, saved)
         self._link.post(frames.RESULT)
@@ -110,56 +110,58 @@ class _Server:
     @contextlib.contextmanager
     def _watching(self, lane: Lane, indices: Any) -> Iterator[None]:
         """Makes sure that lanes which share this process stay apart."""
-        if self._tenancy is None:
+        if self._switcher is None:
             yield
             return
-        with self._tenancy.shared_data.watching(indices):
+        with self._switcher.shared_data.watching(indices):
             yield
         self._steps[lane.number] += 1
         if self._steps[lane.number] <= 2:
-            self._tenancy.check_opened()
+            self._switcher.check_opened()
 
     def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
-        survey = survey_lane(lane)
-        inherited = wrong_data.open_files(survey) if self._program.forked else []
-        seed_lane(lane.recipe.base_seed, lane.number)
+        walk = walk_lane(lane)
+        inherited = wrong_data.open_files(walk) if self._program.forked else []
+        seed_lane(lane.config.base_seed, lane.number)
         lane.become_worker(private.set_worker_info)
-        if lane.recipe.worker_init_fn is not None:
-            survey = survey_lane(lane)
-        if not lane.recipe.seed_per_item:  # else nothing carries over, so nothing needs restoring
-            self._markers[lane.number] = Marker(lane, survey)
-        elif lane.recipe.may_go_inline and "get_worker_info" not in survey.names:
-            self._footprints = Footprints(lane)
+        if lane.config.worker_init_fn is not None:
+            walk = walk_lane(lane)
+        if not lane.config.seed_per_item:  # else nothing carries over, so nothing needs restoring
+            self._checkpointers[lane.number] = Checkpointer(lane, walk)
+        elif lane.config.may_go_inline and "get_worker_info" not in walk.names:
+            self._changes = ChangeDetector(lane)
         if saved:
             # A state that will not load gives other digests, and the parent tries another way.
             with contextlib.suppress(Exception):
-                self._markers[lane.number].restore(saved)
+                self._checkpointers[lane.number].restore(saved)
             return
-        if lane.recipe.lanes > 1:
-            self._observers[lane.number] = wrong_data.Observer(lane, survey, inherited)
+        if lane.config.lanes > 1:
+            self._probes[lane.number] = wrong_data.LaneProbe(lane, walk, inherited)
         lane.begin_epoch()
 
     def _answer(self, kind: int, lane: Lane, flags: int, body: bytes) -> None:
-        if self._tenancy:
-            self._tenancy.switch_to(lane.number, lane.info)
-        marker = self._markers.get(lane.number)
+        if self._switcher:
+            self._switcher.switch_to(lane.number, lane.info)
+        checkpointer = self._checkpointers.get(lane.number)
         if kind == frames.CHECK:
-            assert marker
-            mark = marker.take()
-            self._link.post(frames.RESULT, mark.core, mark.whole)
+            assert checkpointer
+            checkpoint = checkpointer.take()
+            self._link.post(frames.RESULT, checkpoint.core, checkpoint.whole)
         elif kind == frames.NEW_EPOCH:
-            if marker and not flags & REPLAY:
-                lane.notes["mark"] = marker.take(boundary=True)
+            if checkpointer and not flags & REPLAY:
+                lane.notes["checkpoint"] = checkpointer.take(boundary=True)
                 self._post_notes(lane)
             lane.begin_epoch(pickle.loads(body))
             self._link.post(frames.RESULT)
         elif flags & TRACE:
             with noting_lines(self._port.slot):
-                self._fetch(lane, marker, flags, body)
+                self._fetch(lane, checkpointer, flags, body)
         else:
-            self._fetch(lane, marker, flags, body)
+            self._fetch(lane, checkpointer, flags, body)
 
-    def _fetch(self, lane: Lane, marker: Marker | None, flags: int, body: bytes) -> None:
+    def _fetch(
+        self, lane: Lane, checkpointer: Checkpointer | None, flags: int, body: bytes
+    ) -> None:
         port, fields = self._port, self._port.fields
         kind, place, packed, failure, parts = frames.RESULT, 0, None, None, None
         try:
@@ -167,7 +169,7 @@ class _Server:
                 port.definitions.apply()
             order = parcel.Parcel(body).load() if flags & FLAT else pickle.loads(body)
             order = Order(*order) if flags & DETAILED else Order(order)
-            if self._tenancy:
+            if self._switcher:
                 with self._watching(lane, order.indices):
                     batch = lane.fetch(order)
             else:
@@ -183,21 +185,21 @@ class _Server:
         except Exhausted:
             kind, digest = frames.END, 0
         except Exception as error:
-            if self._tenancy and isinstance(error, (NotRepeatable, Written)):
+            if self._switcher and isinstance(error, (NotRepeatable, Written)):
                 raise
             place = IN_PICKLING if fields[slot.PHASE] == slot.SENDING else lane.place_of_error()
             kind, failure = frames.ERROR, Failure.of(error, port.packer)
             digest = zlib.crc32(failure.name.encode())
-        if lane.recipe.iterable and lane.number in self._observers and not failure:
-            self._observers[lane.number].see_stream(parts)
+        if lane.config.iterable and lane.number in self._probes and not failure:
+            self._probes[lane.number].see_stream(parts)
         if flags & REPLAY:
             lane.notes.clear()
             self._link.post(frames.RESULT, 0, digest, pickle.dumps(failure) if failure else b"")
             return
-        if marker and (marker.is_due() or kind == frames.END):
-            lane.notes["mark"] = marker.take(boundary=kind == frames.END)
-        if self._footprints and kind == frames.RESULT:
-            lane.notes["fits_inline"], self._footprints = not self._footprints.are_left(), None
+        if checkpointer and (checkpointer.is_due() or kind == frames.END):
+            lane.notes["checkpoint"] = checkpointer.take(boundary=kind == frames.END)
+        if self._changes and kind == frames.RESULT:
+            lane.notes["fits_inline"], self._changes = not self._changes.has_changed(), None
         if self._cap and (excess := self._cap.excess()):
             lane.notes["outgrown"] = excess
             fields[slot.STOP] = 1

@@ -16,7 +16,7 @@ from typing import Any
 
 from unstuck._inspect import kinds
 from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared
-from unstuck._inspect.walk import Place, Survey, family
+from unstuck._inspect.walk import ObjectWalk, Reference, family
 
 _SAMPLED = 32
 _ALWAYS_WATCHED = 16  # batches; after those, watching takes a twentieth of the time at most
@@ -28,8 +28,8 @@ class Written(Exception):
 
 
 class SharedData:
-    def __init__(self, places: list[Place]) -> None:
-        self._parts = [(place.path, part) for place in places for part in _parts_of(place.value)]
+    def __init__(self, references: list[Reference]) -> None:
+        self._parts = [(ref.path, part) for ref in references for part in _parts_of(ref.value)]
         self._at_start = self._look(None)
         self._watched, self._next = 0, 0.0
 
@@ -70,7 +70,7 @@ def _parts_of(thing: object) -> list[Any]:
 def _glance(part: Any, indices: list[int] | None) -> object:
     """The rows at `indices`, or with None the fixed sample. What cannot be read gives None."""
     with contextlib.suppress(Exception):
-        return fingerprints(Survey({"rows": _rows(part, indices)}, 20_000), _LARGEST_ROWS)
+        return fingerprints(ObjectWalk({"rows": _rows(part, indices)}, 20_000), _LARGEST_ROWS)
     return None
 
 

@@ -6,9 +6,9 @@ import pickle
 
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._map.backend import Chunk, Fault, Outcome, describe, fault_from
-from unstuck._map.cluster import messages as words
+from unstuck._map.cluster import messages
 from unstuck._map.cluster.work import Answer
-from unstuck._pools import messages as pool_words
+from unstuck._pools import messages as pool_messages
 from unstuck._report.output import paragraph
 from unstuck.errors import TransferError
 
@@ -32,6 +32,6 @@ def unpack(function: object, data: bytes | None, sent: int, chunk: Chunk) -> Out
 
 def _unreadable(what: str, function: object, chunk: Chunk, cause: str) -> TransferError:
     if what == "function":
-        return TransferError(paragraph(words.function_not_loaded(function, cause)))
+        return TransferError(paragraph(messages.function_not_loaded(function, cause)))
     doing = describe(chunk, -1, function)
-    return TransferError(paragraph(pool_words.not_unpickled(what, doing, cause)))
+    return TransferError(paragraph(pool_messages.not_unpickled(what, doing, cause)))

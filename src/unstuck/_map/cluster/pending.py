@@ -18,7 +18,7 @@ from unstuck._os import threads
 
 
 @dataclass
-class Flight:
+class PendingChunk:
     chunk: Chunk
     due: float  # the age of its claim at which it deserves a notice
     task: asyncio.Task[None] | None = None
@@ -26,12 +26,12 @@ class Flight:
     condemned: bool = False  # it has timed out, and the death that follows is no news
 
 
-class Flights:
+class PendingChunks:
     """Any thread may call these."""
 
     def __init__(self, deliver: Callable[[Outcome], None]) -> None:
         self._deliver = deliver
-        self._out: dict[str, Flight] = {}  # whoever pops one answers for it
+        self._out: dict[str, PendingChunk] = {}  # whoever pops one answers for it
         self.broken: BaseException | None = None
         # Not a ThreadPoolExecutor, which takes no more work once the main thread has ended.
         self._errands = queue.SimpleQueue[Callable[[], object] | None]()
@@ -42,11 +42,11 @@ class Flights:
     def __bool__(self) -> bool:
         return bool(self._out)
 
-    def get(self, key: str) -> Flight | None:
+    def get(self, key: str) -> PendingChunk | None:
         return self._out.get(key)
 
-    def add(self, key: str, flight: Flight) -> None:
-        self._out[key] = flight
+    def add(self, key: str, sent: PendingChunk) -> None:
+        self._out[key] = sent
         if self.broken is not None:
             self.fail_all(self.broken)
 
@@ -57,15 +57,15 @@ class Flights:
             except BaseException as error:
                 self._deliver(Outcome(chunk, fault=Fault("fatal", error)))
 
-        if flight := self._out.pop(key, None):
-            self.later(lambda: errand(flight.chunk))
+        if sent := self._out.pop(key, None):
+            self.later(lambda: errand(sent.chunk))
 
     def fail(self, key: str, fault: Fault) -> None:
-        if flight := self._out.pop(key, None):
-            self.later(lambda: self._deliver(Outcome(flight.chunk, fault=fault)))
-            if flight.task:
+        if sent := self._out.pop(key, None):
+            self.later(lambda: self._deliver(Outcome(sent.chunk, fault=fault)))
+            if sent.task:
                 with contextlib.suppress(RuntimeError):  # the client has been closed
-                    flight.task.get_loop().call_soon_threadsafe(flight.task.cancel)
+                    sent.task.get_loop().call_soon_threadsafe(sent.task.cancel)
 
     def fail_all(self, error: BaseException) -> None:
         if self.broken is None:

@@ -20,13 +20,12 @@ from unstuck import _settings as settings
 from unstuck._core.stalls import Stall
 from unstuck._ipc import blame
 from unstuck._map.backend import Chunk, Fault, MapJob, Outcome
-from unstuck._map.cluster import answers, pickling, work
-from unstuck._map.cluster import messages as words
-from unstuck._map.cluster.monitor import Overseer
-from unstuck._map.cluster.pending import Flight, Flights
+from unstuck._map.cluster import answers, messages, pickling, work
+from unstuck._map.cluster.monitor import ChunkMonitor
+from unstuck._map.cluster.pending import PendingChunk, PendingChunks
 from unstuck._map.cluster.registry import Registry
 from unstuck._map.cluster.sizing import ClusterSizer
-from unstuck._pools import messages as pool_words
+from unstuck._pools import messages as pool_messages
 from unstuck._report.output import paragraph
 from unstuck.errors import StartError, WorkerError
 
@@ -43,14 +42,14 @@ class ClusterRunner:
         self._scheduler: Any = client.scheduler
         self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._name = uuid.uuid4().hex
-        self._label = "".join(filter(str.isidentifier, pool_words.name_of(job.fn))) or "map"
+        self._label = "".join(filter(str.isidentifier, pool_messages.name_of(job.fn))) or "map"
         with blame.explaining(job.fn, "fn"):
             function = pickling.dumps(job.call)
         self._cap = settings.worker_count(job.workers or sys.maxsize)
         self._room = asyncio.Semaphore(self._cap)
         self._submitted = 0
-        self._flights = Flights(job.deliver)
-        self._overseer = Overseer(client, self._name, job, self._flights)
+        self._pending = PendingChunks(job.deliver)
+        self._monitor = ChunkMonitor(client, self._name, job, self._pending)
         self._tasks: set[asyncio.Task[None]] = set()
         self._overdue: list[Any] = []  # the futures of chunks that timed out
         self._silence, self._standstill = Stall(job.notice_after), Stall(job.notice_after)
@@ -62,7 +61,7 @@ class ClusterRunner:
 
     @property
     def workers(self) -> int:
-        return min(self._overseer.threads, self._cap)
+        return min(self._monitor.threads, self._cap)
 
     def submit(self, chunk: Chunk) -> None:
         try:
@@ -73,30 +72,30 @@ class ClusterRunner:
             return
         self._submitted += 1
         key = f"{self._label}-{self._name}{self._submitted:08x}"
-        self._flights.add(key, Flight(chunk, self._job.notice_after))
-        if self._flights.broken is None:
+        self._pending.add(key, PendingChunk(chunk, self._job.notice_after))
+        if self._pending.broken is None:
             self._start(self._fly, key, data)
 
     def look(self, done: int, total: int | None) -> None:
         if self._client.status != "running":
             self._lose_scheduler()
             return
-        now, address, overseer = time.monotonic(), self._scheduler.address, self._overseer
-        self._silence.see(now, overseer.heard if self._flights else None)
-        is_idle = self._flights and not overseer.any_running and self._silence.seconds < 1.0
+        now, address, monitor = time.monotonic(), self._scheduler.address, self._monitor
+        self._silence.see(now, monitor.heard if self._pending else None)
+        is_idle = self._pending and not monitor.any_running and self._silence.seconds < 1.0
         self._standstill.see(now, done if is_idle else None)
         if self._silence.seconds >= self._silence.due:
-            self._notice(self._silence, words.silent(address, self._silence.seconds))
-        elif overseer.heard and self._standstill.seconds >= self._standstill.due:
+            self._notice(self._silence, messages.silent(address, self._silence.seconds))
+        elif monitor.heard and self._standstill.seconds >= self._standstill.due:
             seconds = self._standstill.seconds
-            self._notice(self._standstill, words.standstill(address, overseer.threads, seconds))
+            self._notice(self._standstill, messages.standstill(address, monitor.threads, seconds))
 
     def _notice(self, stall: Stall, lines: list[str]) -> None:
         stall.noticed()
         self._job.reporter.say("stall", lines, verdict="waiting", seconds=stall.seconds)
 
     def close(self, finished: bool) -> None:
-        self._flights.close()
+        self._pending.close()
         parting = self._part()
         try:
             told = asyncio.run_coroutine_threadsafe(parting, self._loop)
@@ -117,9 +116,9 @@ class ClusterRunner:
                 if self._client.status != "running" or isinstance(error, OSError):
                     self._lose_scheduler()
                 else:
-                    failure = WorkerError(paragraph(words.dask_failed(error)))
+                    failure = WorkerError(paragraph(messages.dask_failed(error)))
                     failure.__cause__ = error
-                    self._flights.fail_all(failure)
+                    self._pending.fail_all(failure)
 
         def begin() -> None:
             task = self._loop.create_task(guarded())
@@ -132,8 +131,8 @@ class ClusterRunner:
             self._lose_scheduler()
 
     def _lose_scheduler(self) -> None:
-        self._flights.fail_all(
-            WorkerError(paragraph(words.lost_scheduler(self._scheduler.address)))
+        self._pending.fail_all(
+            WorkerError(paragraph(messages.lost_scheduler(self._scheduler.address)))
         )
 
     # These run on the client's event loop.
@@ -143,7 +142,9 @@ class ClusterRunner:
         try:
             await client.register_plugin(Registry())
         except ImportError as error:
-            self._flights.fail_all(StartError(paragraph(words.not_installed("scheduler", error))))
+            self._pending.fail_all(
+                StartError(paragraph(messages.not_installed("scheduler", error)))
+            )
             return
         self._opening = asyncio.ensure_future(
             self._scheduler.unstuck_open(
@@ -151,19 +152,19 @@ class ClusterRunner:
             )
         )
         await _spared(self._opening)
-        while self._flights.broken is None:
-            for key, claim in (await self._overseer.survey()).items():
-                if flight := self._overseer.judge(key, claim):
-                    self._start(self._overseer.examine, key, flight, claim)
+        while self._pending.broken is None:
+            for key, claim in (await self._monitor.walk()).items():
+                if sent := self._monitor.judge(key, claim):
+                    self._start(self._monitor.examine, key, sent, claim)
             self._opened.set()
             await asyncio.sleep(min(0.25, job.notice_after / 8, (job.timeout or 2) / 8))
 
     async def _fly(self, key: str, data: bytes) -> None:
         await self._opened.wait()
         async with self._room:
-            if (flight := self._flights.get(key)) is None:
+            if (sent := self._pending.get(key)) is None:
                 return
-            flight.task, suspect = asyncio.current_task(), flight.chunk.deaths > 0
+            sent.task, suspect = asyncio.current_task(), sent.chunk.deaths > 0
             # Dask takes tasks that came close together in any order, unless fifo_timeout is 0.
             order: dict[str, Any] = {"key": key, "fifo_timeout": 0, "priority": int(suspect)}
             arguments = self._name, key, data, suspect
@@ -173,20 +174,20 @@ class ClusterRunner:
             try:
                 answer = await _spared(fetching)
                 if not answer:
-                    await self._overseer.explain(key, flight)
+                    await self._monitor.explain(key, sent)
             finally:
                 fetching.add_done_callback(lambda _: _release(future, fetching))
                 if future.status == "cancelled":
                     # A restart makes the client forget a task that may still reach the scheduler.
                     Future(key, self._client).release()  # type: ignore[no-untyped-call]
-                elif flight.condemned:
+                elif sent.condemned:
                     # Dask would take its thread for free, and line up chunks behind it for good.
                     self._overdue.append(future)
                 elif future.status != "finished":
                     future.release()
-        if not flight.condemned:
+        if not sent.condemned:
             unpack = functools.partial(answers.unpack, self._job.fn, answer, len(data))
-            self._flights.land(key, unpack)
+            self._pending.land(key, unpack)
 
     async def _fetch(self, future: Any) -> bytes | None:
         """None if a worker was lost with it."""
@@ -195,7 +196,7 @@ class ClusterRunner:
         except KilledWorker:
             return None
         except ImportError as error:  # the user's own come back inside the answer
-            self._flights.fail_all(StartError(paragraph(words.not_installed("worker", error))))
+            self._pending.fail_all(StartError(paragraph(messages.not_installed("worker", error))))
             return None
         return answer
 

@@ -64,10 +64,10 @@ class _Job:
             yield fields
         finally:
             with self._turn:
-                self.dismiss(key)
+                self.remove(key)
                 self.used = time.monotonic()
 
-    def dismiss(self, key: str) -> None:
+    def remove(self, key: str) -> None:
         with self._turn:
             self.running.pop(key, None)
             self._suspects.discard(key)
@@ -196,7 +196,7 @@ def _drop_ended_jobs(worker: Worker) -> None:
 def abandon(address: str, name: str, key: str) -> None:
     """No other chunk is to wait for this one, which may never end."""
     if job := _jobs.get((address, name)):
-        job.dismiss(key)
+        job.remove(key)
 
 
 def offset_of(address: str, name: str, key: str) -> int | None:

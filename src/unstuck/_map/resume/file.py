@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from unstuck._map.resume import messages as words
+from unstuck._map.resume import messages
 from unstuck.errors import ResumeError
 
 APPLICATION_ID = 0x756E7374  # "unst"
@@ -35,14 +35,14 @@ CREATE TABLE IF NOT EXISTS jobs (
 COMMIT;
 """
 # Weakly, so that one which Ctrl-C kept from being closed does not bar its file for ever.
-_in_use: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[str, ResumeFile] = weakref.WeakValueDictionary()
 
 
 def _checksum(job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(b"%b %d %d %b" % (job, start, count, inputs)))
 
 
-class Ledger:
+class ResumeFile:
     """Holds the file's lock until it is closed. Any thread may call it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -54,7 +54,7 @@ class Ledger:
         if self.path in _in_use:
             gc.collect()  # its map may have been dropped
         if self.path in _in_use:
-            raise self._error(words.USED_HERE)
+            raise self._error(messages.USED_HERE)
         _in_use[self.path] = self
         try:
             with self._explaining():
@@ -90,16 +90,16 @@ class Ledger:
         with open(self.path, "rb") as file:
             header = file.read(100)
         if header[:16] != b"SQLite format 3\0":
-            raise self._error(words.FOREIGN)
+            raise self._error(messages.FOREIGN)
         self._check_format(*(int.from_bytes(header[at : at + 4], "big") for at in (68, 60)))
 
     def _check_format(self, application: int, version: int) -> None:
         if application != APPLICATION_ID:
-            raise self._error(words.FOREIGN)
+            raise self._error(messages.FOREIGN)
         if version > VERSION:
-            raise self._error(words.newer(version, VERSION))
+            raise self._error(messages.newer(version, VERSION))
         if version < 1:
-            raise self._error(words.damaged(f"it names the format {version}"))
+            raise self._error(messages.damaged(f"it names the format {version}"))
 
     def _verify_beside_log(self) -> None:
         """A killed run leaves its log, which a connection that may write merges as it closes."""
@@ -117,7 +117,7 @@ class Ledger:
         marks = "application_id", "user_version"
         self._check_format(*(db.execute(f"PRAGMA {mark}").fetchone()[0] for mark in marks))
         if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise self._error(words.damaged(finding))
+            raise self._error(messages.damaged(finding))
         self.jobs_with_rows: set[bytes] = set()
         for *row, checksum in db.execute(
             "SELECT job, start, count, inputs, pickle, checksum FROM results"
@@ -126,18 +126,18 @@ class Ledger:
                 list(map(type, row)) != [bytes, int, int, bytes, bytes]
                 or _checksum(*row) != checksum
             ):
-                raise self._error(words.damaged("a checksum does not match"))
+                raise self._error(messages.damaged("a checksum does not match"))
             self.jobs_with_rows.add(row[0])
         self.jobs: dict[bytes, tuple[bytes, Sources]] = {}  # the oldest first
         self._version = db.execute("PRAGMA user_version").fetchone()[0]
         query = "SELECT job, function, sources, checksum FROM jobs ORDER BY rowid"
         for *row, checksum in db.execute(query) if self._version > 1 else ():
             if set(map(type, row)) != {bytes} or zlib.crc32(b"".join(row)) != checksum:
-                raise self._error(words.damaged("a checksum does not match"))
+                raise self._error(messages.damaged("a checksum does not match"))
             self.jobs[row[0]] = row[1], json.loads(row[2])
 
-    def _error(self, trouble: words.Trouble) -> ResumeError:
-        return ResumeError(words.refusal(self.path, trouble))
+    def _error(self, trouble: messages.Trouble) -> ResumeError:
+        return ResumeError(messages.refusal(self.path, trouble))
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -145,15 +145,15 @@ class Ledger:
             with self._lock:
                 yield
         except OSError as error:
-            raise self._error(words.not_opened(error)) from None
+            raise self._error(messages.not_opened(error)) from None
         except MemoryError:
-            raise self._error(words.NO_MEMORY) from None
+            raise self._error(messages.NO_MEMORY) from None
         except (sqlite3.Error, UnicodeDecodeError) as error:
             if "locked" in str(error):
-                raise self._error(words.USED_ELSEWHERE) from None
+                raise self._error(messages.USED_ELSEWHERE) from None
             if any(word in str(error) for word in ("full", "I/O", "readonly", "unable to open")):
-                raise self._error(words.not_written(error)) from None
-            raise self._error(words.damaged(error)) from None
+                raise self._error(messages.not_written(error)) from None
+            raise self._error(messages.damaged(error)) from None
 
     def runs(self, job: bytes, position: int, most: int) -> list[tuple[int, int]]:
         """The starts and lengths of the saved runs from `position` on. -1 sets no limit."""

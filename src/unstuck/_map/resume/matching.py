@@ -19,12 +19,11 @@ import cloudpickle
 from unstuck._inspect.digests import bounded_digest_of, digest_of
 from unstuck._ipc.frozen import FLAT, thaw
 from unstuck._map.backend import MapJob
-from unstuck._map.resume import messages as words
-from unstuck._map.resume import sources
+from unstuck._map.resume import messages, sources
 from unstuck._map.resume.contents import LOOKUPS, CodeDigests, Inspection
-from unstuck._map.resume.file import Ledger, Sources
+from unstuck._map.resume.file import ResumeFile, Sources
 from unstuck._map.resume.graph_digest import hashed
-from unstuck._pools import messages as pool_words
+from unstuck._pools import messages as pool_messages
 from unstuck._shared_list import SharedList
 
 
@@ -50,21 +49,21 @@ class Resume:
         self._drawn: dict[int, Any] = {}  # what stands for an item in its row's digest
         self._code: CodeDigests = {}
         self._whole_input: Inspection | None = None
-        self._ledger = Ledger(path)
+        self._resume_file = ResumeFile(path)
         try:
-            if not self._choose((job.fn, key)) and self._ledger.jobs_with_rows:
-                self._say(pool_words.other_function(self._ledger.path, job.fn))
+            if not self._choose((job.fn, key)) and self._resume_file.jobs_with_rows:
+                self._say(pool_messages.other_function(self._resume_file.path, job.fn))
         except BaseException:
             self.close()
             raise
 
     def _say(self, lines: list[str]) -> None:
-        self._job.reporter.say("resume", lines, path=self._ledger.path)
+        self._job.reporter.say("resume", lines, path=self._resume_file.path)
 
     def _choose(self, call: object) -> bool:
         """False if no saved results are this function's."""
-        ledger = self._ledger
-        if not ledger.jobs and self._choose_format_1(call):
+        resume_file = self._resume_file
+        if not resume_file.jobs and self._choose_format_1(call):
             return True
         seen = Inspection(call)
         self._function = seen.digest
@@ -76,17 +75,17 @@ class Resume:
             self._sources[f"{name}:values"] = name, _values_digest(name, mentioned)
         changes = {
             job: self._changes(recorded)
-            for job, (function, recorded) in reversed(ledger.jobs.items())
-            if function == seen.digest and job in ledger.jobs_with_rows
+            for job, (function, recorded) in reversed(resume_file.jobs.items())
+            if function == seen.digest and job in resume_file.jobs_with_rows
         }
         if not changes:
-            return bool(ledger.jobs) and self._choose_format_1(call)
+            return bool(resume_file.jobs) and self._choose_format_1(call)
         self._id = min(changes, key=lambda job: bool(changes[job]))  # the newest of the best
-        self.doubt = words.doubt(changes[self._id], sorted(seen.unknown))
+        self.doubt = messages.doubt(changes[self._id], sorted(seen.unknown))
         return True
 
     def _choose_format_1(self, call: object) -> bool:
-        if released := self._ledger.jobs_with_rows - self._ledger.jobs.keys():
+        if released := self._resume_file.jobs_with_rows - self._resume_file.jobs.keys():
             with contextlib.suppress(Exception, SystemExit):  # then the release saved nothing
                 if (job := bounded_digest_of(call)) in released:
                     self._id, self.is_format_1 = job, True
@@ -106,8 +105,8 @@ class Resume:
                 changed.append(name if name.endswith(":values") else path)
         return changed
 
-    def settle(self, sampled: int, verdict: words.Verdict) -> None:
-        self._say(words.sampled(self._ledger.path, self.doubt, sampled, verdict))
+    def settle(self, sampled: int, verdict: messages.Verdict) -> None:
+        self._say(messages.sampled(self._resume_file.path, self.doubt, sampled, verdict))
         self.doubt = ""
         if verdict == "differ":
             self._id, self._is_recorded = os.urandom(16), False
@@ -116,7 +115,7 @@ class Resume:
 
     def _record(self) -> None:
         if not self._is_recorded and not self.is_format_1:
-            self._ledger.record(self._id, self._function, self._sources)
+            self._resume_file.record(self._id, self._function, self._sources)
             self._is_recorded = True
 
     def unwrap(self, results: list[Any]) -> None:
@@ -142,8 +141,8 @@ class Resume:
             if any(other is not item and seen.graph.reaches(other) for other in beside):
                 seen = self._whole_input = Inspection(self._items, self._code, self._pickles_items)
         if seen.unknown:
-            lines = words.unknown_item(self._ledger.path, min(seen.unknown))
-            self._job.reporter.warn_once("resume", lines, path=self._ledger.path)
+            lines = messages.unknown_item(self._resume_file.path, min(seen.unknown))
+            self._job.reporter.warn_once("resume", lines, path=self._resume_file.path)
         self._drawn[position] = [os.urandom(16) if seen.unknown else seen.digest]
 
     def _as_drawn(self, start: int, items: list[Any]) -> list[Any]:
@@ -156,14 +155,14 @@ class Resume:
             self._drawn.pop(position, None)
 
     def runs(self) -> list[tuple[int, int]]:
-        return self._ledger.runs(self._id, 0, -1)
+        return self._resume_file.runs(self._id, 0, -1)
 
     def next_run(self, position: int) -> tuple[int, int] | None:
-        return next(iter(self._ledger.runs(self._id, position, 1)), None)
+        return next(iter(self._resume_file.runs(self._id, position, 1)), None)
 
     def load(self, start: int, items: list[Any]) -> tuple[list[Any], int] | None:
         """The results and their size; None if they were made from other items, or will not load."""
-        inputs, data = self._ledger.load(self._id, start)
+        inputs, data = self._resume_file.load(self._id, start)
         drawn = self._as_drawn(start, items)
         with contextlib.suppress(Exception):  # a class has been renamed, say
             if self.is_format_1:
@@ -182,7 +181,7 @@ class Resume:
         data = _dumps(results)
         with self._lock:
             self._record()
-        self._ledger.save(self._id, start, len(items), inputs, data)
+        self._resume_file.save(self._id, start, len(items), inputs, data)
 
     def are_equal(self, *results: Any) -> bool | None:
         """As they would be loaded from the file. None if that is unknown."""
@@ -196,7 +195,7 @@ class Resume:
         return None
 
     def close(self) -> None:
-        self._ledger.close()
+        self._resume_file.close()
 
 
 def _values_digest(module: str, mentioned: set[str]) -> str:

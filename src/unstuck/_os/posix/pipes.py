@@ -104,7 +104,7 @@ class Pipe:
         self._outgoing += copies
         return [0] * len(copies)
 
-    def claim(self, ticket: int) -> int:
+    def claim(self, handle_id: int) -> int:
         if not self._incoming:
             raise ValueError("a message names a descriptor that did not arrive")
         return self._incoming.popleft()

@@ -191,14 +191,14 @@ def kill_tree(pid: int) -> None:
     """Kill a process and what it started, except daemons, which left its session on purpose."""
     import psutil
 
-    doomed = [pid]
+    members = [pid]
     with contextlib.suppress(OSError, psutil.Error):
         session = os.getsid(pid)
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(OSError):
                 if os.getsid(child.pid) == session:
-                    doomed.append(child.pid)
-    for member in doomed:
+                    members.append(child.pid)
+    for member in members:
         with contextlib.suppress(PermissionError):
             kill(member)
 

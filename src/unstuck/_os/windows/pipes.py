@@ -47,8 +47,8 @@ class Pipe:
         except PermissionError:  # the peer is ending, which receive() reports
             return [0] * len(handles)
 
-    def claim(self, ticket: int) -> int:
-        return ticket
+    def claim(self, handle_id: int) -> int:
+        return handle_id
 
     def send(self, data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):  # receive() reports it
@@ -59,10 +59,10 @@ class Pipe:
     def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
         """Send `frame(tickets)` with the handles. False if they cannot go; then nothing has."""
         try:
-            tickets = self.export(handles)
+            handle_ids = self.export(handles)
         except OSError:
             return False
-        self.send(frame(tickets))
+        self.send(frame(handle_ids))
         return True
 
     def _write(self, data: bytes) -> None:
