@@ -18,6 +18,7 @@ _MOVED = {
     "_api.executor": "_pools.executor _NotUnpickled",
     "_api.pool": "_pools.pool _NotEncoded _Terminated",
     "_api.shared_list": "_shared_list SharedList Store _copied",
+    "_core.autoscale": "_core.sizing Tuner Spell",
     "_report.checks": "_loader.check_report Report Problem",
     "_report.stats": "_loader.stats Stats",
     "_runtime.skips": "_report.skips Skip",

@@ -1,6 +1,6 @@
 """What `num_workers="auto"` makes of a stretch of the loop."""
 
-from unstuck._core.autoscale import Spell, Tuner
+from unstuck._core.sizing import Spell, Tuner
 
 TINY = Spell(period=0.0004, waiting=0.00035, work=0.0001, cores_used=2)
 

@@ -5,7 +5,7 @@ import pytest
 
 from unstuck._core.frames import Frame
 from unstuck._diagnose.render.findings import as_data, headline
-from unstuck._diagnose.render.positions import time_range
+from unstuck._diagnose.render.waits import time_range
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._report.source_lines import place

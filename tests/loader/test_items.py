@@ -14,7 +14,7 @@ from samples import Faulty, epochs, stock
 from torch.utils import data
 
 import unstuck
-from unstuck._core import autoscale
+from unstuck._core import sizing
 
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 
@@ -268,8 +268,8 @@ def restless(monkeypatch):
         tuner.spell_seconds = 0.0
         counts.append(tuner.count)
 
-    monkeypatch.setattr(autoscale, "_FIRST_SPELL", 0.0)
-    monkeypatch.setattr(autoscale.Tuner, "see", see)
+    monkeypatch.setattr(sizing, "_FIRST_SPELL", 0.0)
+    monkeypatch.setattr(sizing.Tuner, "see", see)
     return counts
 
 

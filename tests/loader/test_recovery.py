@@ -89,7 +89,7 @@ class HalfSent(data.Dataset):
 
 @support.linux_only
 def test_a_worker_killed_half_way_through_sending_is_replaced(tmp_path, events):
-    from unstuck._diagnose.probes.worker_status import read_status
+    from unstuck._diagnose.job_watch import read_status
 
     dataset = HalfSent(support.Fuse(tmp_path))
     iterator = iter(unstuck.DataLoader(dataset, None, num_workers=1, on_event=events.append))

@@ -14,7 +14,7 @@ import pytest
 import support
 
 import unstuck
-from unstuck._diagnose.probes.worker_status import read_status
+from unstuck._diagnose.job_watch import read_status
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 

@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unstuck._diagnose.probes.worker_status import read_status
+from unstuck._diagnose.job_watch import read_status
 from unstuck._os import cgroups
 
 PATIENCE = 90.0  # seconds; only ever reached by a hang

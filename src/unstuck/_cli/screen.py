@@ -10,8 +10,6 @@ import textwrap
 from collections.abc import Iterable
 from typing import TextIO
 
-from unstuck._os.terminal import understands_escapes
-
 _COLOURS = {
     "working": 32,
     "ok": 32,
@@ -56,3 +54,23 @@ def _wrapped(line: str, width: int) -> list[str]:
     indent = " " * (column.end() if column else len(line) - len(line.lstrip()) + 4)
     rows = textwrap.wrap(line, max(width, 40), subsequent_indent=indent, break_on_hyphens=False)
     return rows or [""]
+
+
+_VIRTUAL_TERMINAL_PROCESSING = 4
+
+
+def understands_escapes(stream: TextIO | None) -> bool:
+    """A Windows console is switched to understanding them, where it can be."""
+    if stream is None or not stream.isatty() or os.environ.get("TERM") == "dumb":
+        return False
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        kernel = ctypes.WinDLL("kernel32")
+        console, mode = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())), ctypes.c_uint32()
+        return bool(
+            kernel.GetConsoleMode(console, ctypes.byref(mode))
+            and kernel.SetConsoleMode(console, mode.value | _VIRTUAL_TERMINAL_PROCESSING)
+        )
+    return True

@@ -7,13 +7,20 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
 from unstuck._diagnose.probes import family
-from unstuck._diagnose.probes.worker_status import read_status
 from unstuck._diagnose.process_watch import Watch, pause
 from unstuck._diagnose.rules import stock
-from unstuck._diagnose.rules.job import Exit, Job, Member, Published, with_shared_evidence
+from unstuck._diagnose.rules.job import (
+    Exit,
+    Job,
+    Member,
+    Published,
+    WorkerStatus,
+    with_shared_evidence,
+)
 from unstuck._diagnose.rules.position import READINGS_NEEDED
-from unstuck._diagnose.rules.status import WorkerStatus
+from unstuck._ipc import slot
 from unstuck._os import limits
+from unstuck._os.native import memory
 
 _STEP = 0.1
 _DUMPS_PER_LOOK = 5
@@ -123,3 +130,27 @@ class JobWatch:
             subject.first_status = now, status
         role = "worker" if published else stock.role_of(finding)
         return Member(finding, subject.parent, family.short_command(finding.pid), role, published)
+
+
+def read_status(pid: int) -> WorkerStatus | None:
+    """None for a process that is no worker of ours."""
+    for data in memory.read_slots_of(pid, slot.FIELDS * 8):
+        if len(data) != slot.FIELDS * 8:
+            continue
+        fields = memoryview(data).cast("q")
+        # A process that a worker forked holds that worker's slot too.
+        if fields[slot.FORMAT] == slot.VERSION and fields[slot.PID] == pid:
+            in_item = fields[slot.PHASE] == slot.WORKING
+            first = fields[slot.FIRST_ITEM]
+            return WorkerStatus(
+                job=slot.JOBS[fields[slot.JOB]],
+                owner=fields[slot.OWNER],
+                phase=slot.PHASES[fields[slot.PHASE]],
+                item=first + max(0, slot.offset_in_task(fields))
+                if in_item and first >= 0
+                else None,
+                items_done=max(0, fields[slot.TICKS] - in_item),
+                job_done=fields[slot.JOB_DONE],
+                job_total=fields[slot.JOB_TOTAL] or None,
+            )
+    return None

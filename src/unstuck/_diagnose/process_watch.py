@@ -23,8 +23,7 @@ from unstuck._diagnose.rules.activity import (
 )
 from unstuck._diagnose.rules.position import READINGS_NEEDED, Loop, LoopTracker, Position
 from unstuck._diagnose.rules.samples import ProcessSample, Wait
-from unstuck._diagnose.rules.source_waits import guess_wait
-from unstuck._diagnose.rules.verdict import Finding, Obstacle, judge
+from unstuck._diagnose.rules.verdict import Finding, Obstacle, guess_wait, judge
 from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_line, users_frame
 
 _RECENT_SECONDS = 5.0

@@ -13,9 +13,13 @@ from _thread import RLock
 from unstuck._install.import_hooks import ImportHooks
 from unstuck._install.patches import Patches
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 # A module, and the function here that is then given it.
 _TAKERS = {
-    "multiprocessing.process": "children.follow",
+    "multiprocessing.process": "install.follow_children",
     "concurrent.futures.process": "pools.take_executor",
     "multiprocessing.pool": "pools.take_pool",
     # In two steps, since it may be our own module that is importing torch.
@@ -58,3 +62,20 @@ def uninstall() -> None:
         patches.undo()
     if getattr(os._exit, "__module__", None) == "unstuck._worker.worker":  # this is a worker
         os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]
+
+
+class _Passenger:
+    """Rides in the settings that each Process copies from its parent, and is pickled with."""
+
+    def __reduce__(self) -> Any:
+        return _arrive, ()
+
+
+def _arrive() -> _Passenger:
+    install()
+    return _Passenger()
+
+
+def follow_children(process: Any, patches: Patches) -> None:
+    process.current_process()._config["unstuck"] = _Passenger()
+    patches.on_undo(lambda: process.current_process()._config.pop("unstuck", None))

@@ -59,7 +59,7 @@ class _Takeover:
     def _adopt(self, pool: Any, stock: Any, init: _Method, args: Any, kwargs: Any) -> bool:
         import inspect
 
-        from unstuck._install import notes
+        from unstuck._install import messages as notes
 
         vars(pool)[_TWIN] = _Unmade()
         try:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils import data
+
 from unstuck._ipc import frames
 from unstuck._loader.config import LaneConfig, Order
 from unstuck._loader.request import BatchRequest
@@ -59,3 +61,15 @@ class Draws:
         if self.after_draw:
             self.after_draw(request)
         return True
+
+
+_PREDICTABLE = (data.SequentialSampler, data.DistributedSampler, range)
+
+
+def is_predictable(index_sampler: Any) -> bool:
+    """Whether its indices are fixed once the first has been drawn, and drawing touches nothing."""
+    sampler = index_sampler.sampler if type(index_sampler) is data.BatchSampler else index_sampler
+    if type(sampler) is data.RandomSampler:
+        # With the user's generator it draws again as it runs out, which must not happen sooner.
+        return sampler.generator is None
+    return type(sampler) in _PREDICTABLE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from unstuck._core.autoscale import Tuner
+from unstuck._core.sizing import Tuner
 from unstuck._loader import messages, raising
 from unstuck._loader.config import index_at
 from unstuck._loader.meter import Meter

@@ -15,9 +15,10 @@ from typing import Any
 
 from unstuck._core.loader_scheduler import ReadAhead, Rotation
 from unstuck._ipc import frames
-from unstuck._loader import private, samplers
+from unstuck._loader import draws as samplers
+from unstuck._loader import private
 from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
-from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.backends.threads import ThreadLanes
 from unstuck._loader.config import LaneConfig, Order

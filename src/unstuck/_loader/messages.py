@@ -200,3 +200,12 @@ def loaded_after_iter() -> list[str]:
         "load_state_dict() was called after this iterator was made",
         "help: call iter(loader) again, or start a new for loop, to go on from the loaded state",
     ]
+
+
+def slow_starts(seconds: float, of: float) -> list[str]:
+    return [
+        f"starting DataLoader workers has taken {seconds:.0f} s, {seconds / of:.0%} of this run:"
+        " each new worker imports your modules again",
+        "help: keep a loader's workers with persistent_workers=True, or let them serve later epochs"
+        " and loaders with reuse_workers=True (--reuse-workers), if what they cache stays valid",
+    ]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from unstuck._core.chunks import ChunkSizer
 from unstuck._core.frames import Frame
+from unstuck._core.sizing import ChunkSizer
 from unstuck._ipc.failure import Failure
 from unstuck._pools import messages
 from unstuck._pools.task import made_safe

@@ -19,7 +19,7 @@ from unstuck._ipc.failure import Failure
 from unstuck._os import interrupts
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.options import pool_options, worker_count
-from unstuck._pools.quick_future import QuickFuture
+from unstuck._pools.quick_results import QuickFuture
 from unstuck._pools.task import Task
 from unstuck._report.output import Event
 from unstuck._settings import setting

@@ -16,7 +16,7 @@ from unstuck._os import interrupts, threads
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.feeder import Feeder
 from unstuck._pools.options import pool_options, worker_count
-from unstuck._pools.quick_result import QuickResult
+from unstuck._pools.quick_results import QuickResult
 from unstuck._pools.task import Task, made_safe
 from unstuck._report.output import Event, write
 from unstuck._report.text import harmless

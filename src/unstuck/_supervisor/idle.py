@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from unstuck._ipc import frames
 from unstuck._os.native import processes
-from unstuck._supervisor.fork_server import ServerSetup, server_setup
+from unstuck._supervisor.launchers import ServerSetup, server_setup
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.libraries import Import
 
@@ -39,7 +39,7 @@ class _Entry:
 
 
 class SharedKeeper:
-    """A spawned keeper that has imported libraries only. Any number of groups may use it at once."""
+    """A spawned keeper that has imported libraries only. Several groups may use it at once."""
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing import util
+from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from unstuck._ipc import frames, slot
@@ -23,7 +24,7 @@ from unstuck._ipc.packer import Packer, Peer
 from unstuck._ipc.payload import Delivery
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, processes
-from unstuck._os.stacks import STACK_SIGNAL
+from unstuck._os.stacks import STACK_SIGNAL, origin
 
 IDLE_LIFE = 62.0  # seconds; the parent stops counting on an idle process a little sooner
 
@@ -191,3 +192,21 @@ def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
+
+
+@contextlib.contextmanager
+def noting_lines(worker_slot: Slot) -> Iterator[None]:
+    def trace(frame: FrameType, event: str, _: object) -> Any:
+        if origin(frame.f_code.co_filename) != "user":
+            return None
+        if event == "line":
+            worker_slot.note_line(stack_text([frame_line(frame.f_code, frame.f_lineno)]))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+        worker_slot.note_line("")

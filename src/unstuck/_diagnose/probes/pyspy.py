@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -126,3 +127,17 @@ def _working_folder(pid: int) -> str:
         return psutil.Process(pid).cwd()
     except (psutil.Error, OSError):
         return ""
+
+
+def elevated_why(pid: int) -> str:
+    """An instruction that ends in the exact command. sudo has a PATH of its own."""
+    command = [sys.executable, "-m", "unstuck", "why", str(pid)]
+    if sys.platform == "win32":
+        return f"run as administrator: {subprocess.list2cmdline(command)}"
+    return f"run: sudo {shlex.join(command)}"
+
+
+def resume_hint(pid: int) -> str:
+    if sys.platform == "win32":
+        return "resume it in the debugger or in Resource Monitor (Windows has no SIGCONT)"
+    return f"`kill -CONT {pid}` sends SIGCONT; after Ctrl-Z, `fg` in its shell does"

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from unstuck._core.frames import Frame, Stack
-from unstuck._diagnose.probes import access
-from unstuck._diagnose.render import positions, waits
+from unstuck._diagnose.probes import pyspy
+from unstuck._diagnose.render import waits
+from unstuck._diagnose.render import waits as positions
 from unstuck._diagnose.rules.activity import Activity
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.verdict import Finding
@@ -162,7 +163,7 @@ def advice(finding: Finding) -> list[str]:
     elif finding.verdict == "deadlocked":
         lines.append("it will never go on: take locks in one order, and none of them twice")
     if finding.obstacle == "refused":
-        lines.append(f"for its line and position, {access.elevated_why(finding.pid)}")
+        lines.append(f"for its line and position, {pyspy.elevated_why(finding.pid)}")
     elif finding.obstacle == "no py-spy":
         lines.append("pip install py-spy")
     return lines
@@ -186,7 +187,7 @@ def _starvation(activity: Activity) -> str:
 def _starvation_advice(finding: Finding) -> str:
     match finding.activity.starvation:
         case "stopped":
-            return access.resume_hint(finding.pid)
+            return pyspy.resume_hint(finding.pid)
         case "frozen":
             return "unpause the container, or resume the job"
         case "throttled":

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from unstuck._diagnose.probes import access
+from unstuck._diagnose.probes import pyspy
 from unstuck._diagnose.probes.family import Candidate, Refusal
-from unstuck._diagnose.render import dead_ends, findings, positions
+from unstuck._diagnose.render import dead_ends, findings, waits
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
 from unstuck._diagnose.rules.job import Job, Member
@@ -68,7 +68,7 @@ def advice(job: Job, conclusion: Conclusion) -> list[str]:
     # One command for the whole job, not one for each worker.
     obstacles = {member.finding.obstacle for member in job.members}
     if "refused" in obstacles:
-        lines.append(f"for lines and positions, {access.elevated_why(job.root.pid)}")
+        lines.append(f"for lines and positions, {pyspy.elevated_why(job.root.pid)}")
     elif "no py-spy" in obstacles:
         lines.append("for lines and positions: pip install py-spy")
     return lines
@@ -81,7 +81,7 @@ def as_data(job: Job, conclusion: Conclusion, variables: Variables) -> dict[str,
         "verdict": conclusion.verdict,
         "summary": summary(job, conclusion),
         "dead_end": conclusion.dead_end.kind if conclusion.dead_end else None,
-        "position": positions.position_data(combined(conclusion.subjects) if working else None),
+        "position": waits.position_data(combined(conclusion.subjects) if working else None),
         "help": advice(job, conclusion),
         "seconds": round(job.seconds, 2),
         "processes": [_member_data(job, member, variables) for member in job.members],
@@ -187,7 +187,7 @@ def _published(group: Sequence[Member]) -> list[str]:
     rate = sum(reading.items_per_second for reading in readings)
     line = f"{plural(done, 'item')} done for unstuck's {first.last.job}"
     if rate:
-        line += f", {positions.rate(replace(first.job_position, rate=rate))}"
+        line += f", {waits.rate(replace(first.job_position, rate=rate))}"
     if items := [f"{r.last.item:,}" for r in readings if r.last.item is not None]:
         line += f"; now on item {_some(items)}"
     return [line]
@@ -215,7 +215,7 @@ def refused(pid: int, refusal: Refusal, command: str, python_below: int | None) 
         case "gone":
             return f"there is no running process {pid}; `unstuck why` lists the Python ones"
         case "not ours":
-            return f"process {pid} belongs to another user; {access.elevated_why(pid)}"
+            return f"process {pid} belongs to another user; {pyspy.elevated_why(pid)}"
         case "not python":
             hint = f"; its descendant is: unstuck why {python_below}" if python_below else ""
             return harmless(f"process {pid} ({command}) is not Python{hint}")

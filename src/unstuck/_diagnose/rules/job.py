@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.position import Position, Unit, time_left
-from unstuck._diagnose.rules.status import WorkerStatus
 from unstuck._diagnose.rules.verdict import Finding
 
 _UNITS: dict[str, Unit] = {"DataLoader": "batch", "map": "item"}
@@ -129,3 +128,14 @@ def with_shared_evidence(job: Job) -> Job:
         return member
 
     return replace(job, members=tuple(map(updated, job.members)))
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    job: str  # "DataLoader", "map", "Pool" or "ProcessPoolExecutor"
+    owner: int  # the pid of the process that the worker serves
+    phase: str  # "starting", "idle", "working", "collating" or "sending"
+    item: int | None  # the index or task number at hand
+    items_done: int  # by this worker; two readings give its rate
+    job_done: int  # batches, items or tasks of the whole job
+    job_total: int | None

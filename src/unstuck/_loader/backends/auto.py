@@ -7,9 +7,10 @@ import os
 import time
 from typing import Any
 
-from unstuck._core import autoscale, sizing
+from unstuck._core import sizing
+from unstuck._core import sizing as autoscale
 from unstuck._ipc import frames
-from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.history import LoaderHistory

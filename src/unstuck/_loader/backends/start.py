@@ -10,9 +10,9 @@ from typing import Any
 
 from unstuck._core import sizing
 from unstuck._core.events import Death
+from unstuck._loader.messages import slow_starts
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
-from unstuck._loader.start_messages import slow_starts
 from unstuck._os import limits
 from unstuck._report.text import size
 from unstuck._supervisor import idle, messages

@@ -13,7 +13,7 @@ from unstuck._core.loader_scheduler import Rotation
 from unstuck._inspect.digests import digest_of
 from unstuck._ipc import frames
 from unstuck._loader import messages, private
-from unstuck._loader.backends.inline import InlineLanes
+from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.config import Order
 from unstuck._loader.draws import Draws
 from unstuck._loader.history import LoaderHistory

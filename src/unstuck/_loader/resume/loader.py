@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from unstuck._loader import draws as foresight
 from unstuck._loader import private
-from unstuck._loader import samplers as foresight
 from unstuck._loader.loader import DataLoader
 from unstuck._loader.options import Options
 from unstuck._loader.resume import stored_form

@@ -30,13 +30,11 @@ from unstuck._loader.config import (
 )
 from unstuck._loader.worker.checkpoints import ChangeDetector, Checkpointer, walk_lane
 from unstuck._loader.worker.collation import collating_into
-from unstuck._loader.worker.lane import Exhausted, Lane
+from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
-from unstuck._loader.worker.seeding import seed_lane
 from unstuck._loader.worker.shared_data import Written
 from unstuck._worker.memory_cap import MemoryCap
-from unstuck._worker.tracing import noting_lines
-from unstuck._worker.worker import ParentLink
+from unstuck._worker.worker import ParentLink, noting_lines
 from unstuck.errors import NotRepeatable
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import pickle
 import pkgutil
 import sys
 import time
@@ -17,17 +18,19 @@ from dask.utils import apply
 from distributed import Client, Future, KilledWorker
 
 from unstuck import _settings as settings
+from unstuck._core.sizing import ChunkSizer
 from unstuck._core.stalls import Stall
 from unstuck._ipc import blame
-from unstuck._map.backend import Chunk, Fault, MapJob, Outcome
-from unstuck._map.cluster import answers, messages, pickling, work
+from unstuck._ipc.failure import RemoteTraceback
+from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe, fault_from
+from unstuck._map.cluster import messages, pickling, work
 from unstuck._map.cluster.monitor import ChunkMonitor
 from unstuck._map.cluster.pending import PendingChunk, PendingChunks
 from unstuck._map.cluster.registry import Registry
-from unstuck._map.cluster.sizing import ClusterSizer
+from unstuck._map.cluster.work import Answer
 from unstuck._pools import messages as pool_messages
 from unstuck._report.output import paragraph
-from unstuck.errors import StartError, WorkerError
+from unstuck.errors import StartError, TransferError, WorkerError
 
 _Result = TypeVar("_Result")
 _PARTING = 1.0  # seconds that leaving waits for the scheduler to hear of it
@@ -186,7 +189,7 @@ class ClusterRunner:
                 elif future.status != "finished":
                     future.release()
         if not sent.condemned:
-            unpack = functools.partial(answers.unpack, self._job.fn, answer, len(data))
+            unpack = functools.partial(_outcome_from, self._job.fn, answer, len(data))
             self._pending.land(key, unpack)
 
     async def _fetch(self, future: Any) -> bytes | None:
@@ -224,3 +227,49 @@ def _release(future: Any, fetching: asyncio.Future[Any]) -> None:
     future.release()
     if not fetching.cancelled():
         fetching.exception()  # or asyncio would log that nobody asked for it
+
+
+def _outcome_from(function: object, data: bytes | None, sent: int, chunk: Chunk) -> Outcome:
+    """With no `data`, it only stood in line on workers that were lost, and is handed back."""
+    try:
+        answer = pickle.loads(data) if data else Answer([])
+    except BaseException as error:
+        refusal = _unreadable("result", function, chunk, repr(error))
+        refusal.__cause__ = error
+        return Outcome(chunk, fault=Fault("transfer", refusal))
+    if answer.failure and answer.trouble:
+        refusal = _unreadable(answer.trouble, function, chunk, answer.failure.summary())
+        refusal.__cause__ = RemoteTraceback(answer.failure.trace)
+        is_item = answer.trouble == "item"
+        return Outcome(chunk, fault=Fault("transfer" if is_item else "fatal", refusal))
+    fault = fault_from(answer.failure, chunk, len(answer.results), function)
+    return Outcome(chunk, answer.results, answer.seconds, sent + len(data or b""), fault)
+
+
+def _unreadable(what: str, function: object, chunk: Chunk, cause: str) -> TransferError:
+    if what == "function":
+        return TransferError(paragraph(messages.function_not_loaded(function, cause)))
+    doing = describe(chunk, -1, function)
+    return TransferError(paragraph(pool_messages.not_unpickled(what, doing, cause)))
+
+
+_SECONDS = 0.4
+_LEAST_SECONDS = 0.08  # at the end of the input, where chunks shrink so that all finish together
+_BYTES = 4 << 20  # Dask warns of a task above 10 MB
+_MOST_ITEMS = 65_536
+_GROWTH = 32
+
+
+class ClusterSizer(ChunkSizer):
+    _least = 1
+
+    def saw_chunk(self, count: int, seconds: float, size: int) -> None:
+        if count:
+            rate = count / max(seconds, 1e-9)
+            fits = int(min(_SECONDS * rate, _BYTES * count / max(size, 1), _MOST_ITEMS))
+            self._size = max(1, min(fits, max(self._size, _GROWTH * count)))
+            self._least = int(_LEAST_SECONDS * rate)
+
+    def next_size(self, remaining: int | None, workers: int) -> int:
+        least = min(self._least, super().next_size(None, workers))
+        return max(least, super().next_size(remaining, workers))
