@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstuck._core import sizing
-from unstuck._core.loader_scheduler import ReadAhead, Rotation
-from unstuck._core.replay import EVIDENCE, Checkpoint, Checkpoints, DeathCounts
+from unstuck._core.replay import EVIDENCE, Checkpoint, Checkpoints
+from unstuck._core.rotation import ReadAhead, Rotation
 from unstuck._core.stalls import Stall
 
 
@@ -47,17 +47,6 @@ def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
 def test_a_stream_whose_start_is_gone_has_no_plan_and_a_map_has_a_last_resort():
     assert Checkpoints().plans(100, oldest=10, iterable=True) == []
     assert [plan.exact for plan in Checkpoints().plans(100, oldest=10, iterable=False)] == [False]
-
-
-def test_deaths_are_bounded_in_one_place_and_in_all():
-    strikes = DeathCounts(retries=2)
-    assert [(strikes.strike("a"), strikes.is_out("a")) for _ in range(3)] == [
-        (1, False),
-        (2, False),
-        (3, True),
-    ]
-    strikes.forgive()
-    assert [strikes.strike(n) and strikes.is_out(n) for n in range(17)] == [False] * 16 + [True]
 
 
 @settings(derandomize=True, deadline=None)

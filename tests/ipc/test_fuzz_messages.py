@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unstuck._ipc import frames, parcel
+from unstuck._ipc import frames, parcel, protocol
 
 fuzz = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 words = st.integers(-(2**63), 2**63 - 1)
 messages = st.lists(
     st.tuples(
-        st.integers(frames.FORGET, frames.ERROR),
+        st.integers(1, 1 + len(protocol.FREQUENT)),
         st.sampled_from([frames.BYTES, frames.PARCEL]),
         words,
         words,

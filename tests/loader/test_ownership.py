@@ -230,11 +230,12 @@ def test_unread_results_leave_room_to_start_workers(tmp_path):
     source = """
     from unstuck._ipc.link import Link
     from unstuck._ipc.parcel import Packed
+    from unstuck._ipc.protocol import Batch
 
     pairs = [pipes.pair() for _ in range(8)]
     for _, far in pairs:
         link = Link(pipes.Pipe(far, blocking=True))
-        while link.post_packed(20, 0, 0, Packed(bytes(30_000), ())) or not link._posted:
+        while link.post_frequent(Batch(0, 0, Packed(bytes(30_000), ()))) or not link._posted:
             if len(link.outbox.lent) == 70:
                 break
     print(fill())

@@ -359,9 +359,7 @@ def test_ctrl_c_gives_one_traceback(tmp_path, method, moment):
     ("fault", "words"),
     [
         (exit_now, "exited unexpectedly with exit code 3"),
-        pytest.param(
-            support.kill, "is killed by signal: Killed", checkpoints=support.needs_signals
-        ),
+        pytest.param(support.kill, "is killed by signal: Killed", marks=support.needs_signals),
     ],
 )
 def test_a_deaths_error_holds_torchs_sentence(fault, words):

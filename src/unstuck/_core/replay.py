@@ -1,4 +1,4 @@
-"""How to bring a lane back to where it was, and when to stop trying.
+"""How to bring a lane back to where it was, and the record that it takes.
 
 A lane's history is the list of requests that it has answered. Replaying all of it in a fresh
 process is exact whenever the dataset repeats itself. Starting from a checkpoint is a shortcut,
@@ -8,9 +8,10 @@ ones. Where some state could not be seen, even that is no proof, so the whole re
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol
 
 EVIDENCE = 4  # batches that a shortcut must recompute
 NOT_RECORDED = "?"  # for what an early release's checkpoint left unchecked
@@ -83,24 +84,77 @@ class Checkpoints:
         return plans
 
 
-class DeathCounts:
-    """Bounds the retries: for each place where a worker dies, and for deaths with no progress."""
+Kind = Literal["fetch", "new_epoch", "check"]
+Outcome = Literal["", "batch", "error", "end"]  # empty until there is an answer
+Entry = tuple[Kind, int, bytes, int | None]  # a request's kind, flags and body, and its digest
 
-    _SPREAD = 8  # deaths in different places are bad luck for longer than those in one
 
-    def __init__(self, retries: int) -> None:
-        self._retries = retries
-        self._counts: Counter[object] = Counter()
+class Request:
+    """What the scheduler sees of a request. Its flags and body are the back end's business."""
 
-    def strike(self, place: object) -> int:
-        """How many times a worker has now died there."""
-        self._counts[place] += 1
-        return self._counts[place]
+    __slots__ = ("body", "digest", "flags", "is_traced", "kind", "lane", "number", "position")
 
-    def is_out(self, place: object) -> bool:
-        most_in_all = self._retries * self._SPREAD
-        return self._counts[place] > self._retries or self._counts.total() > most_in_all
+    def __init__(self, kind: Kind, lane: int, number: int) -> None:
+        self.kind, self.lane, self.number = kind, lane, number
+        self.flags, self.body, self.digest, self.is_traced = 0, b"", 0, False
+        self.position = -1  # in its lane's log, once it is answered
 
-    def forgive(self) -> None:
-        if self._counts:
-            self._counts.clear()
+
+class Step(NamedTuple):
+    """A request that is repeated, and the digest that it gave."""
+
+    lane: int
+    position: int
+    kind: Kind
+    flags: int
+    body: bytes
+    digest: int | None  # A saved state holds only the latest.
+
+
+class Log(Protocol):
+    oldest: int  # What came before this position is gone.
+    length: int
+
+    def add(self, entry: Entry) -> None: ...
+    def since(self, position: int) -> Iterator[Entry]: ...
+    def close(self) -> None: ...
+
+
+class LaneState:
+    """The parent's record of one lane."""
+
+    def __init__(self, number: int, log: Log) -> None:
+        self.number, self.log, self.checkpoints = number, log, Checkpoints()
+        self.waiting: deque[Request] = deque()  # submitted and not yet answered
+        self.ended = False
+        self.plans: list[Plan] = []  # while it is being restored: the one in use, then fallbacks
+        self.lenient = False  # Containers may differ, since it was recycled to empty them.
+        self.repeats = True
+
+    def record(self, request: Request, checkpoint: Checkpoint | None) -> None:
+        request.position = before = self.log.length
+        self.log.add((request.kind, request.flags, request.body, request.digest))
+        if checkpoint:
+            checkpoint.position = before if request.kind == "new_epoch" else before + 1
+            self.checkpoints.add(checkpoint)
+
+    def plan(self, iterable: bool, urgent: bool) -> None:
+        """No plans are left for a stream whose log no longer reaches far enough back."""
+        log = self.log
+        self.plans = self.checkpoints.plans(log.length, log.oldest, iterable, self.lenient, urgent)
+        if not self.repeats:
+            del self.plans[:-1]
+
+    def steps_to_repeat(self) -> int:
+        return self.log.length - max(self.plans[0].position, self.log.oldest)
+
+    def steps(self) -> Iterator[Step]:
+        checks = {}
+        if check := self.plans[0].check:
+            digest = check.core if self.lenient else check.whole
+            checks[check.position] = [Step(self.number, check.position, "check", 0, b"", digest)]
+        first = self.log.length - self.steps_to_repeat()
+        for position, entry in enumerate(self.log.since(first), first):
+            yield from checks.get(position, ())
+            yield Step(self.number, position, *entry)
+        yield from checks.get(self.log.length, ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -134,23 +135,20 @@ class JobWatch:
 
 def read_status(pid: int) -> WorkerStatus | None:
     """None for a process that is no worker of ours."""
-    for data in memory.read_slots_of(pid, slot.FIELDS * 8):
-        if len(data) != slot.FIELDS * 8:
-            continue
-        fields = memoryview(data).cast("q")
+    size = ctypes.sizeof(slot.Fields)
+    for data in memory.read_slots_of(pid, size):
+        fields = slot.Fields.from_buffer_copy(data.ljust(size, b"\0"))
         # A process that a worker forked holds that worker's slot too.
-        if fields[slot.FORMAT] == slot.VERSION and fields[slot.PID] == pid:
-            in_item = fields[slot.PHASE] == slot.WORKING
-            first = fields[slot.FIRST_ITEM]
+        if fields.version == slot.VERSION and fields.pid == pid:
+            in_item = fields.phase == slot.WORKING
+            first = fields.first_item
             return WorkerStatus(
-                job=slot.JOBS[fields[slot.JOB]],
-                owner=fields[slot.OWNER],
-                phase=slot.PHASES[fields[slot.PHASE]],
-                item=first + max(0, slot.offset_in_task(fields))
-                if in_item and first >= 0
-                else None,
-                items_done=max(0, fields[slot.TICKS] - in_item),
-                job_done=fields[slot.JOB_DONE],
-                job_total=fields[slot.JOB_TOTAL] or None,
+                job=slot.JOBS[fields.job],
+                owner=fields.owner,
+                phase=slot.PHASES[fields.phase],
+                item=first + max(0, fields.offset_in_task()) if in_item and first >= 0 else None,
+                items_done=max(0, fields.ticks - in_item),
+                job_done=fields.job_done,
+                job_total=fields.job_total or None,
             )
     return None

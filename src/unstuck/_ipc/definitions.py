@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from unstuck._ipc import arrays, blame, frames, names
+from unstuck._ipc import arrays, blame, names
 from unstuck._ipc.link import Link
 from unstuck._ipc.packer import Peer
 from unstuck._ipc.payload import Delivery, Payload
+from unstuck._ipc.protocol import Shipment
 
 _ABSENT = object()
 
@@ -103,7 +104,7 @@ class Definitions(Peer):
         """Post what came after the first `already`, and return the new count."""
         for label, (number, payload) in self._sent.items():
             if number > already:
-                payload.post(link, frames.DEFINE, label)
+                payload.post(link, label)
         return self.count
 
 
@@ -126,8 +127,8 @@ class Received:
         self.pending: list[Delivery] = []
         self._replaced: dict[tuple[str, str], object] = {}
 
-    def add(self, body: bytes, descriptors: list[int]) -> None:
-        delivery = Delivery(body, descriptors)
+    def add(self, shipment: Shipment) -> None:
+        delivery = Delivery(shipment)
         if isinstance(delivery.label, str):
             names.unloaded[delivery.label] = delivery.load
         else:

@@ -9,43 +9,12 @@ _HEADER = struct.Struct("<BBHqqQ")  # kind, form, handles, tag, extra, length of
 _SIZE = _HEADER.size
 _LONGEST = 1 << 40
 
-# What a message is about.
-(
-    # Between the two ends of any link
-    FORGET,
-    # The life of a worker. Those up to PROGRAM may carry handles.
-    PREPARE,
-    FORK,
-    START,
-    REST,
-    DEFINE,
-    PROGRAM,
-    READY,
-    FAILED,
-    FINISH,
-    PARKED,
-    # A pool's work
-    FUNCTION,
-    CALL,
-    CHUNK,
-    DECLINED,
-    # A loader's work
-    OPEN,
-    FETCH,
-    NEW_EPOCH,
-    CHECK,
-    NOTE,
-    END,
-    # Answers to both
-    RESULT,
-    ERROR,
-    _KINDS,
-) = range(1, 25)
+_KINDS = 7  # a pickled record, each kind of frequent message, and 0, which is never sent
 
 # How its body is to be read.
 BYTES, PARCEL = 0xA0, 0xA1
 
-Frame = tuple[int, int, int, int, bytes, Sequence[int]]  # kind, form, tag, extra, body, tickets
+Frame = tuple[int, int, int, int, bytes, Sequence[int]]  # kind, form, tag, extra, body, handles
 header = _HEADER.pack
 
 

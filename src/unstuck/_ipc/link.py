@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import array
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from unstuck._ipc import frames
 from unstuck._ipc.arena import Inbox, Outbox
 from unstuck._ipc.frames import BYTES, PARCEL, header
-from unstuck._ipc.parcel import INLINE_LIMIT, Packed, Parcel, lay_out
+from unstuck._ipc.parcel import INLINE_LIMIT, Parcel, lay_out
+from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record
 from unstuck._os.native import pipes
 
-# kind, tag, extra, body. The body is bytes, a Parcel, or (bytes, handles).
-Message = tuple[int, int, int, Any]
+_RECORD = 1
+_KINDS = {kind: number for number, kind in enumerate(FREQUENT, _RECORD + 1)}
+_TYPES = {number: kind for kind, number in _KINDS.items()}
+_make = tuple.__new__  # in half the time that a NamedTuple's own constructor takes
 
 TRIM_EVERY = 0.5  # seconds
 
@@ -43,17 +45,19 @@ class Link:
         self._next_trim = 0.0
         _links.add(self)
 
-    def post(self, kind: int, tag: int = 0, extra: int = 0, body: bytes = b"") -> None:
+    def post(self, record: Record) -> None:
         """Queue a message until flush()."""
-        self._posted += (header(kind, BYTES, 0, tag, extra, len(body)), body)
+        handle_ids = self.pipe.export(record.handles) if record.handles else ()
+        self._posted.append(frames.encode(_RECORD, BYTES, 0, 0, pickle.dumps(record), handle_ids))
 
-    def post_handles(self, kind: int, body: bytes, handles: Sequence[int], tag: int = 0) -> None:
-        handle_ids = self.pipe.export(handles)
-        self._posted.append(frames.encode(kind, BYTES, tag, 1, body, handle_ids))
+    def send(self, record: Record) -> None:
+        self.post(record)
+        self.flush()
 
-    def post_packed(self, kind: int, tag: int, extra: int, packed: Packed) -> None:
-        stream = packed.stream
-        if not packed.spans and len(stream) <= INLINE_LIMIT:
+    def post_frequent(self, message: Frequent) -> None:
+        kind, (tag, extra, packed) = _KINDS[type(message)], message
+        stream = packed if type(packed) is bytes else packed.stream
+        if stream is packed or (not packed.spans and len(stream) <= INLINE_LIMIT):
             self._posted += (header(kind, BYTES, 0, tag, extra, len(stream)), stream)
             return
         body, blocks = lay_out(packed, self.outbox)
@@ -96,18 +100,16 @@ class Link:
             return [] if data is None else None
         messages: list[Message] = []
         for kind, form, tag, extra, body, handle_ids in self._decoder.feed(data):
-            if form == PARCEL:
-                handles = (
-                    [self.pipe.claim(handle_id) for handle_id in handle_ids] if handle_ids else None
-                )
-                messages.append((kind, tag, extra, Parcel(body, self.inbox, handles)))
-            elif kind > frames.PROGRAM:
-                messages.append((kind, tag, extra, body))
-            elif kind > frames.FORGET:
-                messages.append((kind, tag, 0, (body, [*map(self.pipe.claim, handle_ids)])))
-            else:
-                for number in array.array("q", body):
+            handles = [*map(self.pipe.claim, handle_ids)] if handle_ids else None
+            if kind != _RECORD:
+                content = Parcel(body, self.inbox, handles) if form == PARCEL else body
+                messages.append(_make(_TYPES[kind], (tag, extra, content)))
+            elif isinstance(record := pickle.loads(body), ForgetBlocks):
+                for number in record.numbers:
                     self.inbox.forget(number)
+            else:
+                record.handles = handles or []
+                messages.append(record)
         return messages
 
     def holds_blocks(self) -> bool:
@@ -124,7 +126,7 @@ class Link:
             self.outbox.trim(now)
             if forgotten := self.outbox.forgotten:
                 self.outbox.forgotten = []
-                self.post(frames.FORGET, body=array.array("q", forgotten).tobytes())
+                self.post(ForgetBlocks(forgotten))
                 self._send()
 
     def drop_blocks(self) -> None:

@@ -18,6 +18,7 @@ from unstuck._core.per_type import per_type
 from unstuck._ipc import arena, arrays, parcel
 from unstuck._ipc.link import Link
 from unstuck._ipc.packer import Packer, Peer
+from unstuck._ipc.protocol import Shipment
 from unstuck._os import inheritance
 from unstuck._os.native import memory, processes
 from unstuck._os.views import copy_into, view_of
@@ -109,13 +110,12 @@ class Payload:
             inline = b"".join(pieces)
         self._layout = parts, inline, self.size
 
-    def post(self, link: Link, kind: int, label: object = None) -> None:
+    def post(self, link: Link, label: object = None) -> None:
         descriptors = list(self._descriptors)
         with inheritance.sending(descriptors, link.pipe):
             handles = bytes(ForkingPickler.dumps(self._handles))
         block = [] if self._block is None else [self._block]
-        body = pickle.dumps((label, handles, *self._layout))
-        link.post_handles(kind, body, descriptors + block)
+        link.post(Shipment(label, handles, *self._layout, handles=descriptors + block))
 
     def __del__(self, close: Any = memory.close) -> None:
         if self._block is not None:
@@ -125,9 +125,10 @@ class Payload:
 class Delivery:
     """A payload that has arrived."""
 
-    def __init__(self, body: bytes, descriptors: list[int]) -> None:
-        self.label, self._handles, self._parts, inline, size = pickle.loads(body)
-        self._descriptors = descriptors
+    def __init__(self, shipment: Shipment) -> None:
+        self.label, self._handles = shipment.label, shipment.pickled_handles
+        self._parts, inline, size = shipment.parts, shipment.inline, shipment.size
+        self._descriptors = descriptors = shipment.handles
         if inline:
             self._data = parcel.own_copy(memoryview(inline))
             return

@@ -6,38 +6,52 @@ lies a log, which takes the worker's start-up errors and its last words.
 
 from __future__ import annotations
 
+import ctypes
 import threading
+from typing import Any
 
 from unstuck._os.native import memory
 from unstuck._os.views import view_of
 
-VERSION = 1
-FIELDS = 64
-(
-    FORMAT,
-    JOB,  # an index into JOBS
-    OWNER,  # the pid of the user's process
-    PID,
-    ENDED,  # 1 once the keeper has written EXIT_CODE
-    EXIT_CODE,
-    PHASE,  # an index into PHASES
-    TASK,  # counts the requests that the worker has taken up
-    TICKS,  # counts the items that it has begun
-    TASK_TICKS,  # TICKS when the request was taken up
-    FIRST_ITEM,  # the number of the request's first item, or -1
-    READ_NS,
-    COLLATE_NS,
-    SEND_NS,
-) = range(14)
-# The parent writes these, on another cache line.
-STOP, REVOKED, JOB_DONE, JOB_TOTAL = range(32, 36)
-
+VERSION = 1  # of the layout, which `unstuck why` may read from a job of another release
 JOBS = ("DataLoader", "map", "Pool", "ProcessPoolExecutor")
 PHASES = ("starting", "idle", "working", "collating", "sending")
 STARTING, IDLE, WORKING, COLLATING, SENDING = range(5)
 
+
+class Fields(ctypes.Structure):
+    """Made directly, it is a slot that no other process needs to see."""
+
+    version: int
+    job: int  # an index into JOBS
+    owner: int  # the pid of the user's process
+    pid: int
+    ended: int  # 1 once the keeper has written `exit_code`
+    exit_code: int
+    phase: int  # an index into PHASES
+    task: int  # counts the requests that the worker has taken up
+    ticks: int  # counts the items that it has begun
+    task_ticks: int  # `ticks` when the request was taken up
+    first_item: int  # the number of the request's first item, or -1
+    read_ns: int
+    collate_ns: int
+    send_ns: int
+    # The parent writes these, on another cache line.
+    stop: int
+    revoked: int
+    job_done: int
+    job_total: int
+
+    def offset_in_task(self) -> int:
+        """Which item of its request the worker has begun last; -1 before the first."""
+        return self.ticks - self.task_ticks - 1
+
+
+_layout: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in Fields.__annotations__]
+Fields._fields_ = [*_layout[:-4], ("_gap", ctypes.c_int64 * 18), *_layout[-4:]]
+
 _SIZE = 1 << 16
-_LINE = FIELDS * 8  # where a traced worker notes the line that it is on
+_LINE = 512  # where a traced worker notes the line that it is on
 LOG = 2048
 
 
@@ -45,7 +59,7 @@ class Slot:
     def __init__(self, handle: int, publish: bool = False) -> None:
         mapping = memory.map_slot_file(handle, _SIZE, publish)
         self._bytes = view_of(mapping.address, _SIZE, mapping)
-        self.fields = self._bytes[:_LINE].cast("q")
+        self.fields = Fields.from_buffer(self._bytes)
 
     @classmethod
     def create(cls) -> tuple[Slot, int]:
@@ -56,8 +70,12 @@ class Slot:
         except BaseException:
             memory.close(handle)
             raise
-        slot.fields[FORMAT] = VERSION
+        slot.fields.version = VERSION
         return slot, handle
+
+    def reset(self) -> None:
+        """For a worker that serves another job."""
+        self._bytes[: ctypes.sizeof(Fields)] = bytes(Fields(VERSION, pid=self.fields.pid))
 
     def log(self) -> str:
         return _text(self._bytes[LOG:])
@@ -75,16 +93,6 @@ class Slot:
 
 def _text(area: memoryview) -> str:
     return bytes(area).partition(b"\0")[0].decode(errors="replace")
-
-
-def blank_fields() -> memoryview:
-    """A progress slot that no other process needs to see."""
-    return memoryview(bytearray(FIELDS * 8)).cast("q")
-
-
-def offset_in_task(fields: memoryview) -> int:
-    """Which item of its request the worker has begun last; -1 before the first."""
-    return fields[TICKS] - fields[TASK_TICKS] - 1
 
 
 class Fence:

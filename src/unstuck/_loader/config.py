@@ -6,14 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-# Flags of a request
-FLAT = 1  # the body is a parcel, not a bare pickle
-DETAILED = 2  # it holds an Order, not only indices
-REPLAY = 4  # answer with the digest alone
-TRACE = 8  # note each line, in case the process dies without a word
-
 # Where an error arose, if not in the item at an offset of 0 or more
-IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, IN_SHARING, IN_SHARED_DATA = range(-1, -7, -1)
+IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP = range(-1, -5, -1)
 
 
 @dataclass

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils import data
 
-from unstuck._ipc import frames
 from unstuck._loader.config import LaneConfig, Order
 from unstuck._loader.request import BatchRequest
 
@@ -56,7 +55,7 @@ class Draws:
             self.items += len(members)
             if self._config.skip:
                 self.spare = (*members[:2], *self.spare)[:_STAND_INS]
-        self._drawn.append(request := BatchRequest(frames.FETCH, 0, self.count, order))
+        self._drawn.append(request := BatchRequest("fetch", 0, self.count, order))
         self.count += 1
         if self.after_draw:
             self.after_draw(request)

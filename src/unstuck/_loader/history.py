@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from unstuck._core.sizing import Tuner
 from unstuck._loader import messages, raising
 from unstuck._loader.config import index_at
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
+from unstuck._loader.protocol import Notes
 from unstuck._loader.request import BatchRequest
 from unstuck._report.skips import Skip, check_skips, record_skip
 
@@ -22,30 +21,23 @@ class LoaderHistory:
         self.must_stay_inline = False
         self.warned: set[tuple[str, str]] = set()
 
-    def enter(
-        self, request: BatchRequest, notes: dict[str, Any], batched: bool, options: Options
-    ) -> None:
+    def enter(self, request: BatchRequest, notes: Notes, batched: bool, options: Options) -> None:
         """Take in, and report, what happened to a batch that is being delivered."""
         reporter, order = options.reporter, request.order
-        for seconds, index in notes.get("slow", ()):
+        for seconds, index in notes.slow:
             self.meter.note_slow(seconds, raising.shown(index))
-        for offset, failure in notes.get("retried", ()):
+        for offset, cause in notes.retried:
             index = index_at(order, batched, offset)
-            reporter.say(
-                "retry", messages.retried(raising.shown(index), failure.summary()), index=index
-            )
-        raised = [(at, failure.summary(), failure.where) for at, failure in notes.get("skips", ())]
-        for offset, cause, where in sorted(
-            [*raised, *notes.get("crashes", ())], key=lambda s: s[0]
-        ):
+            reporter.say("retry", messages.retried(raising.shown(index), cause), index=index)
+        for offset, cause, where in sorted(notes.skipped, key=lambda skip: skip[0]):
             if offset < (len(order.indices) if batched else 1):  # else a stand-in, in its own batch
                 index = index_at(order, batched, offset)
                 label = raising.shown(index)
                 record_skip(self.skipped, Skip(index, cause), label, where, reporter)
                 self.skips_this_epoch += 1
                 check_skips(self.skips_this_epoch, options.max_errors, f"item {label}, {cause}")
-        if "stand_in" in notes:
-            index = index_at(order, batched, notes["stand_in"])
+        if notes.stand_in is not None:
+            index = index_at(order, batched, notes.stand_in)
             reporter.say(
                 "stand_in", messages.stood_in(request.number, raising.shown(index)), index=index
             )

@@ -13,8 +13,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from unstuck._core.loader_scheduler import ReadAhead, Rotation
-from unstuck._ipc import frames
+from unstuck._core.rotation import ReadAhead, Rotation
 from unstuck._loader import draws as samplers
 from unstuck._loader import private
 from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
@@ -232,7 +231,7 @@ class LoaderIterator(private.StockIterator):
             pending.remove(request)
             self._rotation.delivered(request.lane)
             self._delivered(request)
-            if request.outcome != frames.END:
+            if request.outcome != "end":
                 self._replace(lanes, request, waited)
                 return request
             if self._rotation.end(request.lane) and not self._inline:
@@ -318,7 +317,7 @@ class LoaderIterator(private.StockIterator):
             # What was ordered before a break still runs: it moves the lanes' random streams.
             for lane in range(self._config.lanes):
                 request = BatchRequest(
-                    frames.NEW_EPOCH, lane, self._draws.count, Order(self.shared_seed)
+                    "new_epoch", lane, self._draws.count, Order(self.shared_seed)
                 )
                 self._pending.append(request)
                 lanes.submit(request)

@@ -10,7 +10,7 @@ from unstuck._loader.stats import Stats
 from unstuck._loader.worker.lane import SLOWEST_KEPT
 from unstuck._os import limits
 
-_TIMES = (slot.READ_NS, slot.COLLATE_NS, slot.SEND_NS, slot.TASK)
+_TIMES = ("read_ns", "collate_ns", "send_ns", "task")
 
 
 class Meter:
@@ -22,7 +22,7 @@ class Meter:
         self.workers = 0
         self.could_read_ahead = False
         self.first_waits = 0.0
-        self.running: dict[str, tuple[int, memoryview]] = {}
+        self.running: dict[str, tuple[int, slot.Fields]] = {}
         self._retired = [0] * len(_TIMES)
         self._slowest: dict[str, float] = {}
         self._memory: dict[str, int] = {}
@@ -30,19 +30,25 @@ class Meter:
     def __reduce__(self) -> Any:
         return Meter, ()  # a copy of a loader starts afresh
 
-    def retire(self, fields: memoryview) -> None:
-        self._retired = [sum_ + fields[at] for sum_, at in zip(self._retired, _TIMES, strict=True)]
+    def retire(self, fields: slot.Fields) -> None:
+        self._retired = [
+            sum_ + getattr(fields, at) for sum_, at in zip(self._retired, _TIMES, strict=True)
+        ]
         self.running = {name: run for name, run in self.running.items() if run[1] is not fields}
 
     def _totals(self) -> list[int]:
         running = [fields for _, fields in self.running.values()]
         pairs = zip(self._retired, _TIMES, strict=True)
-        return [sum_ + sum(fields[at] for fields in running) for sum_, at in pairs]
+        return [sum_ + sum(getattr(fields, at) for fields in running) for sum_, at in pairs]
 
     def work(self) -> tuple[float, int]:
         """The seconds of reading and collating, and the batches that they gave."""
         reading, collating, _, batches = self._totals()
         return (reading + collating) / 1e9, batches
+
+    def seconds_per_batch(self) -> float:
+        seconds, batches = self.work()
+        return seconds / max(1, batches)
 
     def note_slow(self, seconds: float, index: str) -> None:
         self._slowest[index] = max(seconds, self._slowest.get(index, 0.0))

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from unstuck._ipc import frames
 from unstuck._loader.request import BatchRequest, Lanes
 from unstuck._os import threads
 
@@ -28,11 +27,7 @@ class Pinner:
 
     def begin(self, requests: Iterable[BatchRequest]) -> None:
         for request in requests:
-            if (
-                request.outcome == frames.RESULT
-                and not request.pinned
-                and request.kind == frames.FETCH
-            ):
+            if request.outcome == "batch" and not request.pinned and request.kind == "fetch":
                 request.pinned = Future()
                 self._queue.put((request, request.pinned))
 

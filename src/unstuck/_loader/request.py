@@ -4,39 +4,24 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from unstuck._core.replay import Kind, Outcome, Request
 from unstuck._loader.config import Order
+from unstuck._loader.protocol import Notes
 from unstuck._supervisor.worker import Worker
 
 
-class BatchRequest:
-    __slots__ = (
-        "answer",
-        "body",
-        "cursor",
-        "digest",
-        "flags",
-        "kind",
-        "lane",
-        "notes",
-        "number",
-        "order",
-        "outcome",
-        "pinned",
-        "place",
-        "position",
-        "size",
-    )
+class BatchRequest(Request):
+    __slots__ = ("answer", "cursor", "notes", "order", "outcome", "pinned", "place", "size")
 
-    def __init__(self, kind: int, lane: int, number: int, order: Order) -> None:
-        self.kind, self.lane, self.number, self.order = kind, lane, number, order
-        self.flags, self.body = 0, b""
-        self.outcome = 0  # once answered: RESULT, ERROR or END
+    def __init__(self, kind: Kind, lane: int, number: int, order: Order) -> None:
+        Request.__init__(self, kind, lane, number)
+        self.order = order
+        self.outcome: Outcome = ""
         self.answer: Any = None
-        self.notes: dict[str, Any] | None = None
+        self.notes: Notes | None = None
         self.pinned: Any = None
         self.cursor: Any = None  # the sampler's state after this batch
-        self.position = -1  # in its lane's history
-        self.place = self.digest = self.size = 0
+        self.place = self.size = 0
 
 
 class Lanes(Protocol):

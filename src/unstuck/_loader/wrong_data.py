@@ -14,6 +14,7 @@ from unstuck._inspect import generators
 from unstuck._inspect.fingerprint import raw_file
 from unstuck._inspect.walk import FILE, ObjectWalk
 from unstuck._loader import messages
+from unstuck._loader.protocol import Notes
 from unstuck._loader.worker.lane import Lane
 from unstuck._report.output import Reporter
 
@@ -56,17 +57,17 @@ class LaneProbe:
             lane.after_item = self._after_item
 
     def _after_item(self) -> None:
-        notes = self._lane.notes
+        note = self._lane.note
         for path, generator in list(self._generators.items()):
             if (state := _state(generator)) != self._last[path]:
                 self._last[path] = state
                 self._states[path].append(state)
-                notes.setdefault("draws", {})[path] = type(generator).__name__, self._states[path]
+                note().draws[path] = type(generator).__name__, self._states[path]
                 if len(self._states[path]) >= _ENOUGH_STATES:
                     del self._generators[path]
         for path, file, offset in self._files:
             if _offset(file) not in (offset, None):
-                notes["offset"], self._files = (path, str(getattr(file, "name", ""))), []
+                note().moved_file, self._files = (path, str(getattr(file, "name", ""))), []
                 break
         self._items += 1
         if self._items >= _MOST_ITEMS or not (self._generators or self._files):
@@ -76,7 +77,7 @@ class LaneProbe:
         """The digests of a batch's parts, or None at the stream's end."""
         if self._batches < _STREAM_BATCHES:
             self._batches = self._batches + 1 if digests else _STREAM_BATCHES
-            self._lane.notes["stream"] = self._is_aware, digests
+            self._lane.note().stream = self._is_aware, digests
 
 
 def _state(generator: Any) -> int:
@@ -97,20 +98,20 @@ class DuplicateDetector:
         self._draws: dict[str, dict[int, set[int]]] = defaultdict(dict)
         self._streams: dict[int, list[Any]] = defaultdict(list)
 
-    def hear(self, lane: int, notes: dict[str, Any]) -> None:
-        for path, (kind, states) in notes.get("draws", {}).items():
+    def hear(self, lane: int, notes: Notes) -> None:
+        for path, (kind, states) in notes.draws.items():
             others = [seen for other, seen in self._draws[path].items() if other != lane]
             mine = self._draws[path][lane] = set(states)
             # One common state may be a shuffle that all workers are meant to agree on.
             if any(len(mine & seen) >= 3 for seen in others):
                 lines = messages.repeated_generator(self._name, path, kind)
                 self._reporter.warn_once("repeated_generator", lines, path=path)
-        if "offset" in notes:
-            path, file = notes["offset"]
+        if notes.moved_file:
+            path, file = notes.moved_file
             lines = messages.shared_offset(self._name, path, file)
             self._reporter.warn_once("shared_offset", lines, path=path, file=file)
-        if "stream" in notes:
-            is_aware, digests = notes["stream"]
+        if notes.stream:
+            is_aware, digests = notes.stream
             self._streams[lane].append(digests)
             done = [s for s in self._streams.values() if len(s) == _STREAM_BATCHES or not s[-1]]
             if len(done) == self._lanes and _are_copies(done, is_aware):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from unstuck._ipc import frames
+from unstuck._ipc.protocol import RunChunk
 from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe, fault_from
 from unstuck._pools.assignment import PoolOptions
 from unstuck._pools.engine import TaskPool
@@ -17,7 +17,7 @@ from unstuck.errors import Deadlock, Timeout, WorkerDied, WorkerError
 
 class _ChunkTask(Task):
     __slots__ = ("chunk", "job", "pool")
-    kind = frames.CHUNK
+    kind = RunChunk
 
     def __init__(self, chunk: Chunk, job: MapJob, pool: TaskPool) -> None:
         super().__init__(chunk.items)

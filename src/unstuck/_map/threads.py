@@ -21,13 +21,13 @@ class _Thread(threading.Thread):
     def __init__(self, number: int, job: MapJob, chunks: queue.SimpleQueue[Chunk | None]) -> None:
         super().__init__(name=f"worker {number}", daemon=True)
         self._job, self._chunks = job, chunks
-        self.fields = slot.blank_fields()
+        self.fields = slot.Fields()
         self.current: list[Chunk] = []  # whoever pops it answers for it
 
     def run(self) -> None:
         fields, job = self.fields, self._job
-        while (chunk := self._chunks.get()) and not fields[slot.STOP]:
-            fields[slot.TASK_TICKS], started = fields[slot.TICKS], time.perf_counter()
+        while (chunk := self._chunks.get()) and not fields.stop:
+            fields.task_ticks, started = fields.ticks, time.perf_counter()
             self.current.append(chunk)
             results, error = run_some(job.call, chunk.items, fields)
             if not self.take():
@@ -66,7 +66,7 @@ class ThreadRunner:
     def look(self, done: int, total: int | None) -> None:
         job = self._job
         for number, thread in enumerate(self._threads) if self._watch.is_due() else ():
-            offset, current = slot.offset_in_task(thread.fields), thread.current[:]
+            offset, current = thread.fields.offset_in_task(), thread.current[:]
             doing = describe(current[0], offset, job.fn) if current else ""
             seconds = self._watch.look(thread, thread.fields, doing or None)
             if job.timeout and seconds > job.timeout and (chunk := thread.take()):
@@ -77,7 +77,7 @@ class ThreadRunner:
 
     def close(self, finished: bool) -> None:
         for thread in self._threads:
-            thread.fields[slot.STOP] = 1
+            thread.fields.stop = 1
         for _ in self._threads:
             self._chunks.put(None)
         for thread in self._threads if finished else ():

@@ -7,7 +7,8 @@ from typing import Any
 
 from unstuck._core import pool_scheduler
 from unstuck._core.stalls import Stall
-from unstuck._ipc import frames, slot
+from unstuck._ipc import slot
+from unstuck._ipc.protocol import Call, RunChunk
 from unstuck._pools import messages
 from unstuck._pools.task import Task
 from unstuck._report.output import Reporter, paragraph
@@ -41,14 +42,14 @@ class Assignment(pool_scheduler.Assignment[Task]):
 
     def running(self) -> Task | None:
         fields = self.worker.fields
-        begun = self.held and self.held[0].serial == fields[slot.TASK]
-        return self.held[0] if begun and fields[slot.PHASE] != slot.IDLE else None
+        begun = self.held and self.held[0].serial == fields.task
+        return self.held[0] if begun and fields.phase != slot.IDLE else None
 
     def offset(self) -> int:
         """The item of its task that the worker is on, or -1."""
         fields = self.worker.fields
-        in_item = self.running() and fields[slot.PHASE] == slot.WORKING
-        return slot.offset_in_task(fields) if in_item else -1
+        in_item = self.running() and fields.phase == slot.WORKING
+        return fields.offset_in_task() if in_item else -1
 
     def doing(self) -> str | None:
         if self.held:
@@ -63,9 +64,9 @@ class Assignment(pool_scheduler.Assignment[Task]):
             worker.link.trim()
         if task is None or worker.killed_by_us:
             return False
-        if task.kind == frames.CALL:
+        if task.kind is Call:
             self._tell_progress(task)
-        clock = worker.stall if task.kind == frames.CHUNK else self._on_task
+        clock = worker.stall if task.kind is RunChunk else self._on_task
         return limit is not None and clock.seconds > limit
 
     def _tell_progress(self, task: Task) -> None:
@@ -86,7 +87,7 @@ class Assignment(pool_scheduler.Assignment[Task]):
         worker, task, limit = self.worker, self.running(), self._options.timeout
         if task is None or limit is None:
             return
-        offset, per_item = self.offset(), task.kind == frames.CHUNK
+        offset, per_item = self.offset(), task.kind is RunChunk
         finding = examine_now(worker)
         if self.running() is task and (not per_item or self.offset() == offset):
             what = task.describe(offset).removeprefix("on ")

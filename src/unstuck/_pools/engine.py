@@ -15,7 +15,7 @@ from typing import Any
 from unstuck import _settings as settings
 from unstuck._core import pool_scheduler
 from unstuck._core.events import Death
-from unstuck._ipc import frames, slot
+from unstuck._ipc.protocol import Call
 from unstuck._os import threads
 from unstuck._pools.assignment import PoolOptions
 from unstuck._pools.pickler import TaskPickler
@@ -85,7 +85,7 @@ class TaskPool:
         if self.counts_tasks:
             task.number = next(self._numbers)
         self._dispatch.queue.append(task)
-        if task.packed is None and task.kind == frames.CALL:
+        if task.packed is None and task.kind is Call:
             self._pickler.unpickled.append(task)
         if self._wants_work:
             self._wants_work = False
@@ -130,7 +130,7 @@ class TaskPool:
 
     def has_started(self, task: Task) -> bool:
         assignment = task.assignment
-        return assignment is not None and task.serial <= assignment.worker.fields[slot.TASK]
+        return assignment is not None and task.serial <= assignment.worker.fields.task
 
     def unstarted(self) -> list[Task]:
         with self._lock:
@@ -275,11 +275,11 @@ class TaskPool:
                 assignments = self._assignments.copy()
                 self._assignments.clear()
                 for worker, assignment in assignments.items():
-                    worker.fields[slot.STOP] = 1
+                    worker.fields.stop = 1
                     if how == "terminate" and (assignment.held or not worker.ready):
                         worker.terminate()
                     elif how == "terminate":
-                        worker.fields[slot.REVOKED] = TERMINATED
+                        worker.fields.revoked = TERMINATED
                     self._dispatch.take_back(assignment, 0)
             self._sender.tell_front_ends()
             if self.broken is not None:

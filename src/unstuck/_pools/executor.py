@@ -16,6 +16,7 @@ from concurrent.futures import process
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from unstuck._ipc.failure import Failure
+from unstuck._ipc.protocol import Stage
 from unstuck._os import interrupts
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.options import pool_options, worker_count
@@ -23,7 +24,7 @@ from unstuck._pools.quick_results import QuickFuture
 from unstuck._pools.task import Task
 from unstuck._report.output import Event
 from unstuck._settings import setting
-from unstuck._worker.tasks import NOT_RECEIVED, PoolProgram, run_all
+from unstuck._worker.tasks import PoolProgram, run_all
 from unstuck.errors import OptionError, TransferError, WorkerError
 
 _Parameters = ParamSpec("_Parameters")
@@ -99,9 +100,9 @@ class _Call(Task):
         with contextlib.suppress(futures.InvalidStateError):
             self.future.set_exception(error)
 
-    def error_for(self, stage: int, failure: Failure) -> BaseException:
+    def error_for(self, stage: Stage, failure: Failure) -> BaseException:
         error = super().error_for(stage, failure)
-        if stage == NOT_RECEIVED:
+        if stage == Stage.RECEIVING:
             error, cause = failure.blend(_NotUnpickled, str(error)), error.__cause__
             error.__cause__ = cause
         return error

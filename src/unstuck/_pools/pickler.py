@@ -6,10 +6,10 @@ import threading
 from collections import deque
 from typing import Any
 
-from unstuck._ipc import frames
 from unstuck._ipc.definitions import Definitions
 from unstuck._ipc.packer import Packer
 from unstuck._ipc.parcel import Packed, Span
+from unstuck._ipc.protocol import Call
 from unstuck._pools.task import Task
 
 _ROOM = 512 << 10  # bytes of pickled tasks that may wait for a worker; stock's pipe takes 64 KB
@@ -34,7 +34,7 @@ class TaskPickler:
         """From any thread. Without `copy`, the pickle still refers to the memory of arrays."""
         request = task.request
         with self.lock:
-            if task.kind == frames.CALL:
+            if task.kind is Call:
                 # Most tasks call the same function as the last, so it is named only once.
                 named = self._named
                 if named[0] is not request[0]:

@@ -12,6 +12,7 @@ from multiprocessing import pool as stock
 from typing import Any, TypeVar
 
 from unstuck._ipc.failure import Failure, RemoteTraceback
+from unstuck._ipc.protocol import Stage
 from unstuck._os import interrupts, threads
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.feeder import Feeder
@@ -21,7 +22,7 @@ from unstuck._pools.task import Task, made_safe
 from unstuck._report.output import Event, write
 from unstuck._report.text import harmless
 from unstuck._settings import setting
-from unstuck._worker.tasks import NOT_SENT, PoolProgram, run_all
+from unstuck._worker.tasks import PoolProgram, run_all
 from unstuck.errors import OptionError, TransferError, WorkerError
 
 _Item = TypeVar("_Item")
@@ -71,8 +72,8 @@ class _Part(Task):
             error.__cause__ = _Stock.RemoteTraceback(str(error.__cause__))
         return error
 
-    def error_for(self, stage: int, failure: Failure) -> BaseException:
-        if stage != NOT_SENT:
+    def error_for(self, stage: Stage, failure: Failure) -> BaseException:
+        if stage != Stage.SENDING:
             return super().error_for(stage, failure)
         result, is_explained = f"the result {self.describe()}", failure.name == "TransferError"
         text = failure.message if is_explained else f"{result} was not sent: {failure.summary()}"

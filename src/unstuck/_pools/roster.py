@@ -8,8 +8,8 @@ from collections import deque
 
 from unstuck._core import pool_scheduler
 from unstuck._core.events import Death
-from unstuck._ipc import frames
 from unstuck._ipc.failure import RemoteTraceback
+from unstuck._ipc.protocol import Call
 from unstuck._pools import messages
 from unstuck._pools.assignment import Assignment, PoolOptions
 from unstuck._pools.sender import TaskSender
@@ -20,7 +20,6 @@ from unstuck._supervisor.group import WorkerGroup
 from unstuck._supervisor.launchers import new_identity
 from unstuck._supervisor.start_errors import memory_cause, start_error
 from unstuck._supervisor.worker import Worker
-from unstuck._worker.tasks import IN_INITIALIZER
 from unstuck.errors import StartError, WorkerDied
 
 _START_ATTEMPTS = 3
@@ -114,13 +113,13 @@ class Roster:
             lines = messages.task_died(
                 worker.name, death, doing, running.attempts, running.function()
             )
-            if running.kind == frames.CALL:  # map says for itself what it does about it
+            if running.kind is Call:  # map says for itself what it does about it
                 self._options.reporter.say("death", lines, shown=False, **facts)
             error = WorkerDied(paragraph(lines))
             error.exitcode, error.where = death.code, death.where
         running.packed = None
         self._sender.ended.append((running.fail, error, offset))
-        if running.kind == frames.CALL:
+        if running.kind is Call:
             self.unseen.append((time.monotonic() + _UNSEEN_FOR, error))
 
     def tell_unseen(self, now: float) -> None:
@@ -131,8 +130,8 @@ class Roster:
                 self._options.reporter.show(str(error))
 
     def _note_bad_start(self, worker: Worker, death: Death) -> None:
-        stage, failure = worker.failure or (0, None)
-        if failure and stage == IN_INITIALIZER:
+        failure = worker.failed and worker.failed.failure
+        if failure and worker.failed and worker.failed.in_initializer:
             error = failure.blend(
                 StartError, messages.initializer_failed(self._initializer, failure.message)
             )

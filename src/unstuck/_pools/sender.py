@@ -8,8 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from unstuck._core import pool_scheduler
-from unstuck._ipc import frames, parcel, slot
-from unstuck._ipc.link import Message
+from unstuck._ipc import parcel, slot
+from unstuck._ipc.protocol import (
+    Call,
+    Declined,
+    Message,
+    Outgrown,
+    Ready,
+    TaskDone,
+    TaskFailed,
+    UseFunction,
+)
 from unstuck._pools import messages
 from unstuck._pools.assignment import Assignment
 from unstuck._pools.pickler import TaskPickler
@@ -46,7 +55,7 @@ class TaskSender:
                 continue
             packed = task.packed
             if packed is None and task.refusal is None:
-                may_be_resent = task.kind == frames.CALL and bool(assignment.held or self._retries)
+                may_be_resent = task.kind is Call and bool(assignment.held or self._retries)
                 try:
                     packed = pickler.pickle(task, False, may_be_resent)
                 except BaseException as error:
@@ -61,11 +70,11 @@ class TaskSender:
                     self._group.define(assignment.worker)
             if task.function_name != name:
                 name = task.function_name
-                link.post(frames.FUNCTION, body=name)
+                link.post(UseFunction(name))
             self._dispatch.give(assignment, task, now)
             task.assignment = assignment
             number = task.number if task.item < 0 else task.item
-            link.post_packed(task.kind, task.serial, number, packed)
+            link.post_frequent(task.kind(task.serial, number, packed))
             if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
                 task.size = packed.size()
                 assignment.full = task.size * len(assignment.held) > _MOST_SENT_AHEAD
@@ -84,39 +93,40 @@ class TaskSender:
 
     def take_back(self, assignment: Any) -> None:
         fields = assignment.worker.fields
-        if assignment.held and assignment.held[-1].serial > fields[slot.TASK]:
-            fields[slot.REVOKED] = assignment.sent
+        if assignment.held and assignment.held[-1].serial > fields.task:
+            fields.revoked = assignment.sent
             self._fence()
-            for task in self._dispatch.take_back(assignment, fields[slot.TASK]):
+            for task in self._dispatch.take_back(assignment, fields.task):
                 task.assignment = None
 
     def hear(self, assignment: Assignment, received: list[Message], now: float) -> int:
         """Returns how many tasks they answer."""
         held, ended = assignment.held, self.ended
         count = nanoseconds = 0
-        for kind, serial, took, body in received:
-            if kind >= frames.RESULT:
-                task = held.popleft()
+        for message in received:
+            if isinstance(message, (TaskDone, TaskFailed)):
+                task, took = held.popleft(), message.nanoseconds
                 task.packed = None
                 count, nanoseconds = count + 1, nanoseconds + took
                 try:
-                    if kind == frames.ERROR:
-                        ended.append((task.fail, task.error_for(*pickle.loads(body)), None))
-                    elif type(body) is bytes:
+                    if isinstance(message, TaskFailed):
+                        error = task.error_for(message.stage, message.failure)
+                        ended.append((task.fail, error, None))
+                    elif type(body := message.result) is bytes:
                         task.result_size = len(body)
                         ended.append((task.succeed, pickle.loads(body), took / 1e9))
                     else:
                         task.result_size = body.size
                         ended.append((task.succeed, body.load(), took / 1e9))
-                except BaseException as error:
-                    ended.append((task.fail, task.unreadable(error), None))
-            elif kind == frames.READY:
+                except BaseException as raised:
+                    ended.append((task.fail, task.unreadable(raised), None))
+            elif isinstance(message, Ready):
                 assignment.open = not assignment.leaving
-            elif kind == frames.NOTE:
-                lines = messages.recycled(assignment.worker.name, serial)
-                self._group.reporter.say("recycle", lines, shown=False, memory=serial)
+            elif isinstance(message, Outgrown):
+                lines = messages.recycled(assignment.worker.name, message.memory)
+                self._group.reporter.say("recycle", lines, shown=False, memory=message.memory)
                 assignment.quota = -math.inf
-            elif held and held[0].serial == serial:  # declined, though it seemed to have begun
+            elif isinstance(message, Declined) and held and held[0].serial == message.serial:
                 held[0].assignment = None
                 assignment.quota += 1
                 self._dispatch.queue.appendleft(held.popleft())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from unstuck._ipc import blame, frames
+from unstuck._ipc import blame
 from unstuck._ipc.failure import Failure, RemoteTraceback
 from unstuck._ipc.parcel import Packed
+from unstuck._ipc.protocol import Call, RunChunk, Stage
 from unstuck._pools import messages
 from unstuck._report.output import paragraph
 from unstuck._worker import tasks
@@ -20,7 +21,7 @@ class Task:
         *("attempts", "function_name", "item", "number", "packed", "refusal"),
         *("request", "result_size", "assignment", "serial", "size", "weight"),
     )
-    kind = frames.CALL
+    kind: type[Call | RunChunk] = Call
 
     def __init__(self, request: Any) -> None:
         self.request = request  # for a CALL: function, arguments, keywords
@@ -89,8 +90,8 @@ class Task:
         unreadable.__cause__ = error
         return unreadable
 
-    def error_for(self, stage: int, failure: Failure) -> BaseException:
-        if stage != tasks.NOT_RECEIVED:
+    def error_for(self, stage: Stage, failure: Failure) -> BaseException:
+        if stage != Stage.RECEIVING:
             return self.raised(failure)
         lines = messages.not_unpickled(
             "function or an argument", self.describe(), failure.summary()

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable
 
 from unstuck._core.events import Death
 from unstuck._core.stalls import Stall
-from unstuck._ipc import frames, slot
-from unstuck._ipc.link import Message
+from unstuck._ipc import slot
+from unstuck._ipc.protocol import Finish, Identity, Message, Parked, Ready, StartFailed
 from unstuck._os import interrupts, limits, threads
 from unstuck._os.native import pipes, processes
 from unstuck._report.output import Reporter, paragraph
@@ -24,7 +23,6 @@ from unstuck._supervisor.memory_watch import MemoryWatch
 from unstuck._supervisor.start_errors import explained, explaining_limits
 from unstuck._supervisor.watcher import Watcher, examine_now
 from unstuck._supervisor.worker import Worker
-from unstuck._worker.worker import Identity
 from unstuck.errors import WorkerError
 
 News = list[tuple[Worker, list[Message] | Death]]
@@ -80,8 +78,8 @@ class WorkerGroup:
     def add(self, worker: Worker, name: str) -> Worker:
         worker.name, worker.stall = name, Stall(self._notice_after)
         worker.oom_kills_before = limits.oom_kills()
-        worker.fields[slot.JOB] = slot.JOBS.index(self.reporter.job)
-        worker.fields[slot.OWNER] = self._owner
+        worker.fields.job = slot.JOBS.index(self.reporter.job)
+        worker.fields.owner = self._owner
         worker.link.flush()
         self.workers.append(worker)
         self._by_pipe[worker.link.pipe] = worker
@@ -101,7 +99,7 @@ class WorkerGroup:
 
     def publish(self, done: int, total: int | None) -> None:
         for worker in self.workers:
-            worker.fields[slot.JOB_DONE], worker.fields[slot.JOB_TOTAL] = done, total or 0
+            worker.fields.job_done, worker.fields.job_total = done, total or 0
 
     def wait(self, timeout: float | None) -> list[pipes.Pipe]:
         """The first half of pump(). It changes nothing, so it is safe to interrupt."""
@@ -133,10 +131,9 @@ class WorkerGroup:
             news.append((worker, self._reap(worker)))
         elif messages:
             if not worker.ready:
-                kind, stage, _, body = messages[0]
-                worker.ready = kind == frames.READY
-                if kind == frames.FAILED:
-                    worker.failure = stage, pickle.loads(body)
+                worker.ready = isinstance(messages[0], Ready)
+                if isinstance(messages[0], StartFailed):
+                    worker.failed = messages[0]
                     return True
             news.append((worker, messages))
         return bool(messages)
@@ -198,8 +195,7 @@ class WorkerGroup:
 
     def stop(self, worker: Worker) -> None:
         """Let it finish what it has been sent, and exit."""
-        worker.link.post(frames.FINISH)
-        worker.link.flush()
+        worker.link.send(Finish())
 
     @interrupts.held()
     def close(self, grace: float = GRACE, patient: bool = False) -> None:
@@ -237,8 +233,8 @@ class WorkerGroup:
             if worker.pid and processes.is_stopped(worker.pid):
                 worker.kill()
             # An idle worker runs its handler by itself, and shows that as work.
-            elif not worker.terminated and worker.fields[slot.PHASE] != slot.WORKING:
-                worker.fields[slot.REVOKED] = 0
+            elif not worker.terminated and worker.fields.phase != slot.WORKING:
+                worker.fields.revoked = 0
                 worker.terminate()
         if self.workers and waited.seconds >= waited.due:
             waited.noticed()
@@ -253,9 +249,8 @@ class WorkerGroup:
         self.locks.close()
         self._deadline = time.monotonic() + grace
         for worker in self.workers:
-            worker.fields[slot.STOP] = 1
-            worker.link.post(frames.FINISH, self.launcher.keeps_workers)
-            worker.link.flush()
+            worker.fields.stop = 1
+            worker.link.send(Finish(self.launcher.keeps_workers))
 
     def _finish(self, give_up: float | None = None) -> bool:
         with self._closing:
@@ -277,13 +272,11 @@ class WorkerGroup:
     def _drain(self) -> None:
         with contextlib.suppress(WorkerError):
             for worker, news in self.pump(0.02):
-                if (
-                    isinstance(news, Death) or worker.killed_by_us
-                ):  # its last message may outlive a kill
-                    continue
-                if news[-1][0] == frames.PARKED and worker in self.workers:
+                # A worker's last message may still arrive after we have killed it.
+                last = None if isinstance(news, Death) or worker.killed_by_us else news[-1]
+                if isinstance(last, Parked) and worker in self.workers:
                     self.remove(worker)
-                    self.launcher.park(worker, news[-1][3])
+                    self.launcher.park(worker, last.files)
 
     def _release(self) -> None:
         try:

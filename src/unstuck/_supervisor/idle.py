@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from unstuck._ipc import frames
+from unstuck._ipc.protocol import SetIdle
 from unstuck._os.native import processes
 from unstuck._supervisor.launchers import ServerSetup, server_setup
 from unstuck._supervisor.worker import Worker
@@ -63,7 +63,7 @@ class SharedKeeper:
         if not self.users:
             if self in _keepers:
                 self.entry.since = time.monotonic()
-                self.handle.tell(frames.REST, [])
+                self.handle.tell(SetIdle(True))
             else:
                 self.handle.close()
 
@@ -111,7 +111,7 @@ def keeper_for(circumstances: object, imports: list[Import], user: object) -> Sh
             _forget(keeper)
             keeper.leave(user)
         elif keeper.has_imported(imports):
-            keeper.handle.tell(frames.START, [])
+            keeper.handle.tell(SetIdle(False))
             return keeper
         else:
             keeper.users.discard(user)

@@ -27,7 +27,7 @@ def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
                 if not importer.killed_by_us:
                     with interrupts.held():
                         group.remove(importer)
-                        launcher.adopt(importer, news[0][3])
-            elif launcher.is_served or importer.verdict or importer.failure:
+                        launcher.adopt(importer, news[0])
+            elif launcher.is_served or importer.verdict or importer.failed:
                 raise start_error(importer, news)
             # Otherwise each worker does its own imports, and says what is wrong with them.

@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from unstuck._ipc import frames
 from unstuck._ipc.link import Link
+from unstuck._ipc.protocol import ForkWorker, Record
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, pipes, processes
 from unstuck._supervisor.worker import Forked, Process, Worker
@@ -34,14 +34,13 @@ class KeeperHandle:
             pipe.hold_far_end(far_end)
             worker_slot, slot_handle = Slot.create()
             handles.callback(memory.close, slot_handle)
-            self.tell(frames.FORK, [far_end, slot_handle])
+            self.tell(ForkWorker(handles=[far_end, slot_handle]))
             on_failure.pop_all()
         return Worker(Link(pipe), worker_slot, Forked(worker_slot))
 
-    def tell(self, kind: int, handles: list[int]) -> None:
+    def tell(self, record: Record) -> None:
         with self._lock:
-            self._link.post_handles(kind, b"", handles)
-            self._link.flush()
+            self._link.send(record)
 
     def is_lost(self) -> bool:
         with self._lock:

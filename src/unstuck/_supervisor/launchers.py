@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
-import pickle
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
 
-from unstuck._ipc import blame, frames
+from unstuck._ipc import blame
 from unstuck._ipc.definitions import Definitions
 from unstuck._ipc.link import Link
 from unstuck._ipc.payload import Payload
-from unstuck._ipc.slot import ENDED, EXIT_CODE, FORMAT, PID, Slot
+from unstuck._ipc.protocol import Identity, Message
+from unstuck._ipc.slot import Slot
 from unstuck._os import interrupts
 from unstuck._os.native import memory, processes
 from unstuck._supervisor import idle, main_module
 from unstuck._supervisor.leading_imports import leading_imports
 from unstuck._supervisor.worker import Worker
-from unstuck._worker.spawned import Preparation
-from unstuck._worker.worker import Identity, Program
+from unstuck._worker.spawned import Imported, Preparation
+from unstuck._worker.worker import Program
 
 if TYPE_CHECKING:
     from unstuck._supervisor.keepers import KeeperHandle
@@ -66,10 +66,10 @@ class ForkLauncher:
 
     def launch(self, identity: Identity) -> Worker:
         worker = self._keeper.launch()
-        worker.link.post_handles(frames.START, pickle.dumps(identity), [])
+        worker.link.post(identity)
         return worker
 
-    def park(self, worker: Worker, answer: bytes) -> None:
+    def park(self, worker: Worker, files: dict[str, int]) -> None:
         raise AssertionError("a forked worker is never asked to stay")
 
     def close(self) -> None:
@@ -114,8 +114,8 @@ class SpawnLauncher:
         self._command = [os.fsdecode(spawn.get_executable()), *flags]
         self._circumstances = self._command, self._environment, self._stock, processes.inherited()
 
-    def park(self, worker: Worker, answer: bytes) -> None:
-        idle.park(worker, (self._circumstances, self.keeper), pickle.loads(answer))
+    def park(self, worker: Worker, files: dict[str, int]) -> None:
+        idle.park(worker, (self._circumstances, self.keeper), files)
 
     def needs_keeper(self) -> bool:
         """Whether one is to be started. If a fitting one is running, this takes it."""
@@ -137,15 +137,15 @@ class SpawnLauncher:
         stock = {key: value for key, value in self._stock.items() if key not in _MAIN_KEYS}
         return self._interpreter(self._preparation(stock, role="keeper", libraries=self._libraries))
 
-    def adopt(self, importer: Worker, answer: bytes) -> None:
+    def adopt(self, importer: Worker, answer: Message) -> None:
         from unstuck._supervisor.keepers import KeeperHandle
 
         self.keeper = KeeperHandle(importer.link, importer.process)
-        if self.is_served:
+        if not isinstance(answer, Imported):
             idle.share_server(self.keeper)
         else:
             self._shared = idle.SharedKeeper(
-                self.keeper, self._circumstances, *pickle.loads(answer)
+                self.keeper, self._circumstances, answer.ran, answer.covered, answer.is_standby
             )
             self._shared.users.add(self)
             idle.share_keeper(self._shared)
@@ -160,7 +160,7 @@ class SpawnLauncher:
             process = processes.Interpreter(self._command, _BOOT, environment)
             worker = Worker(Link(process.pipe), worker_slot, process)
             with worker.ended_on_failure():
-                worker.link.post_handles(frames.PREPARE, pickle.dumps(preparation), [slot_handle])
+                worker.link.post(replace(preparation, handles=[slot_handle]))
         finally:
             memory.close(slot_handle)
         return worker
@@ -175,22 +175,20 @@ class SpawnLauncher:
         if not self.keeper:
             return self._interpreter(preparation)
         worker = self.keeper.launch()
-        worker.link.post_handles(frames.PREPARE, pickle.dumps(preparation), [])
+        worker.link.post(preparation)
         return worker
 
     def launch(self, identity: Identity) -> Worker:
         if self.keeps_workers and (parked := idle.take_worker((self._circumstances, self.keeper))):
-            for field in range(len(parked.fields)):
-                if field not in (FORMAT, PID, ENDED, EXIT_CODE):
-                    parked.fields[field] = 0
+            parked.slot.reset()
             worker = Worker(parked.link, parked.slot, parked.process)
         else:
             worker = self._new_worker(identity.name)
         # Nothing here waits for the child, so one that dies importing cannot block us.
         with worker.ended_on_failure():
-            worker.link.post_handles(frames.START, pickle.dumps(identity), [])
+            worker.link.post(identity)
             worker.definitions = self.definitions.post(worker.link, 0)
-            self._payload.post(worker.link, frames.PROGRAM)
+            self._payload.post(worker.link)
         return worker
 
     def close(self) -> None:

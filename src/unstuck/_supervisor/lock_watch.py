@@ -82,8 +82,8 @@ class LockWatch:
             _stop_hearing()
 
     def note(self, worker: Worker, death: Death) -> None:
-        at_rest = worker.fields[slot.PHASE] in (slot.IDLE, slot.STARTING)
-        was_orderly = worker.failure or (at_rest and not death.code)
+        at_rest = worker.fields.phase in (slot.IDLE, slot.STARTING)
+        was_orderly = worker.failed or (at_rest and not death.code)
         is_fatal = worker.verdict and self._unattended
         if self not in _watches or was_orderly or is_fatal or death.pid in self._noted:
             return
@@ -166,7 +166,7 @@ class LockWatch:
     def _role(self, worker: Worker, sample: ProcessSample | None, is_remote: bool) -> str:
         if sample is None:
             return "may hold"
-        at_work = worker.fields[slot.PHASE] not in (slot.IDLE, slot.SENDING)
+        at_work = worker.fields.phase not in (slot.IDLE, slot.SENDING)
         if sample.threads[0].state == "unknown":  # the system shows only whether it computes
             computes = sample.cpu - self._cpu.get(worker.pid, -math.inf) > _STEP / 2
             return "" if not at_work else "may hold" if computes else "waits"

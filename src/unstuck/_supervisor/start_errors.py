@@ -6,7 +6,7 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from unstuck._core.events import Death
+from unstuck._core.events import Cause, Death
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._os.native import processes
 from unstuck._report.output import paragraph
@@ -18,7 +18,7 @@ from unstuck.errors import StartError, WorkerError
 def start_error(worker: Worker, death: Death) -> BaseException:
     if worker.verdict:
         return worker.verdict
-    failure = worker.failure[1] if worker.failure else None
+    failure = worker.failed.failure if worker.failed else None
     error_text = failure.summary() if failure else ""
     lines = messages.failed_start(worker.name, death, error_text, failure.trace if failure else "")
     if failure is None:
@@ -32,7 +32,7 @@ def start_error(worker: Worker, death: Death) -> BaseException:
 
 def memory_cause(worker: Worker, death: Death) -> str | None:
     """Why a worker that never became ready died, if it was for memory."""
-    error = worker.failure[1].summary() if worker.failure else ""
+    error = worker.failed.failure.summary() if worker.failed else ""
     if not death.lacked_memory(error):
         return None
     printed = death.log.strip().splitlines()[-1:]
@@ -40,6 +40,16 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
         f"raised {error}" if error else " after printing: ".join([messages.fate(death), *printed])
     )
     return f"one more process ran out of memory as it started, and {cause}"
+
+
+def cause_of(worker: Worker, death: Death) -> Cause:
+    """For any death but one at a time limit, which the scheduler knows of by itself."""
+    if worker.verdict is not None:
+        return Cause.DEADLOCK
+    lacked_memory = death.out_of_memory if worker.ready else memory_cause(worker, death)
+    if worker.failed:
+        return Cause.MEMORY_ERROR if lacked_memory else Cause.START_ERROR
+    return Cause.OUT_OF_MEMORY if lacked_memory else Cause.CRASH
 
 
 def explained(error: OSError) -> BaseException:

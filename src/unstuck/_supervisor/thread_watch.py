@@ -32,10 +32,10 @@ class ThreadWatch:
         self._next = now + self.tick * 0.9
         return True
 
-    def look(self, thread: threading.Thread, fields: memoryview, doing: str | None) -> float:
+    def look(self, thread: threading.Thread, fields: slot.Fields, doing: str | None) -> float:
         """Returns for how long it has not moved."""
         stall = self._stalls[thread]
-        progress = fields[slot.TASK], fields[slot.TICKS], fields[slot.PHASE]
+        progress = fields.task, fields.ticks, fields.phase
         stall.see(time.monotonic(), progress if doing else None)
         if stall.seconds >= stall.due:
             stall.noticed()

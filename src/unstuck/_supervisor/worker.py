@@ -11,9 +11,8 @@ from typing import Protocol
 
 from unstuck._core.events import Death
 from unstuck._core.stalls import Stall
-from unstuck._ipc import slot
-from unstuck._ipc.failure import Failure
 from unstuck._ipc.link import Link
+from unstuck._ipc.protocol import StartFailed
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import processes
 from unstuck._os.stacks import STACK_SIGNAL, parse_faulthandler, users_frame
@@ -40,10 +39,10 @@ class Forked:
 
     @property
     def pid(self) -> int:
-        return self._fields[slot.PID]
+        return self._fields.pid
 
     def exit_code(self) -> int | None:
-        return self._fields[slot.EXIT_CODE] if self._fields[slot.ENDED] else None
+        return self._fields.exit_code if self._fields.ended else None
 
     def wait(self, timeout: float | None) -> int | None:
         return self.exit_code()  # the keeper writes it before it hangs up
@@ -63,7 +62,7 @@ class Worker:
         self.killed_by_us = False  # we have ended it on purpose
         self.terminated = False  # it has had SIGTERM, which it may handle as it likes
         self.verdict: BaseException | None = None  # why, if it was for a fault
-        self.failure: tuple[int, Failure] | None = None  # the stage and the error of a bad start
+        self.failed: StartFailed | None = None
         self.definitions = 0  # how many it has been sent
         self.oom_kills_before: int | None = None
         self._log_seen = 0
@@ -74,12 +73,12 @@ class Worker:
 
     def progress(self) -> tuple[int, int, int]:
         fields = self.fields
-        return fields[slot.TASK], fields[slot.TICKS], fields[slot.PHASE]
+        return fields.task, fields.ticks, fields.phase
 
     def kill(self) -> None:
         """One that has not been forked yet has no pid; the group repeats this until it ends."""
         self.killed_by_us = True
-        self.fields[slot.STOP] = 1
+        self.fields.stop = 1
         if self.pid and self.process.exit_code() is None:
             processes.kill_tree(self.pid)
 

@@ -22,8 +22,9 @@ import types
 from collections.abc import Callable
 from typing import NoReturn
 
-from unstuck._ipc import frames, slot
+from unstuck._ipc import slot
 from unstuck._ipc.link import Link
+from unstuck._ipc.protocol import ForkWorker, Record, SetIdle
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import pipes, processes
 from unstuck._os.stacks import origin
@@ -94,11 +95,12 @@ class Keeper:
                 messages = self._control.read()
                 if messages is None:
                     return
-                self._unstarted = [h for _, _, _, (_, handles) in messages for h in handles]
-                for kind, *_ in messages:
-                    idle = kind == frames.REST
-                    self._leave_at = time.monotonic() + IDLE_LIFE if idle else None
-                    if kind == frames.FORK:
+                records = [message for message in messages if isinstance(message, Record)]
+                self._unstarted = [handle for record in records for handle in record.handles]
+                for record in records:
+                    is_idle = isinstance(record, SetIdle) and record.is_idle
+                    self._leave_at = time.monotonic() + IDLE_LIFE if is_idle else None
+                    if isinstance(record, ForkWorker):
                         self._fork(self._unstarted.pop(0), self._unstarted.pop(0))
             elif self._leave_at and time.monotonic() > self._leave_at and not self._workers:
                 return
@@ -113,7 +115,7 @@ class Keeper:
         else:
             if pid == 0:
                 self._be_worker(keeper, pipe, slot_handle)
-            worker_slot.fields[slot.PID] = pid
+            worker_slot.fields.pid = pid
             self._workers[pid] = pipe, worker_slot
         os.close(slot_handle)
 
@@ -151,11 +153,11 @@ class Keeper:
                     self._announce(*worker, os.waitstatus_to_exitcode(ended[1]))
 
     def _announce(self, pipe: int, worker_slot: Slot, code: int) -> None:
-        worker_slot.fields[slot.EXIT_CODE] = code
-        worker_slot.fields[slot.ENDED] = 1
+        worker_slot.fields.exit_code = code
+        worker_slot.fields.ended = 1
         pipes.Pipe(pipe, blocking=False).hang_up()
         # The parent may be waiting for a lock that this worker held.
-        had_work = worker_slot.fields[slot.PHASE] not in (slot.IDLE, slot.STARTING)
+        had_work = worker_slot.fields.phase not in (slot.IDLE, slot.STARTING)
         if (code or had_work) and os.getppid() == self._parent:
             with contextlib.suppress(OSError):
                 os.kill(self._parent, signal.SIGCHLD)

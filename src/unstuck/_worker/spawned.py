@@ -8,7 +8,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -16,8 +15,8 @@ from dataclasses import dataclass, field
 from multiprocessing import spawn, util
 from typing import Any
 
-from unstuck._ipc import frames
 from unstuck._ipc.link import Link
+from unstuck._ipc.protocol import Identity, Parked, Ready, Record
 from unstuck._os.native import memory, processes
 from unstuck._worker import reuse
 from unstuck._worker.libraries import Import
@@ -31,7 +30,9 @@ from unstuck._worker.worker import (
 
 
 @dataclass
-class Preparation:
+class Preparation(Record):
+    """A new interpreter's first message. Its handle is the slot."""
+
     stock: dict[str, Any]  # what multiprocessing tells a spawned child
     parent: int
     hide_hash_seed: bool
@@ -39,6 +40,15 @@ class Preparation:
     role: str = "worker"  # or "keeper", which imports `libraries`, or "server", as in forkserver
     libraries: list[Import] = field(default_factory=list)
     reusable: bool = False
+
+
+@dataclass
+class Imported(Ready):
+    """A keeper's word that it is ready, and with which libraries."""
+
+    ran: list[Import]
+    covered: set[Import]
+    is_standby: bool
 
 
 def main() -> None:
@@ -50,9 +60,9 @@ def main() -> None:
         pass
     if messages is None:
         return
-    body, (slot_handle,) = messages.pop(0)[3]
-    port = ParentLink(link, slot_handle, messages)
-    preparation: Preparation = pickle.loads(body)
+    preparation = messages.pop(0)
+    assert isinstance(preparation, Preparation)
+    port = ParentLink(link, preparation.handles[0], messages)
     # Elsewhere that takes a thread, which a process that forks should not have.
     if preparation.role == "worker" or sys.platform == "linux":
         processes.die_with(sentinel)
@@ -114,7 +124,7 @@ def _be_server(port: ParentLink, preparation: Preparation, sentinel: int) -> Non
         for name in preparation.modules:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
-    port.ready(pickle.dumps(None))
+    port.ready()
     processes.outlive(sentinel)
     _keep(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
 
@@ -134,7 +144,7 @@ def _be_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> Non
         else:
             os.close(spare)
             processes.outlive(sentinel)
-        port.ready(pickle.dumps((importer.ran, importer.covered(), importer.is_standby)))
+        port.link.send(Imported(importer.ran, importer.covered(), importer.is_standby))
         _keep(port, preparation, sentinel, importer.generators.reseed)
 
 
@@ -145,10 +155,8 @@ def _keep(
         from unstuck._worker.keeper import Keeper
 
         def be_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
-            kind, _, _, body = port.receive()
-            if kind != frames.PREPARE:
+            if not isinstance(preparation := port.receive(), Preparation):
                 return 0
-            preparation: Preparation = pickle.loads(body[0])
             prepare_for_faults(port, preparation.parent)
             unblock_signals()
             after_fork()
@@ -186,11 +194,9 @@ def _work(port: ParentLink, preparation: Preparation) -> None:
         if reuse.obligations() != obligations or reuse.snapshot() != fresh:
             return
         port.link.drop_blocks()
-        port.link.post(frames.PARKED, body=pickle.dumps(reuse.users_files()))
-        port.link.flush()
+        port.link.send(Parked(reuse.users_files()))
         if not port.link.pipe.wait(IDLE_LIFE):
             return
-        kind, _, _, body = port.receive()
-        if kind != frames.START:
+        if not isinstance(identity := port.receive(), Identity):
             return
-        pickle.loads(body[0]).apply(multiprocessing.current_process())
+        identity.apply(multiprocessing.current_process())

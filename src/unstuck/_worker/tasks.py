@@ -10,19 +10,27 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unstuck._ipc import blame, frames, parcel, slot
+from unstuck._ipc import blame, parcel, slot
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.parcel import Packed
-from unstuck._ipc.slot import PHASE, REVOKED, TASK, TASK_TICKS, TICKS
+from unstuck._ipc.protocol import (
+    Call,
+    Declined,
+    Outgrown,
+    RunChunk,
+    Stage,
+    TaskDone,
+    TaskFailed,
+    UseFunction,
+)
 from unstuck._worker.memory_cap import MemoryCap
 from unstuck._worker.worker import ParentLink
 
-IN_INITIALIZER = 1  # the stage at which a start failed
-RAISED, NOT_RECEIVED, NOT_SENT = range(3)  # how a task failed
+RECEIVING, RUNNING, SENDING = Stage  # a lookup in the enum would slow each task
 CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take
-TERMINATED = 1 << 62  # in REVOKED: the pool is terminated, and has not signalled this idle worker
+TERMINATED = 1 << 62  # in `revoked`: the pool is terminated, and has not signalled this idle worker
 
-_fields = slot.blank_fields()  # the running worker's
+_fields = slot.Fields()  # the running worker's
 
 
 def run_all(
@@ -30,22 +38,22 @@ def run_all(
 ) -> list[Any]:
     """One of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
-    fields[slot.FIRST_ITEM] = first
-    numbered = enumerate(rows, fields[TICKS])
+    fields.first_item = first
+    numbered = enumerate(rows, fields.ticks)
     if spread:
-        return [function(*row) for fields[TICKS], row in numbered]
-    return [function(row) for fields[TICKS], row in numbered]
+        return [function(*row) for fields.ticks, row in numbered]
+    return [function(row) for fields.ticks, row in numbered]
 
 
 def run_some(
-    function: Callable[[Any], Any], items: Sequence[Any], fields: memoryview
+    function: Callable[[Any], Any], items: Sequence[Any], fields: slot.Fields
 ) -> tuple[list[Any], BaseException | None]:
     """One of map's chunks: the results up to an error, or until time is up."""
     results: list[Any] = []
     keep, clock = results.append, time.perf_counter
     deadline = clock() + CHUNK_SECONDS
     try:
-        for fields[TICKS], item in enumerate(items, fields[TASK_TICKS] + 1):  # noqa: B020
+        for fields.ticks, item in enumerate(items, fields.task_ticks + 1):  # noqa: B020
             keep(function(item))
             if clock() > deadline:
                 break
@@ -68,13 +76,13 @@ class PoolProgram:
             if self.initializer is not None:
                 self.initializer(*self.initargs)
         except BaseException as error:
-            port.fail_to_start(error, IN_INITIALIZER)
+            port.fail_to_start(error, in_initializer=True)
         port.ready()
         _Runner(self, port).serve()
         # With no handler to run, an orderly exit is better: it flushes what was printed.
         is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
-        if port.fields[REVOKED] == TERMINATED and is_handled and sys.platform != "win32":
-            port.fields[PHASE] = slot.WORKING
+        if port.fields.revoked == TERMINATED and is_handled and sys.platform != "win32":
+            port.fields.phase = slot.WORKING
             signal.raise_signal(signal.SIGTERM)
 
 
@@ -95,36 +103,38 @@ class _Runner:
         port, fence, clock = self._port, slot.Fence(), time.perf_counter_ns
         link, fields = port.link, port.fields
         cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
-        for kind, serial, first_item, body in port.requests():
-            if kind == frames.FUNCTION:
-                self._function_name, self._function = body, None
+        for message in port.requests():
+            if isinstance(message, UseFunction):
+                self._function_name, self._function = message.pickled, None
                 continue
-            # The parent writes REVOKED and then reads TASK, so one of us sees the other's word.
-            fields[TASK] = serial
+            assert isinstance(message, (Call, RunChunk))
+            is_call, (serial, first_item, body) = type(message) is Call, message
+            del message
+            # The parent writes `revoked` and then reads `task`, so one of us sees the other's word.
+            fields.task = serial
             fence()
-            if serial <= fields[REVOKED]:
+            if serial <= fields.revoked:
                 del body
-                link.post(frames.DECLINED, serial)
-                link.flush()
+                link.send(Declined(serial))
                 continue
             started = clock()
-            fields[TASK_TICKS], fields[slot.FIRST_ITEM] = fields[TICKS], first_item
-            fields[PHASE] = slot.WORKING
-            answer = self._run(kind, body)
+            fields.task_ticks, fields.first_item = fields.ticks, first_item
+            fields.phase = slot.WORKING
+            answer = self._run(is_call, body)
             del body
             if cap and (excess := cap.excess()):
-                link.post(frames.NOTE, excess)
-                fields[slot.STOP] = 1
+                link.post(Outgrown(excess))
+                fields.stop = 1
             if isinstance(answer, Packed):
-                link.post_packed(frames.RESULT, serial, clock() - started, answer)
+                link.post_frequent(TaskDone(serial, clock() - started, answer))
             else:
-                link.post(frames.ERROR, serial, clock() - started, pickle.dumps(answer))
+                link.post(TaskFailed(serial, clock() - started, *answer))
             del answer
             link.flush()
 
-    def _run(self, kind: int, body: Any) -> Packed | tuple[int, Failure]:
+    def _run(self, is_call: bool, body: Any) -> Packed | tuple[Stage, Failure]:
         port, fields = self._port, self._port.fields
-        stage = NOT_RECEIVED
+        stage = RECEIVING
         try:
             if port.definitions.pending:
                 port.definitions.apply()
@@ -132,18 +142,18 @@ class _Runner:
             if self._function_name:
                 self._function = self._function or pickle.loads(self._function_name)
                 request = self._function, *request
-            stage, self._interruptible = RAISED, True
+            stage, self._interruptible = RUNNING, True
             try:
-                if kind == frames.CALL:
-                    fields[TICKS] += 1
+                if is_call:
+                    fields.ticks += 1
                     result = request[0](*request[1], **request[2])
                 else:
-                    assert self._program.fn
+                    assert self._program.fn is not None
                     result = run_some(self._program.fn, request, fields)
             finally:
                 self._interruptible = False
-            stage, fields[PHASE] = NOT_SENT, slot.SENDING
-            return self._pack(result) if kind == frames.CALL else self._pack_some(*result)
+            stage, fields.phase = SENDING, slot.SENDING
+            return self._pack(result) if is_call else self._pack_some(*result)
         except BaseException as error:
             return stage, Failure.of(error, port.packer)
 

@@ -6,22 +6,21 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from multiprocessing import util
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, cast
 
-from unstuck._ipc import frames, slot
+from unstuck._ipc import slot
 from unstuck._ipc.definitions import Received
 from unstuck._ipc.failure import Failure
-from unstuck._ipc.link import TRIM_EVERY, Link, Message
+from unstuck._ipc.link import TRIM_EVERY, Link
 from unstuck._ipc.packer import Packer, Peer
 from unstuck._ipc.payload import Delivery
+from unstuck._ipc.protocol import Finish, Identity, Message, Ready, Shipment, StartFailed
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, processes
 from unstuck._os.stacks import STACK_SIGNAL, origin
@@ -34,24 +33,6 @@ class Program(Protocol):
         """Call port.ready(), then answer port.requests() until they end."""
 
 
-@dataclass
-class Identity:
-    """What stock's `current_process()` and `parent_process()` would show."""
-
-    method: str
-    name: str
-    numbers: tuple[int, ...]
-    config: dict[str, Any]
-    parent_name: str
-    parent_pid: int
-
-    def apply(self, process: Any) -> None:
-        process._name, process._identity = self.name, self.numbers
-        process._parent_name, process._parent_pid = self.parent_name, self.parent_pid
-        process._config = dict(self.config)
-        process.authkey = self.config["authkey"]
-
-
 class ParentLink:
     """A program's view of the parent."""
 
@@ -59,7 +40,7 @@ class ParentLink:
         self.link = link
         self.slot = Slot(slot_handle, publish=True)
         self.fields = self.slot.fields
-        self.fields[slot.PID] = os.getpid()
+        self.fields.pid = os.getpid()
         self.log = memory.as_descriptor(slot_handle)
         self.packer = Packer(Peer(), copy_tensors=True)
         self.definitions = Received()
@@ -73,47 +54,42 @@ class ParentLink:
                 self.link.trim()
             messages = self.link.read()
             if messages is None:
-                return frames.FINISH, 0, 0, b""
+                return Finish()
             self._waiting += messages
         return self._waiting.popleft()
 
     def requests(self) -> Iterator[Message]:
         fields, waiting = self.fields, self._waiting
         while True:
-            fields[slot.PHASE] = slot.IDLE
+            fields.phase = slot.IDLE
             if not waiting:
                 waiting.appendleft(self.receive())
-            kind = waiting[0][0]
-            if kind == frames.FINISH:
-                self.may_stay = bool(waiting.popleft()[1])
+            kind = type(waiting[0])  # no name holds the message, which may be large
+            if kind is Finish:
+                self.may_stay = cast(Finish, waiting.popleft()).may_stay
                 return
-            if kind == frames.DEFINE:
-                self.definitions.add(*waiting.popleft()[3])
-            elif fields[slot.STOP]:
+            if kind is Shipment:
+                self.definitions.add(cast(Shipment, waiting.popleft()))
+            elif fields.stop:
                 waiting.popleft()
             else:
                 yield waiting.popleft()
 
-    def ready(self, body: bytes = b"") -> None:
-        self.link.post(frames.READY, body=body)
-        self.link.flush()
+    def ready(self) -> None:
+        self.link.send(Ready())
 
-    def post_failure(self, kind: int, tag: int, extra: int, error: BaseException) -> None:
-        self.link.post(kind, tag, extra, pickle.dumps(Failure.of(error, self.packer)))
-
-    def fail_to_start(self, error: BaseException, stage: int = 0) -> NoReturn:
-        self.post_failure(frames.FAILED, stage, 0, error)
-        self.link.flush()
+    def fail_to_start(self, error: BaseException, in_initializer: bool = False) -> NoReturn:
+        self.link.send(StartFailed(Failure.of(error, self.packer), in_initializer))
         raise SystemExit(1)
 
     def load_program(self) -> Program:
-        while (message := self.receive())[0] == frames.DEFINE:
-            self.definitions.add(*message[3])
-        if message[0] != frames.PROGRAM:
+        while isinstance(message := self.receive(), Shipment) and message.label is not None:
+            self.definitions.add(message)
+        if not isinstance(message, Shipment):
             raise SystemExit(0)
         try:
             self.definitions.apply()
-            program: Program = Delivery(*message[3]).load()
+            program: Program = Delivery(message).load()
         except BaseException as error:
             self.fail_to_start(error)
         return program
@@ -165,10 +141,8 @@ def prepare_for_faults(port: ParentLink, owner: int) -> None:
 
 def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
     """Wait to be named, then run `work` as multiprocessing runs a target. Returns the exit code."""
-    kind, _, _, body = port.receive()
-    if kind != frames.START:
+    if not isinstance(identity := port.receive(), Identity):
         return 0
-    identity: Identity = pickle.loads(body[0])
 
     def run() -> None:
         prepare_for_faults(port, identity.parent_pid)

@@ -9,7 +9,6 @@ from typing import Any
 
 from unstuck._core import sizing
 from unstuck._core import sizing as autoscale
-from unstuck._ipc import frames
 from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.config import LaneConfig
@@ -124,8 +123,8 @@ class AutoLanes:
         return sizing.processes_that_fit(MOST_PROCESSES, len(costs), share, max(costs, default=1))
 
     def submit(self, request: BatchRequest) -> None:
-        if request.kind == frames.NEW_EPOCH:
-            request.outcome = frames.RESULT
+        if request.kind == "new_epoch":
+            request.outcome = "batch"
             self._submitted = self._settled_at = self._meter.batches  # a break leaves some unread
             return
         self._submitted += 1

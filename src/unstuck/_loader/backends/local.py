@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
+from unstuck._core.replay import Outcome
 from unstuck._inspect import generators
-from unstuck._ipc import frames, slot
-from unstuck._ipc.failure import Failure
-from unstuck._ipc.packer import Packer, Peer
+from unstuck._ipc import slot
 from unstuck._loader import raising
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
@@ -24,29 +23,28 @@ from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.worker import Worker
 
 
-def answer(lane: Lane, fields: memoryview, request: BatchRequest) -> int:
+def answer(lane: Lane, fields: slot.Fields, request: BatchRequest) -> Outcome:
     """Returns the outcome, which is to be set last: another thread may be looking."""
-    fields[slot.TASK] += 1
+    fields.task += 1
     try:
-        if request.kind == frames.NEW_EPOCH:
+        if request.kind == "new_epoch":
             lane.begin_epoch(request.order.indices)
         else:
             request.answer = lane.fetch(request.order)
     except Exhausted:
-        return frames.END
+        return "end"
     except Exception as error:
         request.answer, request.place = error, lane.place_of_error()
-        return frames.ERROR
+        return "error"
     finally:
-        if lane.notes:
-            request.notes = lane.take_notes(lambda error: Failure.of(error, Packer(Peer(), True)))
-    return frames.RESULT
+        request.notes, lane.notes = lane.notes, None
+    return "batch"
 
 
 class LocalLanes:
     def __init__(self, config: LaneConfig, options: Options, meter: Meter, count: int) -> None:
         self._config, self._options, self._meter = config, options, meter
-        self._fields = [slot.blank_fields() for _ in range(count)]
+        self._fields = [slot.Fields() for _ in range(count)]
         self.lanes = [Lane(number, config, fields) for number, fields in enumerate(self._fields)]
         self.is_waiting = False
 
@@ -55,7 +53,7 @@ class LocalLanes:
 
     def batch_of(self, request: BatchRequest) -> Any:
         outcome, request.answer = request.answer, None
-        if request.outcome == frames.RESULT:
+        if request.outcome == "batch":
             return outcome
         doing = raising.describe(self._config, request, request.place)
         raising.warn_if_ending(outcome, doing, None, self._options.reporter)

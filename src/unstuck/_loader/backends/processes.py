@@ -1,32 +1,25 @@
-"""Runs lanes on worker processes, and brings back those that die."""
+"""Runs lanes on worker processes: gives the scheduler its events, and carries out its commands."""
 
 from __future__ import annotations
 
-import itertools
 import pickle
-from collections import deque
+import time
 from typing import Any
 
 from unstuck import _settings as settings
-from unstuck._core import sizing
-from unstuck._core.events import Death
+from unstuck._core import loader_scheduler as core
+from unstuck._core.events import Cause, Death, Kill, Start, Stop, WorkerId, WorkerReady
+from unstuck._core.replay import LaneState, Outcome, Request, Step
 from unstuck._inspect import generators
-from unstuck._ipc import blame, frames, parcel
-from unstuck._ipc.link import Message
+from unstuck._ipc import blame, parcel
 from unstuck._ipc.packer import Packer
-from unstuck._loader import messages, raising
-from unstuck._loader.backends import replays
-from unstuck._loader.backends.lane_state import LaneState, Step
-from unstuck._loader.backends.loader_process import LoaderProcess, failed_start
-from unstuck._loader.backends.start import Start, launcher_for_loader
-from unstuck._loader.config import (
-    DETAILED,
-    FLAT,
-    IN_SHARED_DATA,
-    IN_SHARING,
-    TRACE,
-    LaneConfig,
-)
+from unstuck._ipc.protocol import Batch, Fetch, Identity, Message, Ready
+from unstuck._loader import messages, protocol, raising
+from unstuck._loader.backends.replays import ReplayProgress, cannot_restore, say_inexact
+from unstuck._loader.backends.request_log import RequestLog
+from unstuck._loader.backends.start import FirstStart, launcher_for_loader
+from unstuck._loader.backends.whereabouts import Loss, Whereabouts
+from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
@@ -36,36 +29,32 @@ from unstuck._os import limits
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.group import GRACE, WorkerGroup
 from unstuck._supervisor.launchers import new_identity
-from unstuck._supervisor.start_errors import memory_cause
+from unstuck._supervisor.start_errors import cause_of, memory_cause
 from unstuck._supervisor.watcher import examine_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import NotRepeatable
 
 
 class ProcessLanes:
-    def __init__(
-        self,
-        config: LaneConfig,
-        options: Options,
-        context: Any,
-        meter: Meter,
-    ) -> None:
+    def __init__(self, config: LaneConfig, options: Options, context: Any, meter: Meter) -> None:
         self._config, self._options, self._context, self._meter = config, options, context, meter
         self._reporter = options.reporter
-        self.lane_states = [LaneState(number) for number in range(config.lanes)]
+        self.lane_states = [LaneState(number, RequestLog()) for number in range(config.lanes)]
+        rules = core.Rules(config.retries, config.iterable, config.skip, config.seed_per_item)
+        self._scheduler = core.LoaderScheduler(self.lane_states, rules)
         self.is_waiting = self.fits_inline = False
         self._duplicates = DuplicateDetector(self._reporter, config.dataset, config.lanes)
-        self._identities: dict[int, Any] = {}
-        self._processes: list[LoaderProcess] = []
-        self._process_of: dict[Worker, LoaderProcess] = {}
-        self._home: dict[int, LoaderProcess] = {}
-        self._backlog: deque[BatchRequest] = deque()  # for whichever process is free first
-        self._memory_kills = self._ticks = 0
-        self._may_recycle = True
-        self._written: set[str] = set()  # large data that lanes in one process need copies of
+        self._identities: dict[int, Identity] = {}
+        self._started: list[Worker] = []  # by FirstStart, and not yet given lanes
+        self._workers: dict[WorkerId, Worker] = {}
+        self._ids: dict[Worker, WorkerId] = {}
+        self._notes: dict[Worker, protocol.Notes] = {}
+        self._replays: dict[int, ReplayProgress] = {}
+        self._written: set[str] = set()
+        self._ticks = 0
         program = LoaderProgram(**vars(config), forked=context.get_start_method() == "fork")
         if program.forked:
-            generators.global_generators()  # or each worker would import numpy.random
+            generators.global_generators()  # Otherwise each worker would import numpy.random.
         self._group = WorkerGroup(
             lambda: launcher_for_loader(context, program, options),
             self._reporter,
@@ -76,140 +65,56 @@ class ProcessLanes:
 
     @property
     def width(self) -> int:
-        return len(self._processes) if self._options.auto else len(self.lane_states)
+        return len(self._scheduler.processes if self._options.auto else self.lane_states)
 
     def has_warmed_up(self) -> bool:
-        return all(process.delivered for process in self._processes)
+        return all(process.delivered for process in self._scheduler.processes.values())
 
     def start(self, count: int | None = None) -> None:
-        start = Start(self._group, self._start_worker, self._options, self._meter)
-        workers = start.run(settings.worker_count(count or len(self.lane_states)))
+        lanes, start = (
+            self._config.lanes,
+            FirstStart(self._group, self._start_worker, self._options),
+        )
+        self._started = start.run(settings.worker_count(count or lanes))
+        count = len(self._started)
         if start.cause:
-            self._say_fewer(len(workers), start.cause)
-        elif len(workers) < len(self.lane_states) and not self._config.seed_per_item:
-            lines = messages.lanes_share(len(self.lane_states), len(workers))
-            self._reporter.warn_once("shared_process", lines, processes=len(workers))
-        shares = sizing.share_out(len(self.lane_states), len(workers))
-        for worker, lanes in zip(workers, shares, strict=True):
-            self._open(
-                self._new_process(lanes[:1] if self._config.seed_per_item else lanes), worker
-            )
+            self._say_fewer(count, start.cause)
+        elif count < lanes and not self._config.seed_per_item:
+            lines = messages.lanes_share(lanes, count)
+            self._reporter.warn_once("shared_process", lines, processes=count)
+        self._handle(core.Begin(count))
         self.flush()
 
     def add_process(self) -> bool:
-        """Only where any process can take any batch."""
-        if self._memory_kills or len(self._processes) >= settings.worker_count(
-            len(self.lane_states)
-        ):
+        most = settings.worker_count(self._config.lanes)
+        if self._scheduler.lifecycle.memory_kills or len(self._scheduler.process_of) >= most:
             return False
-        self._new_process([min(set(range(len(self.lane_states))) - set(self._home))])
+        self._handle(core.AddProcess())
         return True
 
-    def _new_process(self, lanes: list[int]) -> LoaderProcess:
-        process = LoaderProcess([self.lane_states[lane] for lane in lanes], self._config)
-        self._processes.append(process)
-        self._home |= dict.fromkeys(lanes, process)
-        return process
-
-    def _start_worker(self, number: int) -> Worker:
-        if number not in self._identities:  # a replacement goes by its predecessor's name
-            self._identities[number] = new_identity(self._context, daemon=True)
-        return self._group.start_worker(f"worker {number}", self._identities[number])
-
-    def _open(self, process: LoaderProcess, worker: Worker | None = None) -> None:
-        process.worker = worker = worker or self._start_worker(process.number)
-        worker.name = messages.process_name(
-            [lane_state.number for lane_state in process.lane_states]
-        )
-        self._process_of[worker] = process
-        process.expected, process.answered, process.delivered, process.notes = (
-            deque([None]),
-            0,
-            0,
-            None,
-        )
-        seconds, batches = self._meter.work()
-        starts = {
-            lane_state.number: replays.start_of(
-                lane_state, self._config, self._reporter, seconds / max(1, batches)
-            )
-            for lane_state in process.lane_states
-        }
-        total = sum(lane_state.steps_to_repeat() for lane_state in process.lane_states)
-        plans = [plan for lane_state in process.lane_states for plan in lane_state.plans[1:]]
-        why = next((plan.unchecked for plan in plans if plan.unchecked), "")
-        process.progress = replays.ReplayProgress(worker.name, total, why, self._reporter)
-        packed = self._packer.pack((starts, self._may_recycle, self._written))
-        self._group.launcher.definitions.settle()
-        self._group.define(worker)
-        worker.link.post(frames.OPEN, body=parcel.lay_out(packed, None)[0])
-        process.replay = itertools.chain.from_iterable(
-            [lane_state.steps() for lane_state in process.lane_states]
-        )
-        self._replay(process)
-
-    def _replay(self, process: LoaderProcess) -> None:
-        if replays.post_steps(process):
-            waiting = [
-                request for lane_state in process.lane_states for request in lane_state.waiting
-            ]
-            for request in sorted(waiting, key=lambda request: request.number):
-                self._send(process, request)
-
     def submit(self, request: BatchRequest) -> None:
-        if request.kind == frames.NEW_EPOCH:
-            if self._config.seed_per_item:
-                request.outcome = frames.RESULT
-                return
-            self.lane_states[request.lane].ended = False
         self.pack(request)
-        if self._config.seed_per_item:
-            self._backlog.append(request)
-        elif self.lane_states[request.lane].ended:
-            request.outcome = frames.END
-        else:
-            self._assign(request)
+        self._handle(core.Submit(request))
 
     def pack(self, request: BatchRequest) -> None:
-        detailed = self._config.detailed and request.kind == frames.FETCH
-        sent = tuple(request.order) if detailed else request.order.indices
+        detailed = self._config.detailed and request.kind == "fetch"
         try:
-            packed = self._packer.pack(sent)
+            packed = self._packer.pack(tuple(request.order) if detailed else request.order.indices)
         except blame.REFUSALS as error:
             raise blame.refusal(error, request.order.indices, "the sampler's index") from error
         self._group.launcher.definitions.settle()
-        request.flags = DETAILED * detailed | FLAT * bool(packed.spans)
+        request.flags = protocol.DETAILED * detailed | protocol.FLAT * bool(packed.spans)
         request.body = parcel.lay_out(packed, None)[0] if packed.spans else packed.stream
 
-    def _assign(self, request: BatchRequest) -> None:
-        self.lane_states[request.lane].waiting.append(request)
-        process = self._home[request.lane]
-        if process.worker is None:
-            self._open(process)
-        elif process.replay is None:
-            self._send(process, request)
-
-    def _send(self, process: LoaderProcess, request: BatchRequest) -> None:
-        assert process.worker
-        self._group.define(process.worker)
-        process.worker.link.post(request.kind, request.lane, request.flags, request.body)
-        process.expected.append(request)
-
     def flush(self) -> None:
-        depth = self._depth() if self._backlog else 0
-        while self._backlog:
-            process = min(self._processes, key=lambda process: len(process.lane_states[0].waiting))
-            if len(process.lane_states[0].waiting) >= depth:
-                break
-            self._backlog[0].lane = process.lane_states[0].number
-            self._assign(self._backlog.popleft())
-        for worker in self._process_of:
+        if self._scheduler.backlog:
+            # Each process gets enough to stay busy between two turns of ours, and no more.
+            is_quick = 0 < self._meter.seconds_per_batch() < 0.002
+            self._handle(core.ShareOut(max(self._options.prefetch, 8 * is_quick)))
+        for worker in self._ids:
             worker.link.flush()
 
-    def _depth(self) -> int:
-        """Enough to keep a process busy between two turns of ours, and no more."""
-        seconds, batches = self._meter.work()
-        return max(self._options.prefetch, 8 * (0 < seconds < 0.002 * batches))
+    # From pipes and deaths to events
 
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         group = self._group
@@ -217,202 +122,210 @@ class ProcessLanes:
         ready = group.wait(min(timeout, group.tick))
         self.is_waiting = False
         for worker, news in group.collect(ready):
-            process = self._process_of.get(worker)
-            if process and isinstance(news, Death):
-                self._on_death(process, worker, news)
-            elif process and not isinstance(news, Death):
-                self._hear(process, worker, news)
-        if self._options.item_timeout and group.ticks != self._ticks:
+            if not isinstance(news, Death):
+                for message in news:
+                    self._hear(worker, message)
+            elif at := self._whereabouts(worker):
+                self._lose(Loss(at, news), cause_of(worker, news))
+        if (limit := self._options.item_timeout) and group.ticks != self._ticks:
             self._ticks = group.ticks
-            for worker, process in self._process_of.items():
-                process.end_if_overdue(worker, self._options.item_timeout)
+            for worker in list(self._ids):
+                if (at := self._whereabouts(worker)) and (lines := at.overdue(limit)):
+                    self._lose(Loss(at, Death(worker.pid, 0), lines), Cause.TIMEOUT)
         self.flush()
 
-    def _hear(self, process: LoaderProcess, worker: Worker, messages: list[Message]) -> None:
-        for kind, place, digest, body in messages:
-            if (
-                process.worker is not worker or worker.killed_by_us
-            ):  # what it held is another's to do now
-                return
-            if kind == frames.NOTE:
-                process.notes = parcel.Parcel(body).load()
-            elif kind == frames.ERROR and place == IN_SHARING:
-                raise NotRepeatable(pickle.loads(body).message)
-            elif kind == frames.ERROR and place == IN_SHARED_DATA:
-                self._written.add(pickle.loads(body).message)
-                self._let_go(process, kill=False)
-                self._open(process)
-            elif kind != frames.READY:
-                process.answered += 1
-                sent = process.expected.popleft()
-                if isinstance(sent, BatchRequest):
-                    sent.outcome, sent.place, sent.digest = kind, place, digest
-                    sent.answer = body
-                    sent.size = len(body) if isinstance(body, bytes) else body.size
-                    self._accept(process, sent)
-                elif sent:
-                    self._check_step(process, sent, (place, digest), body)
-        if process.replay and process.worker is worker:
-            self._replay(process)
+    def _hear(self, worker: Worker, message: Message) -> None:
+        if (id_ := self._ids.get(worker)) is None or isinstance(message, Ready):
+            return
+        if isinstance(message, Batch):
+            self._answer(worker, id_, "batch", message.digest, message)
+        elif isinstance(message, protocol.Noted):
+            self._notes[worker] = parcel.Parcel(message.notes).load()
+        elif isinstance(message, protocol.NoBatch):
+            outcome: Outcome = (
+                "end" if message.has_ended else "error" if message.failure else "batch"
+            )
+            self._replays[id_.number].count_batch()
+            self._answer(worker, id_, outcome, message.digest, message)
+        elif isinstance(message, protocol.StateChecked):
+            self._handle(core.Answer(id_, digest=message.whole, core_digest=message.core))
+        elif isinstance(message, protocol.WroteSharedData):
+            self._written.add(message.path)
+            self._handle(core.NeedsCopies(id_))
+        elif isinstance(message, protocol.CannotShare):
+            raise NotRepeatable(message.message)
+        else:
+            self._answer(worker, id_, "batch", 0, message)
 
-    def _check_step(
-        self, process: LoaderProcess, step: Step, digests: tuple[int, int], failure: bytes
+    def _answer(
+        self, worker: Worker, id_: WorkerId, outcome: Outcome, digest: int, message: Message
     ) -> None:
-        if not replays.holds(self.lane_states[step.lane], step, digests, failure, self._reporter):
-            self._let_go(process, kill=True)  # the attempt has moved its state
-            self._open(process)
-        elif process.progress and step.kind != frames.CHECK:
-            process.progress.done += 1
-            process.progress.look()
+        notes = self._notes.pop(worker, None)
+        more = (notes.checkpoint, bool(notes.outgrown)) if notes else ()
+        self._handle(core.Answer(id_, outcome, digest, (message, notes, worker), *more))
 
-    def _accept(self, process: LoaderProcess, request: BatchRequest) -> None:
-        lane_state = self.lane_states[request.lane]
-        lane_state.waiting.popleft()
-        if lane_state.plans:
-            who, unchecked = f"worker {lane_state.number}", lane_state.plans[0].unchecked
-            replays.say_unchecked(who, unchecked, self._reporter, once=lane_state.lenient)
-            lane_state.plans, lane_state.lenient = [], False
-        lane_state.ended = request.outcome == frames.END
-        process.delivered += 1
-        process.strikes.forgive()
-        notes, process.notes = process.notes, None
-        request.flags &= ~TRACE
-        if not self._config.seed_per_item:
-            lane_state.record(request, notes.get("checkpoint") if notes else None)
+    def _lose(self, loss: Loss, cause: Cause) -> None:
+        at, id_ = loss.at, self._ids[loss.at.worker]
+        if at.worker.ready:
+            self._handle(WorkerReady(id_))
+        if cause is not Cause.TIMEOUT:
+            self._forget(id_)
+        has_line, pace = bool(loss.death.where), self._meter.seconds_per_batch()
+        self._handle(core.WorkerDied(id_, cause, at.place, at.can_skip(), has_line, pace, loss))
+
+    # From commands to processes and notices
+
+    def _handle(self, event: core.Event) -> None:
+        for command in self._scheduler.handle(event, time.monotonic()):
+            match command:
+                case core.Send():
+                    self._send(self._workers[command.worker], command.work)
+                case core.Deliver():
+                    self._deliver(command)
+                case Start():
+                    started = self._started
+                    worker = (
+                        started.pop(0) if started else self._start_worker(command.worker.number)
+                    )
+                    self._workers[command.worker], self._ids[worker] = worker, command.worker
+                case core.Open():
+                    self._open(command)
+                case Stop():
+                    if (worker := self._forget(command.worker)) in self._group.workers:
+                        self._group.stop(worker)
+                case Kill():
+                    self._forget(command.worker).kill()
+                case core.LeaveOut():
+                    command.detail.leave_item_out(self._options.item_timeout)
+                    self.pack(command.detail.at.request)
+                case core.Notify():
+                    self._notify(command)
+                case core.Inexact():
+                    say_inexact(command, self._reporter)
+                case core.CannotRestore():
+                    raise cannot_restore(command)
+                case core.GiveUp():
+                    raise command.detail.error(command.times)
+
+    def _start_worker(self, number: int) -> Worker:
+        if number not in self._identities:  # A replacement goes by its predecessor's name.
+            self._identities[number] = new_identity(self._context, daemon=True)
+        return self._group.start_worker(f"worker {number}", self._identities[number])
+
+    def _forget(self, id_: WorkerId) -> Worker:
+        worker = self._workers.pop(id_)
+        del self._ids[worker]
+        self._notes.pop(worker, None)
+        self._meter.retire(worker.fields)
+        return worker
+
+    def _open(self, command: core.Open) -> None:
+        worker, lanes = self._workers[command.worker], [self.lane_states[n] for n in command.starts]
+        worker.name = messages.process_name(list(command.starts))
+        total = sum(lane.steps_to_repeat() for lane in lanes)
+        why = next((p.unchecked for lane in lanes for p in lane.plans[1:] if p.unchecked), "")
+        self._replays[command.worker.number] = ReplayProgress(
+            worker.name, total, why, self._reporter
+        )
+        packed = self._packer.pack(
+            {n: start and start.saved for n, start in command.starts.items()}
+        )
+        self._group.launcher.definitions.settle()
+        self._group.define(worker)
+        starts = parcel.lay_out(packed, None)[0]
+        worker.link.post(protocol.OpenLanes(starts, command.may_recycle, self._written))
+
+    def _send(self, worker: Worker, work: Request | Step) -> None:
+        self._group.define(worker)
+        if work.kind == "fetch":
+            extra = protocol.REPLAY if isinstance(work, Step) else protocol.TRACE * work.is_traced
+            worker.link.post_frequent(Fetch(work.lane, work.flags | extra, work.body))
+        elif work.kind == "new_epoch":
+            seed = pickle.loads(work.body)
+            worker.link.post(protocol.BeginEpoch(work.lane, seed, isinstance(work, Step)))
+        else:
+            worker.link.post(protocol.CheckState(work.lane))
+
+    def _deliver(self, command: core.Deliver) -> None:
+        request: Any = command.request
+        message, notes, _ = command.detail or (None, None, None)
+        if isinstance(message, Batch):
+            request.answer = batch = message.batch
+            request.size = len(batch) if isinstance(batch, bytes) else batch.size
+        elif isinstance(message, protocol.NoBatch):
+            request.answer, request.place = message.failure, message.place
         if notes:
-            request.notes = (request.notes or {}) | notes
+            notes.skipped += request.notes.skipped if request.notes else ()
+            request.notes = notes
             self._duplicates.hear(request.lane, notes)
-            self.fits_inline = notes.get("fits_inline", self.fits_inline)
-            if "outgrown" in notes:
-                self._recycle(process, notes["outgrown"])
+            self.fits_inline = self.fits_inline if notes.fits_inline is None else notes.fits_inline
+        request.outcome = command.outcome
 
-    def _let_go(self, process: LoaderProcess, kill: bool) -> None:
-        worker, process.worker = process.worker, None
-        if worker:
-            del self._process_of[worker]
-            self._meter.retire(worker.fields)
-            if kill:
-                worker.kill()
-            elif worker in self._group.workers:
-                self._group.stop(worker)
-        for lane_state in process.lane_states:
-            while (
-                lane_state.ended
-                and lane_state.waiting
-                and lane_state.waiting[0].kind == frames.FETCH
-            ):
-                lane_state.waiting.popleft().outcome = frames.END
-
-    def _reopen(self, process: LoaderProcess) -> None:
-        """One with nothing left to do is not replayed, unless it is asked for more."""
-        if any(lane_state.waiting for lane_state in process.lane_states):
-            self._open(process)
-
-    def _recycle(self, process: LoaderProcess, memory: int) -> None:
-        assert process.worker and self._config.max_memory
-        name, limit = process.worker.name, self._config.max_memory
-        if (
-            process.delivered == 1 and process.answered > 2
-        ):  # the replay alone took it over the limit
-            self._may_recycle = False
+    def _notify(self, command: core.Notify) -> None:
+        if command.topic in ("recycled", "cannot_recycle"):
+            _, notes, worker = command.detail
+            is_futile = command.topic == "cannot_recycle"
+            words = messages.cannot_recycle if is_futile else messages.recycled
+            lines = words(worker.name, notes.outgrown, self._config.max_memory or 0)
+            self._reporter.say("recycle", lines, shown=is_futile, memory=notes.outgrown)
+            return
+        worker, death = command.detail.at.worker, command.detail.death
+        if command.topic == "death":
+            lines = messages.replaced(worker.name, death, command.detail.doing())
             self._reporter.say(
-                "recycle", messages.cannot_recycle(name, memory, limit), memory=memory
+                "death", lines, worker=worker.name, **worker_messages.death_facts(death)
             )
         else:
-            lines = messages.recycled(name, memory, limit)
-            self._reporter.say("recycle", lines, shown=False, memory=memory)
-        self._let_go(process, kill=False)
-        for lane_state in process.lane_states:
-            lane_state.lenient = True
-        self._reopen(process)
-
-    def _on_death(self, process: LoaderProcess, worker: Worker, death: Death) -> None:
-        cause = None if worker.ready else memory_cause(worker, death)
-        if worker.verdict or (worker.failure and not (cause and len(self._processes) > 1)):
-            raise failed_start(worker, death)
-        loss = process.loss(worker, death)
-        self._let_go(process, kill=False)
-        self._memory_kills += death.out_of_memory
-        if self._memory_kills > 1 and death.out_of_memory:
-            cause = "workers keep being killed for lack of memory"
-        if cause and len(self._processes) > 1 and self._options.retries:
-            self._merge(process, cause)
-            return
-        times = process.strikes.strike(loss.spot)
-        if not (loss.overdue or process.strikes.is_out(loss.spot)):
-            facts = worker_messages.death_facts(death)
-            self._reporter.say(
-                "death",
-                messages.replaced(worker.name, death, loss.doing),
-                worker=worker.name,
-                **facts,
-            )
-            if loss.request and times == self._options.retries and not death.where:
-                loss.request.flags |= TRACE
-        elif loss.request and self._config.skip and loss.leave_item_out(self._options.item_timeout):
-            self.pack(loss.request)
-            process.strikes.forgive()
-        else:
-            raise loss.error(self._config, times)
-        self._reopen(process)
-
-    def _merge(self, process: LoaderProcess, cause: str) -> None:
-        """Move its lanes to the process that has fewest."""
-        self._processes.remove(process)
-        heir = min(self._processes, key=lambda other: len(other.lane_states))
-        self._say_fewer(len(self._processes), cause)
-        if self._config.seed_per_item:
-            self._backlog.extendleft(reversed(process.lane_states[0].waiting))
-            process.lane_states[0].waiting.clear()
-            return
-        self._let_go(heir, kill=True)
-        heir.lane_states += process.lane_states
-        self._home |= {lane_state.number: heir for lane_state in process.lane_states}
-        self._reopen(heir)
+            cause = None if worker.ready else memory_cause(worker, death)
+            count = len(self._scheduler.processes)
+            self._say_fewer(count, cause or "workers keep being killed for lack of memory")
 
     def _say_fewer(self, count: int, cause: str) -> None:
-        lines = worker_messages.fewer_processes(
-            len(self.lane_states), count, cause, limits.memory_room()
-        )
-        self._reporter.warn_once(
-            "fewer_processes", lines, processes=count, workers=len(self.lane_states)
-        )
+        lanes = self._config.lanes
+        lines = worker_messages.fewer_processes(lanes, count, cause, limits.memory_room())
+        self._reporter.warn_once("fewer_processes", lines, processes=count, workers=lanes)
+
+    # What the iterator and the group ask
+
+    def _whereabouts(self, worker: Worker) -> Whereabouts | None:
+        id_ = self._ids.get(worker)
+        return id_ and Whereabouts(worker, self._scheduler.processes[id_.number], self._config)
 
     def _doing(self, worker: Worker) -> str | None:
-        process = self._process_of.get(worker)
-        return process.describe(worker) if process and process.expected else None
+        id_ = self._ids.get(worker)
+        at = id_ and self._scheduler.processes[id_.number].expected and self._whereabouts(worker)
+        return at.describe() if at else None
 
     def batch_of(self, request: BatchRequest) -> Any:
         answer, request.answer = request.answer, None
-        if request.outcome == frames.RESULT:
+        if request.outcome == "batch":
             return parcel.load(answer)
-        raise raising.rebuilt(pickle.loads(answer), self._config, request, self._reporter)
+        raise raising.rebuilt(answer, self._config, request, self._reporter)
 
     def explain_wait(self, request: BatchRequest, limit: float) -> list[str]:
-        process = self._home.get(request.lane)
-        worker = process.worker if process else None
+        process = self._scheduler.process_of.get(request.lane)
+        worker = self._workers[process.worker] if process and process.worker else None
         finding = examine_now(worker) if worker else None
         lines = worker_messages.timed_out("DataLoader", limit, "timeout", finding)
         return [*lines, f"{worker.name} is {self._group.describe(worker)}"] if worker else lines
 
     def workers(self) -> list[Worker]:
-        while any(not worker.pid for worker in self._process_of):  # the keeper is about to fork it
+        while any(not worker.pid for worker in self._ids):  # The keeper is about to fork it.
             self.wait(None, 0.001)
-        return [process.worker for process in self._processes if process.worker]
+        return [self._workers[id_] for id_ in sorted(self._workers)]
 
     def report(self, done: int, total: int | None) -> None:
         self._group.publish(done, total)
-        self._meter.running |= {
-            worker.name: (worker.pid, worker.fields) for worker in self._process_of
-        }
+        self._meter.running |= {worker.name: (worker.pid, worker.fields) for worker in self._ids}
 
     def close(self, at_once: bool, patient: bool) -> None:
-        for worker in self._process_of:
-            self._meter.retire(worker.fields)
-        self._backlog.clear()
+        for id_ in list(self._workers):
+            self._forget(id_)
         self._group.close(0.0 if at_once else GRACE, patient)
-        self._process_of.clear()
-        self._processes, self._home = [], {}
-        for lane_state in self.lane_states:
-            lane_state.log.close()
-            lane_state.waiting.clear()
+        self._started.clear()
+        self._scheduler.processes.clear()
+        self._scheduler.process_of.clear()
+        self._scheduler.backlog.clear()
+        for lane in self.lane_states:
+            lane.log.close()
+            lane.waiting.clear()

@@ -1,29 +1,17 @@
-"""Brings a lane back in a new process, by one plan after another, until its digests match."""
+"""Says how far a lane's replay has come, and when its result is not exact."""
 
 from __future__ import annotations
 
-import itertools
-import pickle
 import time
-from typing import TYPE_CHECKING, Any
 
+from unstuck._core.loader_scheduler import CannotRestore, Inexact
 from unstuck._core.replay import NOT_RECORDED
-from unstuck._ipc import frames
+from unstuck._ipc.failure import Failure
 from unstuck._loader import messages
-from unstuck._loader.backends.lane_state import LaneState, Step
-from unstuck._loader.config import (
-    REPLAY,
-    LaneConfig,
-)
 from unstuck._report.output import Reporter, paragraph
 from unstuck.errors import NotRepeatable
 
-if TYPE_CHECKING:
-    from unstuck._loader.backends.loader_process import LoaderProcess
-
-_AT_ONCE = 64
-_LONGEST_REPLAY = 300.0  # seconds. Other ranks give up on this one after about twice as long.
-_FIRST_NOTICE = 3.0
+_FIRST_NOTICE = 3.0  # seconds
 
 
 class ReplayProgress:
@@ -35,9 +23,10 @@ class ReplayProgress:
         self._started, self._due = time.monotonic(), _FIRST_NOTICE
         self.done = 0
 
-    def look(self) -> None:
+    def count_batch(self) -> None:
+        self.done += 1
         seconds = time.monotonic() - self._started
-        if seconds >= self._due and 0 < self.done < self._total:
+        if seconds >= self._due and self.done < self._total:
             lines = messages.replaying(self._who, self.done, self._total, seconds, self._unchecked)
             self._reporter.say("replay", lines, done=self.done, total=self._total)
             self._due, self._unchecked = seconds + min(max(seconds, 10.0), 600.0), ""
@@ -49,52 +38,27 @@ def say_unchecked(who: str, unchecked: str, reporter: Reporter, once: bool = Fal
         say("not_repeatable", messages.unchecked(who, unchecked), unchecked=unchecked)
 
 
-def start_of(
-    lane_state: LaneState, config: LaneConfig, reporter: Reporter, seconds_per_batch: float
-) -> dict[str, Any] | None:
-    """The saved state that its plan starts from; None for the lane's very start."""
-    if not lane_state.plans:
-        lane_state.plan(
-            config.iterable, lane_state.log.length * seconds_per_batch > _LONGEST_REPLAY
-        )
-        if lane_state.repeats and lane_state.plans and not lane_state.plans[0].exact:
-            lines = messages.dataset_differs(lane_state.number, 0, only_state=True)
-            reporter.say("not_repeatable", lines, worker=lane_state.number)
-    if not lane_state.plans:
-        raise NotRepeatable(paragraph(messages.history_gone(lane_state.number)))
-    checkpoint = lane_state.plans[0].start
-    return checkpoint.saved if checkpoint else None
+def _failure_in(command: Inexact | CannotRestore) -> Failure | None:
+    return getattr(command.detail[0], "failure", None) if command.detail else None
 
 
-def post_steps(process: LoaderProcess) -> bool:
-    """As many as there is room for. True once the last has gone."""
-    assert process.worker and process.replay
-    for step in itertools.islice(process.replay, _AT_ONCE - len(process.expected)):
-        process.worker.link.post(step.kind, step.lane, step.flags | REPLAY, step.body)
-        process.expected.append(step)
-    if len(process.expected) < _AT_ONCE:
-        process.replay = None
-    return process.replay is None
+def say_inexact(command: Inexact, reporter: Reporter) -> None:
+    lane, step, failure = command.lane, command.step, _failure_in(command)
+    if command.unchecked:
+        say_unchecked(f"worker {lane}", command.unchecked, reporter, once=command.was_recycled)
+        return
+    only_state, error = step is None or step.kind == "check", failure.summary() if failure else None
+    lines = messages.dataset_differs(lane, step.position if step else 0, only_state, error)
+    reporter.say("not_repeatable", lines, worker=lane)
 
 
-def holds(
-    lane_state: LaneState, step: Step, digests: tuple[int, int], failure: bytes, reporter: Reporter
-) -> bool:
-    """Whether the plan stands after this answer. If not, the next one takes its place.
-
-    `digests` are without and with what lies in containers.
-    """
-    found = digests[0] if step.kind == frames.CHECK and lane_state.lenient else digests[1]
-    if step.digest in (found, None) or not lane_state.plans[0].exact:
-        return True
-    del lane_state.plans[0]
-    raised = pickle.loads(failure) if failure else None
-    error = raised and raised.summary()
-    if not lane_state.plans:
-        lines = messages.stream_differs(step.lane, step.position, error)
-        raise NotRepeatable(paragraph(lines)) from raised.rebuild() if raised else None
-    if not lane_state.plans[0].exact:
-        lane_state.repeats = bool(error)
-        lines = messages.dataset_differs(step.lane, step.position, step.kind == frames.CHECK, error)
-        reporter.say("not_repeatable", lines, worker=step.lane)
-    return False
+def cannot_restore(command: CannotRestore) -> NotRepeatable:
+    if command.step is None:
+        return NotRepeatable(paragraph(messages.history_gone(command.lane)))
+    failure = _failure_in(command)
+    lines = messages.stream_differs(
+        command.lane, command.step.position, failure.summary() if failure else None
+    )
+    error = NotRepeatable(paragraph(lines))
+    error.__cause__ = failure.rebuild() if failure else None
+    return error

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-Entry = tuple[int, int, bytes, int | None]  # kind, flags, body, digest
+from unstuck._core.replay import Entry
 
 _IN_MEMORY = 1 << 18
 _ON_DISK = 1 << 28

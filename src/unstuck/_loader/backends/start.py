@@ -10,8 +10,9 @@ from typing import Any
 
 from unstuck._core import sizing
 from unstuck._core.events import Death
+from unstuck._core.lifecycle import Decision, Lifecycle, Policy
+from unstuck._loader.backends.whereabouts import failed_start
 from unstuck._loader.messages import slow_starts
-from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
 from unstuck._os import limits
 from unstuck._report.text import size
@@ -19,7 +20,7 @@ from unstuck._supervisor import idle, messages
 from unstuck._supervisor.group import WorkerGroup
 from unstuck._supervisor.importer import start_keeper
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher, launcher_for
-from unstuck._supervisor.start_errors import memory_cause, start_error
+from unstuck._supervisor.start_errors import cause_of, memory_cause
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.worker import Program
 from unstuck.errors import Timeout
@@ -34,15 +35,11 @@ def launcher_for_loader(context: Any, program: Program, options: Options) -> Lau
     return launcher_for(context, program, options.reuse_workers, shares_imports=True)
 
 
-class Start:
-    """`hire(n)` starts the nth process. Afterwards `cause` says why there are fewer, if so."""
+class FirstStart:
+    """`start_worker(n)` starts the nth process. If fewer start, `cause` says why."""
 
     def __init__(
-        self,
-        group: WorkerGroup,
-        start_worker: Callable[[int], Worker],
-        options: Options,
-        meter: Meter,
+        self, group: WorkerGroup, start_worker: Callable[[int], Worker], options: Options
     ) -> None:
         self._group, self._start_worker, self._retries = group, start_worker, options.retries
         timeout = options.timeout
@@ -113,8 +110,10 @@ class Start:
 
     def _start(self, count: int) -> None:
         """All at once. Returns when each is ready, or has died for lack of memory."""
-        attempts = dict.fromkeys(range(count), 0)
-        self.workers |= {n: self._start_worker(n) for n in attempts if n not in self.workers}
+        # One more than there are, so that the last may go too: run() then tries with fewer.
+        lifecycle = Lifecycle(count + 1, Policy(self._retries, self._retries))
+        ids = {number: lifecycle.start(number) for number in {*range(count), *self.workers}}
+        self.workers |= {n: self._start_worker(n) for n in range(count) if n not in self.workers}
         while not all(worker.ready for worker in self.workers.values()):
             if self._deadline and time.monotonic() > self._deadline:
                 raise Timeout("DataLoader timed out: its workers did not finish starting")
@@ -123,18 +122,16 @@ class Start:
                 if number is None or not isinstance(news, Death):
                     continue
                 del self.workers[number]
-                self._error = start_error(worker, news)
-                attempts[number] = attempts.get(number, 0) + 1
-                if cause := memory_cause(worker, news):
-                    self.cause = cause
-                elif worker.failure or worker.verdict or attempts[number] > self._retries:
+                self._error = failed_start(worker, news)
+                decision = lifecycle.on_death(ids[number], cause_of(worker, news))
+                if decision is Decision.SHRINK:
+                    self.cause = memory_cause(worker, news)
+                elif decision is Decision.GIVE_UP:
                     raise self._error
                 else:
-                    self._group.reporter.say(
-                        "death",
-                        [messages.died(worker.name, news, "in its start-up; replaced")],
-                        **messages.death_facts(news),
-                    )
+                    lines = [messages.died(worker.name, news, "in its start-up; replaced")]
+                    self._group.reporter.say("death", lines, **messages.death_facts(news))
+                    ids[number] = lifecycle.start(number)
                     self.workers[number] = self._start_worker(number)
 
 

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import Dataset
 
 from unstuck._inspect.walk import family
-from unstuck._ipc import frames
 from unstuck._loader import private, raising
 from unstuck._loader.backends.local import LocalLanes, answer
 from unstuck._loader.config import LaneConfig
@@ -80,7 +79,7 @@ class ThreadLanes(LocalLanes):
                 request.outcome = answer(lane, fields, request)
             except BaseException as error:  # such as SystemExit, which would only end this thread
                 request.answer, request.place = error, lane.place_of_error()
-                request.outcome = frames.ERROR
+                request.outcome = "error"
             self._current[lane.number] = request = None
             self._answered.set()
 
@@ -98,7 +97,7 @@ class ThreadLanes(LocalLanes):
 
     def _doing(self, lane: Lane) -> str | None:
         request = self._current[lane.number]
-        if request and request.kind == frames.FETCH:
+        if request and request.kind == "fetch":
             return raising.describe(self._config, request, lane.place_of_error())
         return None if self._orders[lane.number].empty() else "in its set-up"
 

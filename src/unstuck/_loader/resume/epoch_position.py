@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unstuck._core.replay import NOT_RECORDED, Checkpoint, Checkpoints
-from unstuck._ipc import frames
 from unstuck._loader.request import BatchRequest
 from unstuck._loader.resume.stored_form import Own
 
@@ -46,15 +45,15 @@ class LanePosition:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     def note(self, request: BatchRequest) -> None:
-        if request.position < 0 or (self.ended and request.kind == frames.FETCH):
+        if request.position < 0 or (self.ended and request.kind == "fetch"):
             return
-        if request.kind == frames.NEW_EPOCH:
+        if request.kind == "new_epoch":
             self.first, self.checkpoints = request.position, Checkpoints()
             self.digests.clear()
-        self.length, self.ended = request.position + 1, request.outcome == frames.END
+        self.length, self.ended = request.position + 1, request.outcome == "end"
         self.digests.append(request.digest)
-        if request.notes and "checkpoint" in request.notes:
-            self.checkpoints.add(request.notes["checkpoint"])
+        if request.notes and request.notes.checkpoint:
+            self.checkpoints.add(request.notes.checkpoint)
 
     def needs_only_recent_history(self) -> bool:
         start = self.checkpoints.shortcut(self.length)
@@ -108,7 +107,7 @@ class EpochPosition:
         if self.lanes:
             self.lanes[request.lane].note(request)
             self.next_lane = (request.lane + 1) % len(self.lanes)
-        if request.kind == frames.FETCH and request.outcome != frames.END:
+        if request.kind == "fetch" and request.outcome != "end":
             self.count += 1
             if request.order.dropped or request.order.singly:
                 self.dropped[request.number] = tuple(request.order.dropped), request.order.singly

@@ -124,13 +124,12 @@ class InlineState:
             "the dataset", self._count - checkpoint.position, why, self._reporter
         )
         for position in range(checkpoint.position, self._count):
-            progress.done = position - checkpoint.position
-            progress.look()
+            progress.count_batch()
             try:
                 digests.append(self._digest(lane.fetch(order_at(position))))
             except Exception:
                 digests.append(self._digest(None))
-        lane.notes.clear()
+        lane.notes = None
         return digests
 
     def _restore_stream(

@@ -9,9 +9,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from unstuck._core.loader_scheduler import Rotation
+from unstuck._core.rotation import Rotation
 from unstuck._inspect.digests import digest_of
-from unstuck._ipc import frames
 from unstuck._loader import messages, private
 from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.config import Order
@@ -163,9 +162,9 @@ class ResumableIterator(LoaderIterator):
         self._loader_position.position = (
             self._position
         )  # a peek through another iterator may have taken it
-        if self._position.inline and self._loader_position.inline and request.outcome != frames.END:
+        if self._position.inline and self._loader_position.inline and request.outcome != "end":
             self._loader_position.inline.note(
-                request.answer if request.outcome == frames.RESULT else None
+                request.answer if request.outcome == "batch" else None
             )
 
     def _end_epoch(self, now: float) -> None:

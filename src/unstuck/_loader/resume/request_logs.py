@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from unstuck._ipc import frames
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.backends.request_log import RequestLog
 from unstuck._loader.config import Order
@@ -27,7 +26,7 @@ class RequestLogs:
             if begins_epoch and not skipped:
                 self.add(
                     lane_state.number,
-                    BatchRequest(frames.NEW_EPOCH, 0, 0, Order(position.shared_seed)),
+                    BatchRequest("new_epoch", 0, 0, Order(position.shared_seed)),
                 )
 
     def add(self, number: int, request: BatchRequest) -> None:
@@ -43,4 +42,4 @@ class RequestLogs:
                 lane_state.checkpoints = LanePosition().checkpoints
                 continue
             while lane_state.log.length < lane.length:
-                self.add(lane_state.number, BatchRequest(frames.FETCH, 0, 0, order))
+                self.add(lane_state.number, BatchRequest("fetch", 0, 0, order))

@@ -16,9 +16,12 @@ from torch.utils.data import Subset
 from unstuck._inspect import generators
 from unstuck._inspect.walk import ObjectWalk
 from unstuck._ipc import slot
-from unstuck._ipc.slot import COLLATE_NS, COLLATING, PHASE, READ_NS, TASK_TICKS, TICKS, WORKING
+from unstuck._ipc.failure import Failure
+from unstuck._ipc.packer import Packer, Peer
+from unstuck._ipc.slot import COLLATING, WORKING
 from unstuck._loader import private
 from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_SETUP, LaneConfig, Order
+from unstuck._loader.protocol import Notes
 from unstuck.errors import TooManyErrors
 
 SLOWEST_KEPT = 5
@@ -31,12 +34,12 @@ class Exhausted(Exception):
 
 
 class Lane:
-    def __init__(self, number: int, config: LaneConfig, fields: memoryview) -> None:
+    def __init__(self, number: int, config: LaneConfig, fields: slot.Fields) -> None:
         self.number, self.config, self._fields = number, config, fields
         self.dataset = config.dataset
         self.stream: Any = None
         self.ended = False
-        self.notes: dict[str, Any] = {}  # what the parent should hear with the next answer
+        self.notes: Notes | None = None  # what the parent should hear with the next answer
         self.after_item: Callable[[], None] | None = None
         self.owns_random_state = True  # not on a thread
         self.is_inline = False  # then globals and random state are the whole program's
@@ -72,7 +75,7 @@ class Lane:
 
     def fetch(self, order: Order) -> Any:
         config, fields = self.config, self._fields
-        fields[TASK_TICKS], fields[PHASE] = fields[TICKS], WORKING
+        fields.task_ticks, fields.phase = fields.ticks, WORKING
         if self.setup_error is not None:
             raise self.setup_error
         started = _clock()
@@ -88,34 +91,32 @@ class Lane:
             else:
                 items = self._read([order.indices], started)[0]
             read = _clock()
-            fields[PHASE] = COLLATING
+            fields.phase = COLLATING
             batch = config.collate_fn(items)
         except StopIteration:
             if not config.iterable:
                 raise
             self.ended = True
             raise Exhausted from None
-        fields[READ_NS] += read - started
-        fields[COLLATE_NS] += _clock() - read
+        fields.read_ns += read - started
+        fields.collate_ns += _clock() - read
         return batch
 
-    def take_notes(self, describe: Callable[[BaseException], object]) -> dict[str, Any]:
-        notes, self.notes = self.notes, {}
-        for name in notes.keys() & {"skips", "retried"}:
-            notes[name] = [(offset, describe(error)) for offset, error in notes[name]]
-        return notes
+    def note(self) -> Notes:
+        self.notes = self.notes or Notes()
+        return self.notes
 
     def place_of_error(self) -> int:
         if self.setup_error is not None:
             return IN_SETUP
-        if self._fields[PHASE] == COLLATING:
+        if self._fields.phase == COLLATING:
             return IN_COLLATE
-        return max(IN_BATCH, slot.offset_in_task(self._fields))
+        return max(IN_BATCH, self._fields.offset_in_task())
 
     def _read(self, indices: Any, started: int) -> list[Any]:
         dataset, fields, clock = self.dataset, self._fields, _clock
         items, times = [], [started]
-        for fields[TICKS], index in enumerate(indices, fields[TICKS] + 1):  # noqa: B020
+        for fields.ticks, index in enumerate(indices, fields.ticks + 1):  # noqa: B020
             items.append(dataset[index])
             times.append(clock())
         if times[-1] - started > self._slowest[0]:
@@ -126,14 +127,14 @@ class Lane:
 
     def _note_slow(self, index: Any, nanoseconds: int) -> None:
         heapq.heapreplace(self._slowest, nanoseconds)
-        self.notes.setdefault("slow", []).append((nanoseconds / 1e9, index))
+        self.note().slow.append((nanoseconds / 1e9, index))
 
     def _read_stream(self, references: Any) -> Any:
         if self.ended:
             raise StopIteration
         fields, items = self._fields, []
         for _ in references if self.config.batched else [None]:
-            fields[TICKS] += 1
+            fields.ticks += 1
             try:
                 items.append(next(self.stream))
             except StopIteration:
@@ -160,7 +161,7 @@ class Lane:
         for offset, index in enumerate(candidates):
             if offset >= len(indices) and good:
                 break
-            self._fields[TICKS] += 1
+            self._fields.ticks += 1
             if offset in order.dropped:
                 continue
             read = self._read_alone if self._by_batch else self.dataset.__getitem__
@@ -171,13 +172,14 @@ class Lane:
                 if not config.skip:
                     raise
                 if offset < len(indices):
-                    self.notes.setdefault("skips", []).append((offset, error))
+                    failure = _failure_of(error)
+                    self.note().skipped.append((offset, failure.summary(), failure.where))
             if _clock() - started > self._slowest[0]:
                 self._note_slow(index, _clock() - started)
         if indices and not good:
             raise TooManyErrors("every item of this batch failed, and so did each of its stand-ins")
         if good and min(good) >= len(indices):
-            self.notes["stand_in"] = min(good)
+            self.note().stand_in = min(good)
         if self._by_batch:
             return self._read_together([candidates[at] for at in good], [*good.values()], order)
         return list(good.values()) if config.batched else good.popitem()[1]
@@ -187,7 +189,7 @@ class Lane:
 
     def _read_together(self, indices: list[Any], singles: list[Any], order: Order) -> Any:
         """What __getitems__ returns may depend on the whole batch, and need not be a list."""
-        self._fields[TASK_TICKS] = self._fields[TICKS]
+        self._fields.task_ticks = self._fields.ticks
         try:
             return self._attempt(self.dataset.__getitems__, indices, order, 0)
         except Exception:  # by chance, since each was read alone
@@ -209,13 +211,17 @@ class Lane:
             except config.retry_on as error:
                 if attempt >= config.retries:
                     raise
-                self.notes.setdefault("retried", []).append((offset, error))
+                self.note().retried.append((offset, _failure_of(error).summary()))
                 time.sleep(min(0.05 * 2**attempt, 5.0))
                 for generator, state in states:
                     generators.set_state(generator, state)
         if self.after_item:
             self.after_item()
         return item
+
+
+def _failure_of(error: BaseException) -> Failure:
+    return Failure.of(error, Packer(Peer(), copy_tensors=True))
 
 
 def _reads_whole_batches(dataset: Any) -> bool:

@@ -14,20 +14,12 @@ from typing import Any
 
 import torch
 
-from unstuck._ipc import blame, frames, parcel, slot
+from unstuck._ipc import blame, parcel, slot
 from unstuck._ipc.failure import Failure
-from unstuck._loader import private, wrong_data
-from unstuck._loader.config import (
-    DETAILED,
-    FLAT,
-    IN_PICKLING,
-    IN_SHARED_DATA,
-    IN_SHARING,
-    REPLAY,
-    TRACE,
-    LaneConfig,
-    Order,
-)
+from unstuck._ipc.protocol import Batch, Fetch, Message
+from unstuck._loader import private, protocol, wrong_data
+from unstuck._loader.config import IN_PICKLING, LaneConfig, Order
+from unstuck._loader.protocol import DETAILED, FLAT, REPLAY, TRACE, NoBatch
 from unstuck._loader.worker.checkpoints import ChangeDetector, Checkpointer, walk_lane
 from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
@@ -48,7 +40,7 @@ class LoaderProgram(LaneConfig):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         private.name_worker_process()
         torch.set_num_threads(1)
-        port.fields[slot.FIRST_ITEM] = -1
+        port.fields.first_item = -1
         port.ready()
         with collating_into(port.link.outbox):
             try:
@@ -75,27 +67,24 @@ class _Server:
 
     def serve(self) -> None:
         port, fields = self._port, self._port.fields
-        for kind, number, flags, body in port.requests():
-            fields[slot.TASK] += 1
-            fields[slot.TASK_TICKS], fields[slot.PHASE] = fields[slot.TICKS], slot.WORKING
+        for message in port.requests():
+            fields.task += 1
+            fields.task_ticks, fields.phase = fields.ticks, slot.WORKING
             try:
-                if kind == frames.OPEN:
-                    self._open(*parcel.Parcel(body).load())
-                else:
-                    self._answer(kind, self._lanes[number], flags, body)
-            except (NotRepeatable, Written) as error:
-                place = IN_SHARED_DATA if isinstance(error, Written) else IN_SHARING
-                port.post_failure(frames.ERROR, place, 0, error)
-                fields[slot.STOP] = 1
+                self._answer(message)
+            except NotRepeatable as error:
+                self._link.post(protocol.CannotShare(str(error)))
+                fields.stop = 1
+            except Written as error:
+                self._link.post(protocol.WroteSharedData(str(error)))
+                fields.stop = 1
             self._link.flush()
 
-    def _open(
-        self, starts: dict[int, dict[str, Any] | None], may_recycle: bool, written: set[str]
-    ) -> None:
-        program = self._program
-        self._cap = self._cap if may_recycle else None
+    def _open(self, message: protocol.OpenLanes) -> None:
+        program, starts = self._program, parcel.Parcel(message.starts).load()
+        self._cap = self._cap if message.may_recycle else None
         if len(starts) > 1:
-            self._switcher = LaneSwitcher(program, list(starts), written)
+            self._switcher = LaneSwitcher(program, list(starts), message.written)
         for number, saved in starts.items():
             config = self._switcher.configs[number] if self._switcher else program
             if self._switcher:
@@ -103,7 +92,7 @@ class _Server:
             lane = self._lanes[number] = Lane(number, config, self._port.fields)
             with self._watching(lane, None):
                 self._open_lane(lane, saved)
-        self._link.post(frames.RESULT)
+        self._link.post(protocol.Done())
 
     @contextlib.contextmanager
     def _watching(self, lane: Lane, indices: Any) -> Iterator[None]:
@@ -137,31 +126,34 @@ class _Server:
             self._probes[lane.number] = wrong_data.LaneProbe(lane, walk, inherited)
         lane.begin_epoch()
 
-    def _answer(self, kind: int, lane: Lane, flags: int, body: bytes) -> None:
+    def _answer(self, message: Message) -> None:
+        if isinstance(message, protocol.OpenLanes):
+            self._open(message)
+            return
+        assert isinstance(message, (Fetch, protocol.BeginEpoch, protocol.CheckState))
+        lane, checkpointer = self._lanes[message.lane], self._checkpointers.get(message.lane)
         if self._switcher:
             self._switcher.switch_to(lane.number, lane.info)
-        checkpointer = self._checkpointers.get(lane.number)
-        if kind == frames.CHECK:
+        if isinstance(message, protocol.CheckState):
             assert checkpointer
             checkpoint = checkpointer.take()
-            self._link.post(frames.RESULT, checkpoint.core, checkpoint.whole)
-        elif kind == frames.NEW_EPOCH:
-            if checkpointer and not flags & REPLAY:
-                lane.notes["checkpoint"] = checkpointer.take(boundary=True)
+            self._link.post(protocol.StateChecked(checkpoint.whole, checkpoint.core))
+        elif isinstance(message, protocol.BeginEpoch):
+            if checkpointer and not message.is_replay:
+                lane.note().checkpoint = checkpointer.take(boundary=True)
                 self._post_notes(lane)
-            lane.begin_epoch(pickle.loads(body))
-            self._link.post(frames.RESULT)
-        elif flags & TRACE:
+            lane.begin_epoch(message.shared_seed)
+            self._link.post(protocol.Done())
+        elif message.flags & TRACE:
             with noting_lines(self._port.slot):
-                self._fetch(lane, checkpointer, flags, body)
+                self._fetch(lane, checkpointer, message)
         else:
-            self._fetch(lane, checkpointer, flags, body)
+            self._fetch(lane, checkpointer, message)
 
-    def _fetch(
-        self, lane: Lane, checkpointer: Checkpointer | None, flags: int, body: bytes
-    ) -> None:
-        port, fields = self._port, self._port.fields
-        kind, place, packed, failure, parts = frames.RESULT, 0, None, None, None
+    def _fetch(self, lane: Lane, checkpointer: Checkpointer | None, message: Fetch) -> None:
+        port, fields, (_, flags, body) = self._port, self._port.fields, message
+        answer: Batch | NoBatch
+        parts, has_ended, has_failed = None, False, False
         try:
             if port.definitions.pending:
                 port.definitions.apply()
@@ -172,44 +164,42 @@ class _Server:
                     batch = lane.fetch(order)
             else:
                 batch = lane.fetch(order)
-            fields[slot.PHASE], started = slot.SENDING, time.perf_counter_ns()
+            fields.phase, started = slot.SENDING, time.perf_counter_ns()
             try:
                 packed = port.packer.pack(batch)
             except blame.REFUSALS as error:
                 raise blame.refusal(error, batch, "batch") from error
-            del batch  # or what it holds in the arena would have to be copied
+            del batch  # What it holds in the arena would otherwise have to be copied.
             parts = packed.digests()
-            digest = hash(tuple(parts))
+            answer = Batch(lane.number, hash(tuple(parts)), packed)
         except Exhausted:
-            kind, digest = frames.END, 0
+            answer, has_ended = NoBatch(0, has_ended=True), True
         except Exception as error:
             if self._switcher and isinstance(error, (NotRepeatable, Written)):
                 raise
-            place = IN_PICKLING if fields[slot.PHASE] == slot.SENDING else lane.place_of_error()
-            kind, failure = frames.ERROR, Failure.of(error, port.packer)
-            digest = zlib.crc32(failure.name.encode())
-        if lane.config.iterable and lane.number in self._probes and not failure:
+            place = IN_PICKLING if fields.phase == slot.SENDING else lane.place_of_error()
+            failure, has_failed = Failure.of(error, port.packer), True
+            answer = NoBatch(zlib.crc32(failure.name.encode()), failure, place)
+        if lane.config.iterable and lane.number in self._probes and not has_failed:
             self._probes[lane.number].see_stream(parts)
         if flags & REPLAY:
-            lane.notes.clear()
-            self._link.post(frames.RESULT, 0, digest, pickle.dumps(failure) if failure else b"")
+            lane.notes = None
+            self._link.post(answer if isinstance(answer, NoBatch) else NoBatch(answer.digest))
             return
-        if checkpointer and (checkpointer.is_due() or kind == frames.END):
-            lane.notes["checkpoint"] = checkpointer.take(boundary=kind == frames.END)
-        if self._changes and kind == frames.RESULT:
-            lane.notes["fits_inline"], self._changes = not self._changes.has_changed(), None
+        if checkpointer and (checkpointer.is_due() or has_ended):
+            lane.note().checkpoint = checkpointer.take(boundary=has_ended)
+        if self._changes and parts:
+            lane.note().fits_inline, self._changes = not self._changes.has_changed(), None
         if self._cap and (excess := self._cap.excess()):
-            lane.notes["outgrown"] = excess
-            fields[slot.STOP] = 1
+            lane.note().outgrown, fields.stop = excess, 1
         if lane.notes:
             self._post_notes(lane)
-        if packed:
-            self._link.post_packed(kind, 0, digest, packed)
-            fields[slot.SEND_NS] += time.perf_counter_ns() - started
+        if isinstance(answer, NoBatch):
+            self._link.post(answer)
         else:
-            self._link.post(kind, place, digest, pickle.dumps(failure))
+            self._link.post_frequent(answer)
+            fields.send_ns += time.perf_counter_ns() - started
 
     def _post_notes(self, lane: Lane) -> None:
-        packer = self._port.packer
-        notes = lane.take_notes(lambda error: Failure.of(error, packer))
-        self._link.post(frames.NOTE, body=parcel.lay_out(packer.pack(notes), None)[0])
+        packed, lane.notes = self._port.packer.pack(lane.notes), None
+        self._link.post(protocol.Noted(parcel.lay_out(packed, None)[0]))

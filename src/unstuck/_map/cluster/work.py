@@ -46,20 +46,20 @@ class _Job:
 
     function: Callable[[Any], Any] | None = None
     loading: threading.Lock = field(default_factory=threading.Lock)
-    running: dict[str, memoryview] = field(default_factory=dict)  # each chunk's progress slot
+    running: dict[str, slot.Fields] = field(default_factory=dict)  # each chunk's progress slot
     finished: deque[str] = field(default_factory=lambda: deque(maxlen=64))
     used: float = 0.0
     _turn: threading.Condition = field(default_factory=threading.Condition)
     _suspects: set[str] = field(default_factory=set)
 
     @contextlib.contextmanager
-    def admit(self, key: str, suspect: bool) -> Iterator[memoryview]:
+    def admit(self, key: str, suspect: bool) -> Iterator[slot.Fields]:
         """A suspect runs alone, or its neighbours would share the blame for the next death."""
         with self._turn:
             if suspect:
                 self._suspects.add(key)
             self._turn.wait_for(lambda: not (self.running if suspect else self._suspects))
-            fields = self.running[key] = slot.blank_fields()
+            fields = self.running[key] = slot.Fields()
         try:
             yield fields
         finally:
@@ -119,7 +119,7 @@ def _answer(
     name: str,
     job: _Job,
     data: bytes,
-    fields: memoryview,
+    fields: slot.Fields,
     claim: Callable[[int | None, bool], None],
     suspect: bool,
 ) -> Answer:
@@ -144,7 +144,7 @@ def _answer(
         return Answer([], failure_of(error), trouble="item")
 
     def claiming_each(item: Any) -> Any:
-        if offset := fields[slot.TICKS] - 1:
+        if offset := fields.ticks - 1:
             claim(offset, False)
         return function(item)
 
@@ -153,7 +153,7 @@ def _answer(
     while len(results) < len(items) and raised is None:
         if results and time.perf_counter() - started > LAST_START - CHUNK_SECONDS:
             break
-        fields[slot.TASK_TICKS] = len(results)
+        fields.task_ticks = len(results)
         more, raised = run_some(
             claiming_each if suspect else function, items[len(results) :], fields
         )
@@ -203,4 +203,4 @@ def offset_of(address: str, name: str, key: str) -> int | None:
     """Which item a chunk is on: -1 before the first, and None if it is not running."""
     job = _jobs.get((address, name))
     fields = job and job.running.get(key)
-    return fields[slot.TICKS] - 1 if fields else None
+    return fields.ticks - 1 if fields else None
