@@ -80,9 +80,10 @@ def over_closed_mapping():
     return array
 
 
-def over_truncated_file():
+def over_truncated_file(mode):
     with tempfile.TemporaryFile() as file:
-        array = np.memmap(file, np.uint8, "w+", shape=1 << 16)
+        file.truncate(1 << 16)
+        array = np.memmap(file, np.uint8, mode)
         file.truncate(0)
     return array
 
@@ -126,7 +127,8 @@ HELD = {
     "wild array": lambda: np.frombuffer((ctypes.c_char * 64).from_address(8), np.uint8),
     "object array": lambda: np.array([Touchy, None], object),
     "closed mapping": over_closed_mapping,
-    "truncated file": over_truncated_file,
+    "truncated file": lambda: over_truncated_file("r+"),
+    "truncated private file": lambda: over_truncated_file("c"),
     "response": used_response,
     "tar member": tar_member,
     "gzip": lambda: gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"text"))),

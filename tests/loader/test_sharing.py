@@ -139,10 +139,27 @@ def test_large_data_that_is_only_read_is_not_copied():
 
     def read(rows, index):
         sample = {"box": rows[0][index]["boxes"][0]}
-        sample["box"] += rows[1][index]
+        box = torch.tensor(sample["box"]).float()
+        box += rows[1][index]
+        sample["box"] = box
         return sample["box"]
 
     dataset = Holds(rows, read)
     batches = iter(unstuck.DataLoader(dataset, **OPTIONS))
     assert [next(batches).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
     assert psutil.Process(batches._workers[0].pid).memory_full_info().uss < 45e6
+
+
+class Balanced(data.IterableDataset):
+    def __init__(self):
+        self.by_class = [iter(range(9)) for _ in range(60_000)]
+
+    def __iter__(self):
+        with torch.set_grad_enabled(data.get_worker_info().id == 1):
+            for _ in range(3):
+                yield next(self.by_class[1001]), torch.is_grad_enabled()
+
+
+def test_each_lane_keeps_its_iterators_and_its_grad_mode():
+    ours = unstuck.DataLoader(Balanced(), quiet=True, **OPTIONS)
+    assert samples.epochs(ours) == samples.epochs(data.DataLoader(Balanced(), **OPTIONS))

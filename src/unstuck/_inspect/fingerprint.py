@@ -49,12 +49,15 @@ _STATELESS_PACKAGES = {
 def fingerprints(walk: ObjectWalk, most_bytes: int = 1 << 22) -> dict[str, int | None]:
     """By path. None stands for what could not be read, or not within `most_bytes` in all."""
     found: dict[str, int | None] = {}
+    left_out = {id(ref.value) for ref, _ in walk.unseen}
     for ref in walk.references:
         number = None
         with contextlib.suppress(Exception):
             if (size := size_of(ref.value)) <= max(most_bytes, 1024):
                 most_bytes -= size
-                number = _fingerprint(ref.value, id(ref.value) in walk.plain)
+                number = _fingerprint(
+                    ref.value, id(ref.value) in walk.plain, id(ref.value) in left_out
+                )
         before = found.get(ref.path, 0)
         if before is None or number is None:
             found[ref.path] = None
@@ -123,7 +126,7 @@ def size_of(value: Any) -> int:
     return 0
 
 
-def _fingerprint(value: Any, is_plain: bool) -> int | None:
+def _fingerprint(value: Any, is_plain: bool, is_left_out: bool) -> int | None:
     kind = type(value)
     if is_scalar(value):
         return zlib.crc32(marshal.dumps(value, 2))
@@ -133,8 +136,9 @@ def _fingerprint(value: Any, is_plain: bool) -> int | None:
         return zlib.crc32(generators.get_state(value)) | spawned << 32
     if family(kind) in ("array", "tensor"):
         return _of_array(value) if is_readable(value) else None
-    if not family(kind) and kinds.container_base(kind):
-        return _of_container(value, is_plain)
+    if not family(kind) and (base := kinds.container_base(kind)):
+        # Touching the members of what the walk left out would copy their pages after a fork.
+        return int(base.__len__(value)) if is_left_out else _of_container(value, is_plain)
     if issubclass(kind, bytearray) or kind is array.array:
         return zlib.crc32(value)
     if kind is itertools.count or "numpy.generic" in _numpy_lineage(kind):
@@ -163,7 +167,7 @@ def _of_container(value: Any, is_plain: bool) -> int:
         if all(map(is_scalar, members)) and type(members[0]) in (int, float, bool):
             low = zlib.crc32(marshal.dumps(members, 2))  # such as a table of counters
     high = 0
-    if base is dict and 1 < dict.__len__(value) <= _LONGEST_NUMBER_LIST:
+    if base is dict and dict.__len__(value) > 1:
         keys = list(dict.keys(value))
         if all(map(is_scalar, keys)):  # an OrderedDict has an order of its own, and hashes its keys
             is_ordered = issubclass(type(value), OrderedDict)
@@ -185,7 +189,9 @@ def is_readable(value: Any) -> bool:
         if family(type(owner)) == "tensor":
             return is_readable(owner) and owner.untyped_storage().nbytes() >= value.nbytes
         is_ours = kinds.package_of(type(owner)) == "unstuck" or type(owner) in (bytes, bytearray)
-        is_sound = owner is None or is_ours or type(owner) is mmap.mmap
+        # A private mapping would have to be read, and that faults if its file has shrunk.
+        is_mapped = type(owner) is mmap.mmap and "ACCESS_COPY" not in repr(owner)
+        is_sound = owner is None or is_ours or is_mapped
         return is_sound and kinds.name_of(kind) in ("ndarray", "memmap")
     torch = sys.modules["torch"]
     # A fork does not inherit pinned pages, and asking whether these are would start the device.
@@ -218,14 +224,14 @@ def is_shared(value: Any) -> bool:
     owner = _owner_of(value)
     if family(type(owner)) == "tensor":
         return is_shared(owner)
-    return type(owner) is mmap.mmap and "ACCESS_COPY" not in repr(owner)
+    return type(owner) is mmap.mmap
 
 
 def _of_array(value: Any) -> int | None:
     is_tensor = family(type(value)) == "tensor"
     if is_shared(value):  # what other processes can write is not this worker's state
         return 0 if is_tensor else int(value.size)
-    if not is_tensor and value.dtype.hasobject:
+    if (value.is_leaf and value.grad is not None) if is_tensor else value.dtype.hasobject:
         return None
     flat = value.detach().reshape(-1) if is_tensor else value.ravel("K")
     checksum, step = 0, max(1, _CHUNK // max(1, flat.itemsize))

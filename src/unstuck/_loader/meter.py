@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from typing import Any
 
 from unstuck._ipc import slot
@@ -24,6 +25,7 @@ class Meter:
         self.first_waits = 0.0
         self.running: dict[str, tuple[int, slot.Fields]] = {}
         self._retired = [0] * len(_TIMES)
+        self._busy: Counter[str] = Counter()  # nanoseconds, by worker, of those that have retired
         self._slowest: dict[str, float] = {}
         self._memory: dict[str, int] = {}
 
@@ -34,7 +36,12 @@ class Meter:
         self._retired = [
             sum_ + getattr(fields, at) for sum_, at in zip(self._retired, _TIMES, strict=True)
         ]
+        self._busy += self._busy_now(fields)
         self.running = {name: run for name, run in self.running.items() if run[1] is not fields}
+
+    def _busy_now(self, only: slot.Fields | None = None) -> Counter[str]:
+        runs = [(name, f) for name, (_, f) in self.running.items() if only is None or f is only]
+        return Counter({name: f.read_ns + f.collate_ns + f.send_ns for name, f in runs})
 
     def _totals(self) -> list[int]:
         running = [fields for _, fields in self.running.values()]
@@ -77,6 +84,7 @@ class Meter:
             memory=dict(self._memory),
             workers=self.workers,
             cores=limits.usable_cores(),
+            busiest=max((self._busy + self._busy_now()).values(), default=0) / 1e9,
             first_waits=self.first_waits,
             could_read_ahead=self.could_read_ahead,
         )

@@ -21,6 +21,7 @@ class Stats:
     memory: dict[str, int]  # each worker's own bytes
     workers: int
     cores: int
+    busiest: float = 0.0  # the working time of the worker that worked longest
     first_waits: float = 0.0  # the part of `waiting` that went to new workers' first batches
     could_read_ahead: bool = False  # read_ahead=True is not given, and would take effect
 
@@ -35,7 +36,7 @@ class Stats:
             return "nothing has been loaded yet"
         if self.waiting_share < 0.1:
             return "the loader keeps up: more workers would not make this loop faster"
-        if self.could_read_ahead and self._has_idle_workers(work):
+        if self.could_read_ahead and self._has_idle_workers():
             return (
                 "the loop waits for one worker while others stand idle: try read_ahead=True,"
                 " unless training changes what the sampler or the dataset gives"
@@ -53,10 +54,10 @@ class Stats:
             ' use more workers or worker_method="thread"'
         )
 
-    def _has_idle_workers(self, work: float) -> bool:
-        """Deeper reading can only turn the workers' idle time into less waiting."""
+    def _has_idle_workers(self) -> bool:
+        """Deeper reading can only turn the busiest worker's idle time into less waiting."""
         running, waiting = self.seconds - self.first_waits, self.waiting - self.first_waits
-        return waiting > max(0.1 * running, 0.05) and work < 0.75 * self.workers * running
+        return waiting > max(0.1 * running, 0.05) and self.busiest < 0.75 * running
 
     def __repr__(self) -> str:
         work = self.reading + self.collating + self.transfer or 1.0

@@ -36,7 +36,7 @@ def walk_lane(lane: Lane, thorough: bool = False) -> ObjectWalk:
         roots["worker_init_fn"] = lane.config.worker_init_fn
     if thorough:
         return ObjectWalk(roots, 40_000, 4_000_000, lane.is_inline)
-    return ObjectWalk(roots, globals_last=lane.is_inline)
+    return ObjectWalk(roots, 1000, 4000, lane.is_inline)
 
 
 def has_state(thing: object) -> bool:

@@ -13,20 +13,23 @@ import dataclasses
 import io
 import mmap
 import os
+import re
 import sys
 import threading
 import types
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+import torch
+
 from unstuck._inspect import generators, kinds
 from unstuck._inspect.fingerprint import is_readable, is_shared, size_of
-from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar, is_users
+from unstuck._inspect.walk import TOO_LARGE, ObjectWalk, Reference, family, is_scalar, is_users
 from unstuck._ipc.packer import CACHED_FUNCTION
 from unstuck._loader import messages, private
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.worker.shared_data import SharedData
-from unstuck._loader.worker.writes import may_write
+from unstuck._loader.worker.writes import ARGUMENT, written_names
 from unstuck._os.stacks import origin
 from unstuck._report.output import paragraph
 from unstuck.errors import NotRepeatable
@@ -37,6 +40,7 @@ _LARGEST_COPIED = 64 << 20
 _CODE = (types.FunctionType, types.ModuleType, type, staticmethod, classmethod, property)
 _IMMUTABLE_PACKAGES = ("pyarrow", "polars")
 _ABSENT = object()
+_MODE_SETTERS: tuple[Any, ...] = (os.chdir, torch.set_grad_enabled, torch.set_default_dtype)
 
 
 class LaneSwitcher:
@@ -57,13 +61,16 @@ class LaneSwitcher:
         for ref in large:
             if ref.path in written and size_of(ref.value) > _LARGEST_COPIED:
                 _refuse(f"they write to {ref.path}, which is too large to copy for each")
-        # Copying later means reading again, which retries=0 forbids.
-        copies_all = large and (not config.retries or any(map(may_write, _item_code(walk))))
-        self._uncopied = [
-            ref
-            for ref in large
-            if size_of(ref.value) > _LARGEST_COPIED or not (copies_all or ref.path in written)
-        ]
+        names = written_names(walk) if large else set()
+
+        def is_copied(ref: Reference) -> bool:
+            is_named = not names.isdisjoint(re.findall(r"\w+", ref.path))
+            is_suspect = is_named or (ARGUMENT in names and _is_modest(ref.value))
+            # Copying later would mean reading again, which retries=0 forbids.
+            is_wanted = is_suspect or ref.path in written or not config.retries
+            return is_wanted and size_of(ref.value) <= _LARGEST_COPIED * (4 if is_named else 1)
+
+        self._uncopied = [ref for ref in large if not is_copied(ref)]
         self.configs = {lanes[0]: config}
         self._values = {lanes[0]: [ref.value for ref in self._references]}
         for lane in lanes[1:]:
@@ -71,6 +78,7 @@ class LaneSwitcher:
             self.configs[lane] = dataclasses.replace(config, **own_parts)
         self.shared_data = SharedData(self._uncopied)
         self._random: dict[int, dict[str, bytes]] = {}
+        self._modes = dict.fromkeys(lanes, _modes())
         self._current = lanes[0]
         self._environments = {lane: dict(os.environ) for lane in lanes}
         self._own_variables: set[str] = set()  # those that some lane has set
@@ -79,10 +87,16 @@ class LaneSwitcher:
         walk, room = self._walk, _COPIED_AT_ONCE
         large = [ref for ref in walk.sampled if not self._holds_generators(ref)]
         insides = tuple(f"{ref.path}[" for ref in large)
+        beyond = {id(ref.value) for ref, reason in walk.unseen if reason == TOO_LARGE}
+        beyond -= {id(ref.value) for ref in walk.sampled}
         for ref in {id(p.value): p for p in reversed(walk.references)}.values():
             if is_scalar(ref.value) or ref.path.startswith(insides):
                 continue
-            if (size := size_of(ref.value)) > room or _is_a_librarys_data(ref):
+            if (
+                (size := size_of(ref.value)) > room
+                or _is_a_librarys_data(ref)
+                or id(ref.value) in beyond
+            ):
                 large.append(ref)
             else:
                 room -= size
@@ -130,6 +144,10 @@ class LaneSwitcher:
             os.environ.pop(name, None)
             if name in self._environments[lane]:
                 os.environ[name] = self._environments[lane][name]
+        self._modes[self._current] = _modes()
+        if self._modes[lane] != self._modes[self._current]:
+            for set_mode, mode in zip(_MODE_SETTERS, self._modes[lane], strict=True):
+                set_mode(mode)
         generators.set_global_state(self._random.get(lane, {}))
         private.set_worker_info(info)
         self._current = lane
@@ -153,13 +171,18 @@ class LaneSwitcher:
                 _refuse(f"{ref.path} {_why_inseparable(ref)}")
 
 
+def _modes() -> tuple[object, ...]:
+    """A stream may leave these changed while it is suspended."""
+    return os.getcwd(), torch.is_grad_enabled(), torch.get_default_dtype()
+
+
 def _parts(config: LaneConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-def _item_code(walk: ObjectWalk) -> list[types.FunctionType]:
-    functions = [p.value for p in walk.references if type(p.value) is types.FunctionType]
-    return [f for f in functions if is_users(f) and f.__name__ != "__init__"]
+def _is_modest(thing: Any) -> bool:
+    base = kinds.container_base(type(thing))
+    return bool(base.__len__(thing) <= 50_000 if base else 0 < size_of(thing) <= 1 << 23)
 
 
 def _keep_link(thing: Any, memo: dict[int, Any]) -> None:
@@ -172,11 +195,13 @@ def _keep_link(thing: Any, memo: dict[int, Any]) -> None:
     elif family(type(thing)) == "array" and _is_plain_view(thing):
         offset, own = thing.ctypes.data - thing.base.ctypes.data, copy.deepcopy(thing.base, memo)
         memo[id(thing)] = type(thing)(thing.shape, thing.dtype, own, offset, thing.strides)
+        memo[id(thing)].flags.writeable = thing.flags.writeable
 
 
 def _is_plain_view(array: Any) -> bool:
     base = array.base
-    is_plain = type(base) is type(array) and base.flags.c_contiguous and not base.dtype.hasobject
+    is_exact = type(base) is type(array) is sys.modules["numpy"].ndarray
+    is_plain = is_exact and base.flags.c_contiguous and not base.dtype.hasobject
     return bool(is_plain and base.nbytes <= min(_LARGEST_COPIED, 8 * array.nbytes + (1 << 16)))
 
 
@@ -206,10 +231,8 @@ def _why_inseparable(ref: Reference) -> str | None:
 
 
 def _is_native_object(thing: object) -> bool:
-    kind = type(thing)
-    return not (is_scalar(thing) or family(kind) or issubclass(kind, _CODE)) and kinds.is_native(
-        kind
-    )
+    is_known = is_scalar(thing) or family(type(thing)) or issubclass(type(thing), _CODE)
+    return not is_known and kinds.is_native(type(thing))
 
 
 def _is_a_librarys_data(ref: Reference) -> bool:

@@ -19,7 +19,8 @@ from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared
 from unstuck._inspect.walk import ObjectWalk, Reference, family
 
 _SAMPLED = 32
-_ALWAYS_WATCHED = 16  # batches; after those, watching takes a twentieth of the time at most
+_MOST_PARTS = 12
+_ALWAYS_WATCHED = 12  # batches; after those, watching takes a twentieth of the time at most
 _LARGEST_ROWS = 1 << 24  # bytes
 
 
@@ -29,12 +30,14 @@ class Written(Exception):
 
 class SharedData:
     def __init__(self, references: list[Reference]) -> None:
-        self._parts = [(ref.path, part) for ref in references for part in _parts_of(ref.value)]
+        near, rest = references[:_MOST_PARTS], references[_MOST_PARTS:]
+        chosen = near + rest[:: len(rest) // _MOST_PARTS + 1]
+        self._parts = [(ref.path, part) for ref in chosen for part in _parts_of(ref.value)]
         self._at_start = self._look(None)
         self._watched, self._next = 0, 0.0
 
     def _look(self, indices: list[int] | None) -> list[object]:
-        return [_glance(part, indices) for _, part in self._parts]
+        return [_glance(part, indices, 5000 // len(self._parts) + 200) for _, part in self._parts]
 
     @contextlib.contextmanager
     def watching(self, indices: Any = None) -> Iterator[None]:
@@ -64,13 +67,13 @@ def _parts_of(thing: object) -> list[Any]:
     for _ in range(4):
         level = gc.get_referents(*[t for t in level if not callable(t)])[:500]
         arrays += [part for part in level if family(type(part)) == "array"]
-    return arrays or [thing]
+    return arrays[:_MOST_PARTS] or [(thing,)]
 
 
-def _glance(part: Any, indices: list[int] | None) -> object:
+def _glance(part: Any, indices: list[int] | None, budget: int) -> object:
     """The rows at `indices`, or with None the fixed sample. What cannot be read gives None."""
     with contextlib.suppress(Exception):
-        return fingerprints(ObjectWalk({"rows": _rows(part, indices)}, 20_000), _LARGEST_ROWS)
+        return fingerprints(ObjectWalk({"rows": _rows(part, indices)}, budget), _LARGEST_ROWS)
     return None
 
 
