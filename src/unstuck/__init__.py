@@ -8,8 +8,8 @@ from unstuck import _compat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from unstuck._install.backend import register_joblib_backend
     from unstuck._install.install import install, uninstall
+    from unstuck._install.pools import register_joblib_backend
     from unstuck._loader.check import check as check
     from unstuck._loader.check_report import Report as Report
     from unstuck._loader.loader import DataLoader as DataLoader
@@ -67,7 +67,7 @@ _HOMES = {
     **dict.fromkeys(__all__, "errors"),
     "install": "_install.install",
     "uninstall": "_install.install",
-    "register_joblib_backend": "_install.backend",
+    "register_joblib_backend": "_install.pools",
     "DataLoader": "_loader.loader",
     "MapIterator": "_map.iterator",
     "Pool": "_pools.pool",

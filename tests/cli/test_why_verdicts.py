@@ -115,7 +115,7 @@ def test_cpu_is_not_progress(subtests):
 
 def test_threads_that_hand_locks_over_are_busy():
     if sys.platform == "win32":
-        from unstuck._os.windows.commit import under_wine
+        from unstuck._os.windows.api import under_wine
 
         if under_wine():
             pytest.skip("Wine hands locks over in its server, so the process shows no CPU time")

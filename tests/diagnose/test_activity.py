@@ -2,8 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from unstuck._diagnose.rules.activity import proves_deadlock, signal_is_harmless, summarise
-from unstuck._diagnose.rules.samples import ProcessSample, ThreadSample, Wait
+from unstuck._diagnose.rules.activity import (
+    ProcessSample,
+    ThreadSample,
+    Wait,
+    proves_deadlock,
+    signal_is_harmless,
+    summarise,
+)
 
 PARKED = ThreadSample(1, "sleeping", 1.0, 5, 2, Wait("lock", timed=False, resumes=True))
 RUNNING = ThreadSample(1, "running", 1.0, 5, 2)

@@ -8,7 +8,7 @@ from unstuck._diagnose.render.findings import as_data, headline
 from unstuck._diagnose.render.waits import time_range
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.verdict import Finding
-from unstuck._report.source_lines import place
+from unstuck._report.text import place
 
 
 def test_a_place_shows_the_source_but_cannot_drive_the_terminal(tmp_path):

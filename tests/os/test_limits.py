@@ -123,6 +123,6 @@ def test_pages_shared_since_a_fork_are_not_private():
      ("C:\\none.sys 4096 4096", False)],
 )  # fmt: skip
 def test_page_file_settings(entry, grows):
-    from unstuck._os.windows.commit import entry_may_grow
+    from unstuck._os.windows.api import entry_may_grow
 
     assert entry_may_grow(entry) is grows

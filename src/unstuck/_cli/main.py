@@ -1,4 +1,4 @@
-"""The `unstuck` command. Each subcommand is a module with `register(subcommands)`."""
+"""Parses the `unstuck` command line and runs the subcommand."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from unstuck._cli import doctor, run, why
+from unstuck._cli import diagnose, run
 
 _INTERRUPTED = 130
 
@@ -17,8 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="unstuck", description="Worker processes that finish, or say why not."
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, why, doctor):
-        module.register(subcommands)
+    run.register(subcommands)
+    diagnose.register_why(subcommands)
+    diagnose.register_doctor(subcommands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

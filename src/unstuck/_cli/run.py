@@ -9,12 +9,12 @@ import subprocess
 import sys
 from typing import Any
 
-from unstuck import _install as _takeover
+from unstuck import _install
 from unstuck import _settings as settings
-from unstuck._os import handover
+from unstuck._os.native import processes
 from unstuck.errors import OptionError
 
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(_takeover.__file__)), "boot")
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(_install.__file__)), "boot")
 _USAGE = "unstuck run [options] (SCRIPT | -m MODULE | -c CODE | - | COMMAND) [ARGUMENT ...]"
 # For each setting: the name of its value, or None for a switch, and what it does.
 _FLAGS = {
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     # Read by the file in _BOOT, which leaves the interpreters of other environments alone.
     os.environ["_UNSTUCK_RUN"] = f"{os.getpid()} {sys.hexversion} {os.path.realpath(sys.prefix)}"
     try:
-        return handover.become(command)
+        return processes.exec_program(command)
     except OSError as error:
         return int(options.refuse(f"cannot run {command[0]}: {error.strerror}"))
 

@@ -17,12 +17,13 @@ from unstuck._diagnose.probes.probe import open_probe
 from unstuck._diagnose.rules.activity import (
     PROOF_SECONDS,
     Activity,
+    ProcessSample,
+    Wait,
     proves_deadlock,
     signal_is_harmless,
     summarise,
 )
 from unstuck._diagnose.rules.position import READINGS_NEEDED, Loop, LoopTracker, Position
-from unstuck._diagnose.rules.samples import ProcessSample, Wait
 from unstuck._diagnose.rules.verdict import Finding, Obstacle, guess_wait, judge
 from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_line, users_frame
 

@@ -10,8 +10,7 @@ import importlib
 import os
 from _thread import RLock
 
-from unstuck._install.import_hooks import ImportHooks
-from unstuck._install.patches import Patches
+from unstuck._install.patches import ImportHooks, Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ _TAKERS = {
     "torch": "loaders.load_private",
     "unstuck._loader.private": "loaders.take_loader",
     "fastai.data.load": "loaders.take_fastai",
-    "joblib": "backend.offer",
+    "joblib": "pools.offer_joblib_backend",
 }
 _lock = RLock()
 _patches: Patches | None = None

@@ -45,7 +45,7 @@ def take_fastai(module: Any, patches: Patches) -> None:
 def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any:
     if not patches.active:
         return stock(loader)
-    from unstuck._install import messages, obstacles
+    from unstuck._install import obstacles
     from unstuck._loader.loader import iterator_for, why_left_to_stock
     from unstuck._loader.options import options_of
 
@@ -53,7 +53,7 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
     obstacle = why_left_to_stock(loader, options)
     if loader.num_workers:
         obstacle = obstacle or obstacles.in_context(loader.multiprocessing_context)
-    messages.tell("DataLoader", type(loader), obstacle)
+    obstacles.tell("DataLoader", type(loader), obstacle)
     return stock(loader) if obstacle else iterator_for(loader, options, _history(loader))
 
 
@@ -77,6 +77,6 @@ def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any
 
 
 def _note_foreign(loader: Any) -> None:
-    from unstuck._install import messages
+    from unstuck._install import obstacles
 
-    messages.tell("DataLoader", type(loader), "it has an iterator of its own")
+    obstacles.tell("DataLoader", type(loader), "it has an iterator of its own")

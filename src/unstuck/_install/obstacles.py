@@ -1,12 +1,19 @@
-"""Finds what our engine could not honour in a subclass or a context."""
+"""Finds why a class or a context must be left to stock, and reports each decision if asked."""
 
 from __future__ import annotations
 
 import inspect
 import multiprocessing
+import os
+import sys
+import traceback
 import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+
+from unstuck import _settings as settings
+from unstuck._core.frames import Frame
+from unstuck._os.stacks import users_frame
 
 _RUNS_A_PROCESS = {"__init__", "start", "run", "_bootstrap", "_Popen"}
 
@@ -57,3 +64,24 @@ def _names_used(constants: Iterable[object]) -> Iterator[str]:
         if isinstance(code, types.CodeType):
             yield from code.co_names
             yield from _names_used(code.co_consts)
+
+
+def not_provided(kind: str, name: str) -> str:
+    return (
+        f"{kind!r} object has no attribute {name!r}. It runs on unstuck's engine; if this is one of"
+        " stock's private parts, call unstuck.uninstall() before making it"
+    )
+
+
+def tell(job: str, kind: type, obstacle: str | None) -> None:
+    """Once for each line of the user's that starts workers."""
+    if not settings.setting("verbose"):
+        return
+    where = users_frame(
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_stack(sys._getframe())
+    )
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    place = f" at {os.path.basename(where.file)}:{where.line}" if where else ""
+    line = f"left to stock: {name}{place}: {obstacle}" if obstacle else f"taken over: {name}{place}"
+    settings.reporter(job, False, None).warn_once("takeover", [line], name=name, obstacle=obstacle)

@@ -59,7 +59,7 @@ class _Takeover:
     def _adopt(self, pool: Any, stock: Any, init: _Method, args: Any, kwargs: Any) -> bool:
         import inspect
 
-        from unstuck._install import messages as notes
+        from unstuck._install import obstacles
 
         vars(pool)[_TWIN] = _Unmade()
         try:
@@ -71,7 +71,7 @@ class _Takeover:
             obstacle = self.obstacle(type(pool), stock, arguments.get(self.context_argument))
             for unknown in set(arguments) - set(self.arguments):
                 obstacle = obstacle or f"its argument {unknown} is new to unstuck"
-        notes.tell(self.job, type(pool), obstacle)
+        obstacles.tell(self.job, type(pool), obstacle)
         if obstacle:
             del vars(pool)[_TWIN]
             return False
@@ -101,9 +101,9 @@ class _Takeover:
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
             if name in self.mirrored:
                 return getattr(twin, name)
-            from unstuck._install import messages
+            from unstuck._install import obstacles
 
-            raise AttributeError(messages.not_provided(kind, name))
+            raise AttributeError(obstacles.not_provided(kind, name))
 
         routes.set(stock, "__getattr__", mirror)
         return routes
@@ -230,3 +230,28 @@ def take_executor(module: Any, patches: Patches) -> None:
 
 def take_pool(module: Any, patches: Patches) -> None:
     _pools.apply(module.Pool, patches)
+
+
+def register_joblib_backend() -> None:
+    """Let `joblib.parallel_config(backend="unstuck")` work. install() does this too."""
+    import joblib
+
+    joblib.register_parallel_backend("unstuck", _make_backend)
+
+
+def offer_joblib_backend(joblib: Any, patches: Patches) -> None:
+    # A file of the user's may have this name.
+    backends = getattr(getattr(joblib, "parallel", None), "BACKENDS", None)
+    if backends is None or "unstuck" in backends:
+        return
+    offered = functools.partial(
+        _make_backend
+    )  # unlike one that the program registers, it is taken back
+    joblib.register_parallel_backend("unstuck", offered)
+    patches.on_undo(lambda: backends.get("unstuck") is offered and backends.pop("unstuck"))
+
+
+def _make_backend(**options: Any) -> Any:
+    from unstuck._pools.joblib_backend import Backend
+
+    return Backend(**options)

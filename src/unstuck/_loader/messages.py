@@ -7,8 +7,7 @@ import sys
 
 from unstuck._core.events import Death
 from unstuck._core.frames import Frame
-from unstuck._report.source_lines import location, place
-from unstuck._report.text import duration, plural, size
+from unstuck._report.text import duration, location, place, plural, size
 from unstuck._supervisor import messages
 
 _SEEDING = "draw randomness from torch, random or numpy.random, or seed from get_worker_info().seed"

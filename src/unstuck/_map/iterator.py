@@ -18,7 +18,7 @@ from unstuck._os import interrupts
 from unstuck._pools import messages
 from unstuck._report.progress import Progress
 from unstuck._report.skips import Skip, check_skips, record_skip
-from unstuck._report.source_lines import location
+from unstuck._report.text import location
 
 _Result = TypeVar("_Result", covariant=True)
 _HELD_BYTES = 256 << 20  # of results that wait for an earlier item

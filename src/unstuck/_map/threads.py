@@ -12,7 +12,7 @@ from unstuck._os import threads
 from unstuck._pools.options import worker_count
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
-from unstuck._supervisor.thread_watch import ThreadWatch
+from unstuck._supervisor.watcher import ThreadWatch
 from unstuck._worker.tasks import run_some
 from unstuck.errors import RemoteError, Timeout
 

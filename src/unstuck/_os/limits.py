@@ -41,10 +41,10 @@ def allowed_cores() -> int:
 def memory_room() -> MemoryRoom:
     """The limit that would be met first."""
     if sys.platform == "win32":
-        from unstuck._os.windows import commit
+        from unstuck._os.windows import api
 
-        available, limit = commit.room()
-        hard = not commit.page_file_may_grow()
+        available, limit = api.commit_room()
+        hard = not api.page_file_may_grow()
         return MemoryRoom(available, limit, "the Windows commit limit", hard)
     elif sys.platform == "linux":  # noqa: RET505 (mypy follows platforms only through else)
         return linux_memory_room(cgroups.PROC)
@@ -118,10 +118,10 @@ def private_memory(pid: int) -> int | None:
     try:
         process = psutil.Process(pid)
         if sys.platform == "win32":
-            from unstuck._os.windows import commit
+            from unstuck._os.windows import api
 
             memory = process.memory_info()
-            return int(memory.rss if commit.under_wine() else memory.private)
+            return int(memory.rss if api.under_wine() else memory.private)
         try:
             return int(process.memory_full_info().uss) or None
         except psutil.AccessDenied:  # macOS shows the split to root only

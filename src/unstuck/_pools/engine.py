@@ -23,8 +23,7 @@ from unstuck._pools.roster import Roster
 from unstuck._pools.sender import TaskSender
 from unstuck._pools.task import Task
 from unstuck._supervisor import exits
-from unstuck._supervisor.group import WorkerGroup
-from unstuck._supervisor.importer import start_keeper
+from unstuck._supervisor.group import WorkerGroup, start_keeper
 from unstuck._supervisor.launchers import launcher_for
 from unstuck._supervisor.worker import Worker, WorkerHandle
 from unstuck._worker.tasks import TERMINATED, PoolProgram

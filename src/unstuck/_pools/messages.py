@@ -8,8 +8,7 @@ from typing import Any
 from unstuck._core.events import Death
 from unstuck._core.frames import Frame
 from unstuck._report.progress import progress_text
-from unstuck._report.source_lines import location, short_name
-from unstuck._report.text import harmless, size
+from unstuck._report.text import harmless, location, short_name, size
 from unstuck._supervisor import messages
 
 

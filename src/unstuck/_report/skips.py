@@ -7,7 +7,7 @@ from typing import Any
 
 from unstuck._core.frames import Frame
 from unstuck._report.output import Reporter, paragraph
-from unstuck._report.source_lines import location
+from unstuck._report.text import location
 from unstuck.errors import TooManyErrors
 
 

@@ -1,9 +1,14 @@
-"""Small pieces of wording that all reports share."""
+"""Formats durations, sizes, counts and source locations for all reports."""
 
 from __future__ import annotations
 
+import os
 import re
 
+from unstuck._core.frames import Frame
+from unstuck._os.stacks import origin, source_line
+
+_LONGEST_SOURCE = 80
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -33,3 +38,26 @@ def size(count: float) -> str:
 def plural(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def place(frame: Frame) -> str:
+    source = source_line(frame)
+    if len(source) > _LONGEST_SOURCE:
+        source = source[: _LONGEST_SOURCE - 3] + "..."
+    return harmless(f"at {location(frame)}" + (f":  {source}" if source else ""))
+
+
+def location(frame: Frame) -> str:
+    return harmless(f"{short_name(frame.file)}:{frame.line} in {frame.function}")
+
+
+def short_name(file: str) -> str:
+    """A library's file keeps its package, which says whose `utils.py` it is."""
+    path = file.replace("\\", "/")
+    if origin(file) == "library":
+        return path.rpartition("-packages/")[2]
+    if origin(file) == "stdlib" and (
+        inside := re.search(r"(?i).*/(lib|python[\d.]+t?)/(.+)", path)
+    ):
+        return inside[2]
+    return os.path.basename(path)

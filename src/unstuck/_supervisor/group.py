@@ -17,11 +17,10 @@ from unstuck._os import interrupts, limits, threads
 from unstuck._os.native import pipes, processes
 from unstuck._report.output import Reporter, paragraph
 from unstuck._supervisor import exits, messages
-from unstuck._supervisor.launchers import Launcher
+from unstuck._supervisor.launchers import Launcher, SpawnLauncher
 from unstuck._supervisor.lock_watch import LockWatch
-from unstuck._supervisor.memory_watch import MemoryWatch
-from unstuck._supervisor.start_errors import explained, explaining_limits
-from unstuck._supervisor.watcher import Watcher, examine_now
+from unstuck._supervisor.start_errors import explained, explaining_limits, start_error
+from unstuck._supervisor.watcher import MemoryWatch, Watcher, examine_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerError
 
@@ -300,3 +299,28 @@ class WorkerGroup:
         self.close(0.0 if exits.ending_by_interrupt() else _PROMPT)
         self._deadline = 0.0
         self._finish()
+
+
+def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
+    """Start the spawned keeper that the group's workers will be forked from, and wait for it.
+
+    It is a member of the group while it imports, so that a slow or stuck import is reported.
+    """
+    launcher = group.launcher
+    if not isinstance(launcher, SpawnLauncher) or not launcher.needs_keeper():
+        return
+    with interrupts.held(), explaining_limits():
+        importer = group.add(launcher.importer(), "the first worker")
+    while importer in group.workers:
+        if deadline and time.monotonic() > deadline:
+            importer.kill()
+            return
+        for _, news in group.pump(group.tick):
+            if not isinstance(news, Death):
+                if not importer.killed_by_us:
+                    with interrupts.held():
+                        group.remove(importer)
+                        launcher.adopt(importer, news[0])
+            elif launcher.is_served or importer.verdict or importer.failed:
+                raise start_error(importer, news)
+            # Otherwise each worker does its own imports, and says what is wrong with them.

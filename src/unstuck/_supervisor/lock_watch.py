@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unstuck._core.events import Death
-from unstuck._diagnose.rules.samples import ProcessSample
+from unstuck._diagnose.rules.activity import ProcessSample
 from unstuck._ipc import slot
 from unstuck._os import threads
 from unstuck._report.output import Reporter, paragraph

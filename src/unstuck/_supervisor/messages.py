@@ -9,8 +9,7 @@ from unstuck._core.sizing import Climb
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.limits import MemoryRoom
-from unstuck._report.source_lines import place
-from unstuck._report.text import duration, plural, size
+from unstuck._report.text import duration, place, plural, size
 
 _TIMES = {1: "", 2: ", twice,", 3: ", three times,"}
 

@@ -1,18 +1,27 @@
-"""Watches workers: notices for stalls, and an end to deadlocks."""
+"""Watches workers for stalls, deadlocks and growing memory, and reports what it finds."""
 
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import time
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from unstuck._core import sizing
+from unstuck._core.frames import Frame
+from unstuck._core.stalls import Stall
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
-from unstuck._os import threads
+from unstuck._ipc import slot
+from unstuck._os import limits, threads
 from unstuck._os.native import processes
+from unstuck._os.stacks import users_frame
 from unstuck._report.output import Reporter, paragraph
+from unstuck._report.text import duration, place
 from unstuck._supervisor import messages
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import Deadlock
@@ -55,6 +64,8 @@ class _Case:
 
 
 class Watcher:
+    """Reports stalls of worker processes, and kills those that are deadlocked."""
+
     def __init__(self, reporter: Reporter, forked_beside: list[str]) -> None:
         self._reporter, self._forked_beside = reporter, forked_beside
         self._cases: dict[Worker, _Case] = {}
@@ -124,3 +135,76 @@ def examine_now(worker: Worker) -> Finding | None:
     watch.look()
     finding = watch.conclude()
     return finding if finding.stacks else watch.finding()
+
+
+class MemoryWatch:
+    """Names a worker whose memory grows towards the limit, before the kernel kills it."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._readings: dict[int, list[sizing.Reading]] = {}
+        self._next = time.monotonic() + 0.5
+        self._told = False
+
+    def look(self, now: float, group: Sequence[Worker]) -> None:
+        if now < self._next or self._told:
+            return
+        room, readings = limits.memory_room(), {}
+        if sizing.is_low(room.available, room.limit):
+            for worker in group:
+                private = worker.ready and limits.private_memory(worker.pid)
+                if private:
+                    reading = sizing.Reading(now, private, limits.resident_memory(worker.pid) or 0)
+                    readings[worker.pid] = [*self._readings.get(worker.pid, [])[-20:], reading]
+        self._readings = readings
+        if found := sizing.find_climb(readings, room.available):
+            pid, climb = found
+            name = next(worker.name for worker in group if worker.pid == pid)
+            lines = messages.climbing(name, pid, climb, room)
+            self._reporter.say("memory", lines, pid=pid, available=room.available, **vars(climb))
+            self._told = True
+        # Reading a large process's pages is slow; keep it to a few hundredths of the time.
+        self._next = now + max(0.25 if readings else 0.5, 30 * (time.monotonic() - now))
+
+
+class ThreadWatch:
+    """Reports stalls of workers that are threads of this process."""
+
+    def __init__(self, reporter: Reporter, notice_after: float) -> None:
+        self._reporter = reporter
+        self._stalls: dict[threading.Thread, Stall] = defaultdict(lambda: Stall(notice_after))
+        self.tick = min(0.25, notice_after / 8)
+        self._next = 0.0
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if now < self._next:
+            return False
+        self._next = now + self.tick * 0.9
+        return True
+
+    def look(self, thread: threading.Thread, fields: slot.Fields, doing: str | None) -> float:
+        """Returns for how long it has not moved."""
+        stall = self._stalls[thread]
+        progress = fields.task, fields.ticks, fields.phase
+        stall.see(time.monotonic(), progress if doing else None)
+        if stall.seconds >= stall.due:
+            stall.noticed()
+            lines = [f"{thread.name} (a thread) has spent {duration(stall.seconds)} {doing}"]
+            facts: dict[str, Any] = {
+                "worker": thread.name,
+                "doing": doing,
+                "seconds": stall.seconds,
+            }
+            self._reporter.say(
+                "stall", lines + self.whereabouts(thread), verdict="unknown", **facts
+            )
+        return stall.seconds
+
+    def whereabouts(self, thread: threading.Thread) -> list[str]:
+        innermost = sys._current_frames().get(thread.ident or 0)
+        stack = traceback.walk_stack(innermost) if innermost else ()
+        where = users_frame(
+            Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack
+        )
+        return [place(where)] if where else []

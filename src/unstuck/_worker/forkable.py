@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
+import pickle
+import random
 import signal
 import sys
 import tempfile
 import time
 import types
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from unstuck._os.native import processes
 from unstuck._worker.libraries import UNLOADED, Import, refusing_users_modules
-from unstuck._worker.unseeded import Unseeded
 from unstuck._worker.worker import flush_streams
 
 assert sys.platform != "win32"
 
+_GLOBAL: random.Random = random.random.__self__  # type: ignore[attr-defined]
 _STATELESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 _FORK_AWARE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which works without it
 
@@ -29,7 +33,7 @@ class Importer:
     """Before each import it forks a standby, which takes over if that import cannot be shared."""
 
     def __init__(self) -> None:
-        self.generators = Unseeded()
+        self.generators = UnseededGenerators()
         self.ran: list[Import] = []  # those that loaded something, or were refused
         self.is_standby = False
         self._values: dict[Import, object] = {}
@@ -153,3 +157,76 @@ def _other_threads() -> bool:
             if Path(f"/proc/self/task/{task}/comm").read_text().strip() not in _FORK_AWARE_THREADS:
                 return True
     return False
+
+
+class UnseededGenerators:
+    """Finds the random generators that imports made without a seed, to reseed them after fork."""
+
+    def __init__(self) -> None:
+        self._pythons: dict[int, random.Random] = {id(_GLOBAL): _GLOBAL}
+        self._numpys: list[Any] = []
+        self._entropy: set[int] = set()  # what the system gave, which numpy keeps as the seed
+        self._global_state = _GLOBAL.getstate()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        module: Any = random
+        kind = module.Random
+        seed, setstate, urandom = kind.seed, kind.setstate, module._urandom
+        global_seed = module.seed
+
+        @functools.wraps(seed)
+        def noting_seed(generator: Any, a: Any = None, version: int = 2) -> None:
+            self._pythons.pop(id(generator), None)
+            if a is None:
+                self._pythons[id(generator)] = generator
+            seed(generator, a, version)
+
+        @functools.wraps(setstate)
+        def noting_state(generator: Any, state: Any) -> None:
+            # A copy of an unseeded generator is unseeded too.
+            if all(o is generator or o.getstate() != state for o in self._pythons.values()):
+                self._pythons.pop(id(generator), None)
+            setstate(generator, state)
+
+        def noting_entropy(size: int) -> bytes:
+            data: bytes = urandom(size)
+            self._entropy.add(int.from_bytes(data, "big"))
+            return data
+
+        kind.seed, kind.setstate, module._urandom = noting_seed, noting_state, noting_entropy
+        module.seed = _GLOBAL.seed
+        try:
+            yield
+        finally:
+            kind.seed, kind.setstate, module._urandom = seed, setstate, urandom
+            module.seed = global_seed
+            self._global_state = _GLOBAL.getstate()
+
+    def find_numpys(self, new_objects: list[Any]) -> bool:
+        """False if one has been drawn from or set since, as those two cannot be told apart."""
+        module = sys.modules.get("numpy.random")
+        if module is None:
+            return True
+        for bits in [o for o in new_objects if issubclass(type(o), module.BitGenerator)]:
+            self._numpys.append(bits)
+            if self._lacks_seed(bits) and bits is not module.mtrand._rand._bit_generator:
+                untouched = type(bits)(bits._seed_seq)
+                if pickle.dumps(untouched.state) != pickle.dumps(bits.state):
+                    return False
+        return True
+
+    def _lacks_seed(self, bits: Any) -> bool:
+        entropy = getattr(bits._seed_seq, "entropy", None)
+        return isinstance(entropy, int) and entropy in self._entropy
+
+    def reseed(self) -> None:
+        _GLOBAL.setstate(self._global_state)  # a fork reseeds it, even if an import seeded it
+        for generator in list(self._pythons.values()):
+            random.Random.seed(generator)
+        for bits in filter(self._lacks_seed, self._numpys):
+            bits.__init__()
+        torch = sys.modules.get("torch")
+        # torch seeds itself with 64 bits from the system. Seeds in code fit in 32, for numpy.
+        if torch and torch.initial_seed() >> 32:
+            torch.default_generator.seed()

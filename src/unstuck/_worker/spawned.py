@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -10,15 +11,17 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import spawn, util
 from typing import Any
 
+from unstuck._inspect.fingerprint import fingerprints
+from unstuck._inspect.walk import ObjectWalk, users_modules
 from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import Identity, Parked, Ready, Record
 from unstuck._os.native import memory, processes
-from unstuck._worker import reuse
 from unstuck._worker.libraries import Import
 from unstuck._worker.worker import (
     IDLE_LIFE,
@@ -27,6 +30,8 @@ from unstuck._worker.worker import (
     prepare_for_faults,
     run_as_child,
 )
+
+_SNAPSHOT_BUDGET = 100_000
 
 
 @dataclass
@@ -177,12 +182,12 @@ def _keep(
 
 
 def _work(port: ParentLink, preparation: Preparation) -> None:
-    fresh = reuse.snapshot() if preparation.reusable else None
+    fresh = _snapshot() if preparation.reusable else None
     if preparation.reusable:
         gc.freeze()  # makes the collection between jobs quick
     while True:
         program = port.load_program()
-        obligations = reuse.obligations()
+        exit_work = _exit_work()
         program.serve(port)
         if fresh is None or not port.may_stay:
             return
@@ -191,12 +196,43 @@ def _work(port: ParentLink, preparation: Preparation) -> None:
         gc.collect()
         util._run_finalizers()  # type: ignore[attr-defined]
         flush_streams()
-        if reuse.obligations() != obligations or reuse.snapshot() != fresh:
+        if _exit_work() != exit_work or _snapshot() != fresh:
             return
         port.link.drop_blocks()
-        port.link.send(Parked(reuse.users_files()))
+        port.link.send(Parked(_users_files()))
         if not port.link.pipe.wait(IDLE_LIFE):
             return
         if not isinstance(identity := port.receive(), Identity):
             return
         identity.apply(multiprocessing.current_process())
+
+
+def _users_files() -> dict[str, int]:
+    """When each of the user's modules was last edited. A spawned worker would see an edit."""
+    files = {}
+    for module in users_modules().values():
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            files[str(module.__file__)] = os.stat(str(module.__file__)).st_mtime_ns
+    return files
+
+
+def _snapshot() -> object | None:
+    """Equal snapshots show an interpreter as its imports left it. None if it cannot be seen."""
+    walk = ObjectWalk(dict(users_modules()), _SNAPSHOT_BUDGET)
+    prints = fingerprints(walk)
+    if not walk.complete or None in prints.values():
+        return None
+    torch = sys.modules.get("torch")
+    modes = torch and (
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    return prints, dict(os.environ), os.getcwd(), list(sys.path), modes
+
+
+def _exit_work() -> tuple[int, int]:
+    """Threads and exit handlers, which only a real exit would see to."""
+    # tqdm's monitor, for one, is a daemon that does nothing for a job that has ended.
+    threads = [thread for thread in threading.enumerate() if type(thread).__name__ != "TMonitor"]
+    return len(threads), atexit._ncallbacks()

@@ -23,8 +23,7 @@ from unstuck._ipc.protocol import (
     TaskFailed,
     UseFunction,
 )
-from unstuck._worker.memory_cap import MemoryCap
-from unstuck._worker.worker import ParentLink
+from unstuck._worker.worker import MemoryCap, ParentLink
 
 RECEIVING, RUNNING, SENDING = Stage  # a lookup in the enum would slow each task
 CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import util
@@ -22,6 +23,7 @@ from unstuck._ipc.packer import Packer, Peer
 from unstuck._ipc.payload import Delivery
 from unstuck._ipc.protocol import Finish, Identity, Message, Ready, Shipment, StartFailed
 from unstuck._ipc.slot import Slot
+from unstuck._os import limits
 from unstuck._os.native import memory, processes
 from unstuck._os.stacks import STACK_SIGNAL, origin
 
@@ -184,3 +186,26 @@ def noting_lines(worker_slot: Slot) -> Iterator[None]:
     finally:
         sys.settrace(before)
         worker_slot.note_line("")
+
+
+class MemoryCap:
+    """Counts what the process alone costs: not the pages that it shares with its parent."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._resident = 0
+        self._next_glance = self._next_count = 0.0
+
+    def excess(self) -> int | None:
+        """Its memory, if that is over the limit."""
+        now = time.monotonic()
+        if now < self._next_glance:
+            return None
+        self._next_glance = now + 0.001
+        resident = limits.resident_memory(os.getpid()) or 0
+        grown = resident - self._resident > self._limit / 50
+        if resident <= self._limit or not (grown or now >= self._next_count):
+            return None
+        private = limits.private_memory(os.getpid()) or resident
+        self._resident, self._next_count = resident, now + 100 * (time.monotonic() - now)
+        return private if private > self._limit else None

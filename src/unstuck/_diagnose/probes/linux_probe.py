@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unstuck._diagnose.probes import linux_waits
+from unstuck._diagnose.rules.activity import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._diagnose.rules.position import Loop
-from unstuck._diagnose.rules.samples import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._os import cgroups
 
 assert sys.platform == "linux"

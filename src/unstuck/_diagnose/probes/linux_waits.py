@@ -9,7 +9,7 @@ import stat
 from dataclasses import replace
 
 from unstuck._diagnose.probes.peek import Memory
-from unstuck._diagnose.rules.samples import Wait, WaitKind
+from unstuck._diagnose.rules.activity import Wait, WaitKind
 
 # Calls that wait in the same way share a name.
 _NUMBERS = {

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import psutil
 
+from unstuck._diagnose.rules.activity import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._diagnose.rules.position import Loop
-from unstuck._diagnose.rules.samples import ProcessSample, ThreadSample, ThreadState, Wait
 
 
 class Probe(Protocol):
@@ -34,7 +34,7 @@ def threads_tell_cpu_time() -> bool:
     Elsewhere the process's own are better: they include threads that no sample has seen.
     """
     if sys.platform == "win32":
-        from unstuck._os.windows.commit import under_wine
+        from unstuck._os.windows.api import under_wine
 
         return under_wine()
     else:  # noqa: RET505

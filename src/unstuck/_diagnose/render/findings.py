@@ -9,13 +9,11 @@ from typing import Any
 from unstuck._core.frames import Frame, Stack
 from unstuck._diagnose.probes import pyspy
 from unstuck._diagnose.render import waits
-from unstuck._diagnose.render import waits as positions
 from unstuck._diagnose.rules.activity import Activity
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.stacks import origin, users_frame
-from unstuck._report.source_lines import location, place, short_name
-from unstuck._report.text import duration, harmless, plural, size
+from unstuck._report.text import duration, harmless, location, place, plural, short_name, size
 
 _MOST_THREAD_LINES = 8
 
@@ -28,7 +26,7 @@ def state(finding: Finding) -> str:
     """The headline without its verb."""
     match finding.verdict:
         case "working":
-            return "working" + (f": {positions.progress(p)}" if (p := finding.position) else "")
+            return "working" + (f": {waits.progress(p)}" if (p := finding.position) else "")
         case "busy":
             return f"busy: {_cpu(finding.activity)}, and no progress that can be seen"
         case "waiting" if finding.wait:
@@ -207,12 +205,12 @@ def _loop(position: Position) -> str:
 
 
 def _pace(position: Position) -> str:
-    pace = positions.rate(position)
+    pace = waits.rate(position)
     return f"{pace} in {_loop(position)}" if position.function else pace
 
 
 def _standing(position: Position) -> str:
-    return f"{_loop(position)}, at {positions.reached(position)}"
+    return f"{_loop(position)}, at {waits.reached(position)}"
 
 
 def as_data(finding: Finding) -> dict[str, Any]:
@@ -223,7 +221,7 @@ def as_data(finding: Finding) -> dict[str, Any]:
         "verdict": finding.verdict,
         "summary": state(finding),
         "where": asdict(where) if where else None,
-        "position": positions.position_data(finding.position),
+        "position": waits.position_data(finding.position),
         "wait": {"kind": wait.kind, "target": wait.target or None} if wait else None,
         "starved_by": finding.activity.starvation,
         "cpu_cores": round(finding.activity.cores, 3),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -9,10 +10,11 @@ from typing import Any
 
 from unstuck._diagnose.probes import pyspy
 from unstuck._diagnose.probes.family import Candidate, Refusal
-from unstuck._diagnose.render import dead_ends, findings, waits
+from unstuck._diagnose.render import findings, waits
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
-from unstuck._diagnose.rules.job import Job, Member
+from unstuck._diagnose.rules.dead_ends import DeadEnd
+from unstuck._diagnose.rules.job import Exit, Job, Member
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._report.text import duration, harmless, plural
 
@@ -39,7 +41,7 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
 
 def summary(job: Job, conclusion: Conclusion) -> str:
     if conclusion.dead_end:
-        return dead_ends.summary(conclusion.dead_end, job, _who_is(conclusion.subjects))
+        return _dead_end_summary(conclusion.dead_end, job, _who_is(conclusion.subjects))
     subjects = _leading_group(conclusion)
     finding = _merged(subjects)
     if conclusion.verdict == "working" and finding.position is None:
@@ -48,7 +50,7 @@ def summary(job: Job, conclusion: Conclusion) -> str:
     if conclusion.verdict == "waiting":
         return f"{_who_is(subjects)} {_state(job, subjects)}"
     if finding.inherited:
-        return dead_ends.inherited(finding, _who_is(subjects))
+        return _inherited(finding, _who_is(subjects))
     text = text.partition(": ")[2]
     return text if subjects == [job.root] else f"{text} ({_who(subjects)})"
 
@@ -58,7 +60,7 @@ def advice(job: Job, conclusion: Conclusion) -> list[str]:
     first = subjects[0]
     lines = findings.advice(replace(first.finding, obstacle=None))
     if conclusion.dead_end:
-        lines = dead_ends.advice(conclusion.dead_end, job)
+        lines = _dead_end_advice(conclusion.dead_end, job)
     elif conclusion.verdict == "working":
         timed = first.finding.position and first.finding.position.seconds_left
         note = "; the estimate covers the running tasks only" if timed and first.is_worker else ""
@@ -243,3 +245,76 @@ def candidate_table(candidates: Sequence[Candidate]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
     return [*map(harmless, lines), "", f"Ask about one: unstuck why {candidates[0].pid}"]
+
+
+def _dead_end_summary(dead_end: DeadEnd, job: Job, who: str) -> str:
+    """`who` names the processes of the dead end, with its verb."""
+    match dead_end.kind:
+        case "lost task":
+            return "a Pool waits for a task that no worker has: its worker was killed or exited"
+        case "child died starting":
+            return f"{who} blocked writing to a child that died while starting{_deaths(dead_end)}"
+        case "child died":
+            wait = dead_end.members[0].finding.wait
+            doing = "writing to" if wait and wait.writing else "reading from"
+            return f"{who} blocked {doing} a child that died{_deaths(dead_end)}"
+        case "unread pipe":
+            parent, child = (member.pid for member in dead_end.members)
+            return f"process {parent} waits for {child} to end, but never reads the pipe it filled"
+        case "respawning":
+            deaths = f"{plural(len(dead_end.exits), 'worker')} died in {duration(job.seconds)}"
+            return f"a Pool is respawning its workers for ever: at least {deaths}"
+        case "inherited lock" | "inherited OpenMP":
+            return _inherited(dead_end.members[0].finding, who)
+
+
+def _inherited(finding: Finding, who: str) -> str:
+    if finding.inherited == "OpenMP":
+        return f"{who} stuck in an OpenMP thread pool, whose threads fork did not copy"
+    return f"{who} stuck on a lock, most likely one that was held at the moment of fork"
+
+
+def _dead_end_advice(dead_end: DeadEnd, job: Job) -> list[str]:
+    match dead_end.kind:
+        case "lost task":
+            cause = "look for a crash, an exit inside the task, or an out-of-memory kill (dmesg)"
+            if job.oom_kills:
+                kills = plural(job.oom_kills, "process")
+                cause = (
+                    f"the kernel has killed {kills} of this cgroup for memory: use fewer workers"
+                )
+            return [cause, "unstuck.Pool and ProcessPoolExecutor raise when a worker dies"]
+        case "child died starting":
+            return [
+                "the child's own error is in this job's output: usually a failed import, too"
+                " little memory, or a missing `if __name__ == '__main__':`"
+            ]
+        case "child died":
+            return [
+                "the child's error is in this job's output; to get an exception in place of this"
+                " hang, close the child's end of the Pipe in the parent, or use a timeout"
+            ]
+        case "unread pipe":
+            return [
+                "read first: communicate() in place of wait(), or empty the queue before join()"
+            ]
+        case "respawning":
+            return [
+                "their error is in this job's output: usually the initializer raises, an import"
+                " fails, or `if __name__ == '__main__':` is missing"
+            ]
+        case "inherited lock" | "inherited OpenMP":
+            return findings.advice(dead_end.members[0].finding)
+
+
+def _deaths(dead_end: DeadEnd) -> str:
+    failed = [exit for exit in dead_end.exits if exit.code]
+    return f" ({_death(failed[0])})" if failed else ""
+
+
+def _death(exit: Exit) -> str:
+    code = exit.code or 0
+    if code > 0:
+        return f"pid {exit.pid}, exit code {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"pid {exit.pid}, {names.get(-code, f'signal {-code}')}"

@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from unstuck._core.frames import Stack
+from unstuck._diagnose.rules.activity import Wait
 from unstuck._diagnose.rules.position import Position
-from unstuck._diagnose.rules.samples import Wait
 from unstuck._report.text import size
 
 # Python builds all of these on locks, so only the stack tells them apart.

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from unstuck._core.frames import Frame, Stack
-from unstuck._diagnose.rules.activity import Activity
+from unstuck._diagnose.rules.activity import Activity, Wait, WaitKind
 from unstuck._diagnose.rules.position import Position
-from unstuck._diagnose.rules.samples import Wait, WaitKind
 
 Verdict = Literal["working", "busy", "waiting", "starved", "deadlocked", "unknown"]
 # Why stacks could not be read.

@@ -17,8 +17,7 @@ from unstuck._loader.options import Options
 from unstuck._os import limits
 from unstuck._report.text import size
 from unstuck._supervisor import idle, messages
-from unstuck._supervisor.group import WorkerGroup
-from unstuck._supervisor.importer import start_keeper
+from unstuck._supervisor.group import WorkerGroup, start_keeper
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher, launcher_for
 from unstuck._supervisor.start_errors import cause_of, memory_cause
 from unstuck._supervisor.worker import Worker

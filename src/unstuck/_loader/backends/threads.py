@@ -21,7 +21,7 @@ from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.lane import Lane
 from unstuck._os import threads
-from unstuck._supervisor.thread_watch import ThreadWatch
+from unstuck._supervisor.watcher import ThreadWatch
 
 
 def _shallow_copy(thing: Any, copies: dict[int, Any]) -> Any:

@@ -25,8 +25,7 @@ from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
 from unstuck._loader.worker.shared_data import Written
-from unstuck._worker.memory_cap import MemoryCap
-from unstuck._worker.worker import ParentLink, noting_lines
+from unstuck._worker.worker import MemoryCap, ParentLink, noting_lines
 from unstuck.errors import NotRepeatable
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from unstuck._core.frames import Frame
 from unstuck._pools.messages import name_of
-from unstuck._report.source_lines import place
-from unstuck._report.text import duration, plural
+from unstuck._report.text import duration, place, plural
 
 ASYNCHRONOUS = "client must not be asynchronous: waiting for a result would block its event loop"
 _SAME_SOFTWARE = "help: the scheduler and the workers need the modules that this program has"

@@ -92,6 +92,14 @@ def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
     return pipes.Pipe(handle, blocking=True), lifeline
 
 
+def exec_program(command: list[str]) -> int:
+    """Replace this process with another program."""
+    # Python ignores these signals, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(command[0], command)
+
+
 def fork() -> int:
     """As multiprocessing forks. Newer Pythons take the resource tracker from any other child,
     and the one that it then starts would unlink the parent's shared memory when it ends."""

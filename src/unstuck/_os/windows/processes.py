@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import signal
@@ -76,6 +77,17 @@ def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
     pipe = pipes.Pipe(ours, blocking=True)
     pipe.peer = parent
     return pipe, parent
+
+
+def exec_program(command: list[str]) -> int:
+    """Windows has no exec, so wait for the program, and have it end if this process is killed."""
+    for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the program too.
+        signal.signal(number, lambda *_: None)
+    job = api.create_job(api.SILENT_BREAKAWAY_OK)  # The program's children may outlive it.
+    program = subprocess.Popen(command, close_fds=False)
+    with contextlib.suppress(PermissionError):  # It has ended already.
+        api.AssignProcessToJobObject(job, program._handle)  # type: ignore[attr-defined]
+    return ctypes.c_int32(program.wait()).value  # sys.exit() takes an NTSTATUS only as signed.
 
 
 def die_with(lifeline: int) -> None:

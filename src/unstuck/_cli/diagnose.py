@@ -1,4 +1,4 @@
-"""`unstuck why`: should I wait, or is it hung?"""
+"""`unstuck why`, which diagnoses a running job, and `unstuck doctor`, which checks the machine."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from unstuck._cli import screen
 from unstuck._diagnose.job_watch import JobWatch
-from unstuck._diagnose.probes import family, pyspy
-from unstuck._diagnose.render import jobs
+from unstuck._diagnose.probes import family, machine, pyspy
+from unstuck._diagnose.render import checkup, jobs
 from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.conclusion import conclude
 from unstuck._diagnose.rules.job import Job
@@ -20,7 +20,7 @@ _DEFAULT_SECONDS = 2.5
 _LISTING_SECONDS = 0.3
 
 
-def register(subcommands: Any) -> None:
+def register_why(subcommands: Any) -> None:
     parser = subcommands.add_parser(
         "why",
         help="say whether a running Python job is working or hung",
@@ -37,7 +37,7 @@ def register(subcommands: Any) -> None:
         default=_DEFAULT_SECONDS,
         help="how long to watch before answering (default: %(default)s)",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_why)
 
 
 def _seconds(text: str) -> float:
@@ -49,7 +49,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give a number from {PROOF_SECONDS:g} to 3600")
 
 
-def run(options: argparse.Namespace) -> int:
+def _why(options: argparse.Namespace) -> int:
     if options.pid is None:
         return _list_candidates(options.json)
     pid = family.past_launcher(options.pid)
@@ -89,3 +89,21 @@ def _variables(job: Job) -> jobs.Variables:
         for member in job.members
         if member.finding.where
     }
+
+
+def register_doctor(subcommands: Any) -> None:
+    summary = "show what limits workers on this machine, and how to lift it"
+    parser = subcommands.add_parser("doctor", help=summary, description=summary.capitalize() + ".")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    facts = machine.examine()
+    checks = checkup.checks(facts)
+    if options.json:
+        data = {**asdict(facts), "checks": [asdict(check) for check in checks]}
+        screen.write(json.dumps(data), sys.stdout)
+    else:
+        screen.show(checkup.table(checks))
+    return 0
