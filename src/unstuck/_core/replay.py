@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 EVIDENCE = 4  # batches that a shortcut must recompute
-NOT_RECORDED = "?"  # for what an early release's checkpoint left unchecked
+NOT_RECORDED = "?"  # Release 0.1.0 did not record what a checkpoint left unchecked.
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Checkpoint:
 class Plan:
     start: Checkpoint | None  # None for the lane's beginning
     check: Checkpoint | None = None
-    exact: bool = True  # False: a last resort, which goes on whatever it finds
+    exact: bool = True  # A last resort is not exact, and goes on whatever it finds.
     unchecked: str = ""  # why passing its checks would not prove it exact
 
     @property

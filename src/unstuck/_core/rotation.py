@@ -13,7 +13,7 @@ class Rotation:
         self.active = [True] * lanes
 
     def choose(self) -> int | None:
-        """None if every lane has ended, or holds its share."""
+        """Return the next lane, or None if each has ended or holds its share."""
         count = len(self._out)
         for _ in range(count):
             lane, self._next = self._next, (self._next + 1) % count
@@ -28,7 +28,7 @@ class Rotation:
         self._out[lane] -= 1
 
     def end(self, lane: int) -> bool:
-        """Its stream is exhausted. False if that was known."""
+        """Take out a lane whose stream has ended. Return False if that was known."""
         was_active, self.active[lane] = self.active[lane], False
         return was_active
 

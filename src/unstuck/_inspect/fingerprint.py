@@ -132,7 +132,8 @@ def _fingerprint(value: Any, is_plain: bool, is_left_out: bool) -> int | None:
         return zlib.crc32(marshal.dumps(value, 2))
     if is_readable_generator(value):
         seeds = getattr(getattr(value, "bit_generator", None), "seed_seq", None)
-        spawned = getattr(seeds, "n_children_spawned", 0)  # no part of the state
+        # numpy leaves the count of spawned generators out of the state.
+        spawned = getattr(seeds, "n_children_spawned", 0)
         return zlib.crc32(generators.get_state(value)) | spawned << 32
     if family(kind) in ("array", "tensor"):
         return _of_array(value) if is_readable(value) else None
@@ -165,11 +166,13 @@ def _of_container(value: Any, is_plain: bool) -> int:
     if 0 < low <= _LONGEST_NUMBER_LIST and base not in (set, frozenset):
         members = list(dict.values(value) if base is dict else base.__iter__(value))
         if all(map(is_scalar, members)) and type(members[0]) in (int, float, bool):
-            low = zlib.crc32(marshal.dumps(members, 2))  # such as a table of counters
+            # A table of counters keeps its length as it changes.
+            low = zlib.crc32(marshal.dumps(members, 2))
     high = 0
     if base is dict and dict.__len__(value) > 1:
         keys = list(dict.keys(value))
-        if all(map(is_scalar, keys)):  # an OrderedDict has an order of its own, and hashes its keys
+        # Iterating an OrderedDict hashes its keys, which must not run the user's code.
+        if all(map(is_scalar, keys)):
             is_ordered = issubclass(type(value), OrderedDict)
             high = zlib.crc32(
                 marshal.dumps([*OrderedDict.__iter__(value)] if is_ordered else keys, 2)
@@ -204,7 +207,7 @@ def is_readable(value: Any) -> bool:
     try:
         storage = value.untyped_storage()
         has_memory = bool(storage.data_ptr()) and end * value.element_size() <= storage.nbytes()
-    except RuntimeError:  # such as for the tensors that torch.func wraps
+    except RuntimeError:  # The tensors that torch.func wraps have no storage.
         return False
     return has_memory or not value.numel()
 
@@ -229,7 +232,7 @@ def is_shared(value: Any) -> bool:
 
 def _of_array(value: Any) -> int | None:
     is_tensor = family(type(value)) == "tensor"
-    if is_shared(value):  # what other processes can write is not this worker's state
+    if is_shared(value):  # What other processes can write is not this worker's state.
         return 0 if is_tensor else int(value.size)
     if (value.is_leaf and value.grad is not None) if is_tensor else value.dtype.hasobject:
         return None
@@ -237,7 +240,7 @@ def _of_array(value: Any) -> int | None:
     checksum, step = 0, max(1, _CHUNK // max(1, flat.itemsize))
     for start in range(0, len(flat), step):
         part = flat[start : start + step]
-        if is_tensor:  # a copy, since numpy() forbids its tensor to be resized from then on
+        if is_tensor:  # It is copied, since numpy() forbids its tensor to be resized from then on.
             part = part.clone().view(sys.modules["torch"].uint8).numpy()
         checksum = zlib.crc32(part.tobytes(), checksum)
     layout = tuple(value.shape), tuple(value.stride() if is_tensor else value.strides)

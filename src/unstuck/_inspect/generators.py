@@ -90,11 +90,12 @@ def _hold_numpy(module: Any) -> Callable[[], None]:
     address = bits.ctypes.state_address
     words = bytes(live := ALL_MEMORY[address : address + _MT19937_BYTES])
     normal = module.standard_normal()
-    was_spare = bytes(live) == words  # they are made in pairs, and the second is kept
+    # numpy makes normal values in pairs, and keeps the second for the next call.
+    was_spare = bytes(live) == words
 
     def restore() -> None:
         live[:] = words
-        module.set_bit_generator(bits)  # forgets any spare
+        module.set_bit_generator(bits)  # This drops any value that numpy has kept.
         if was_spare:
             module.set_state(module.get_state(legacy=False) | {"has_gauss": 1, "gauss": normal})
 

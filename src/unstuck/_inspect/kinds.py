@@ -93,7 +93,7 @@ def _dictionary_of(kind: type) -> Any:
 
 
 def attributes(thing: object) -> dict[str, Any]:
-    """Never through `__getattr__` or a property, which may forward or load."""
+    """Read its `__dict__` without `__getattr__` or a property, which may forward or load."""
     getter = _dictionary_of(type(thing))
     found = getter.__get__(thing) if getter else None
     return found if type(found) is dict else {}

@@ -36,7 +36,8 @@ _SAMPLED = 16
 _REFERENCES_PER_ROW = 4
 _OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, FILE)
 _GENERATORS = {"random.Random", "numpy.RandomState", "numpy.Generator", "torch.Generator"}
-_SCALAR_IDS = frozenset(map(id, SCALARS))  # by id, since a metaclass may define equality
+# Types are compared by id, since a metaclass may define equality.
+_SCALAR_IDS = frozenset(map(id, SCALARS))
 _PLAIN_IDS = _SCALAR_IDS | frozenset(map(id, (dict, list, tuple)))
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "__import__", "modules"}
 
@@ -49,7 +50,7 @@ class Reference(NamedTuple):
     holder: Any = None
     key: Any = None
     role: str = "attribute"  # or "root", "element", "class", or "shared" among all instances
-    in_library: bool = False  # an installed library's object holds it, not one of the user's
+    in_library: bool = False  # whether the nearest object that holds it is a library's
 
     def set(self, value: object) -> None:
         if base := kinds.container_base(type(self.holder)):
@@ -171,7 +172,7 @@ class ObjectWalk:
                     self._enter_large(ref)
                 else:
                     self._enter(ref)
-            except Exception:  # such as for a container that another thread is changing
+            except Exception:  # Another thread may be changing a container.
                 self._leave_out(ref, "could not be read")
 
     def _leave_out(self, ref: Reference, reason: str = TOO_LARGE) -> None:
@@ -180,7 +181,8 @@ class ObjectWalk:
 
     def _enter(self, ref: Reference) -> None:
         value, kind = ref.value, type(ref.value)
-        if issubclass(kind, type) and ref.role != "class":  # the code may make instances
+        # Code that names a class may make instances of it.
+        if issubclass(kind, type) and ref.role != "class":
             for base in filter(is_users, kinds.ancestors(value)):
                 if type(init := kinds.members(base).get("__init__")) is types.FunctionType:
                     self._add_mentioned(init)
@@ -239,7 +241,7 @@ class ObjectWalk:
             found = [(str(at), base.__getitem__(container, at), at) for at in chosen]
         elif most >= base.__len__(container) and self._is_plain(container):
             self.plain.add(id(container))
-        else:  # its order differs between processes, so its members can have no paths
+        else:  # A set's order differs between processes, so its members can have no paths.
             self._leave_out(ref, "is a set of objects")
         holder = container if base in (dict, list) else None
         self.references += [
@@ -257,7 +259,7 @@ class ObjectWalk:
                     Reference(path, value, cell, "cell_contents", role, not is_own)
                 )
         if is_own:
-            if function.__name__ != "__init__":  # it ran before the workers started
+            if function.__name__ != "__init__":  # The constructor ran before the workers started.
                 self._add_mentioned(function)
             for key in ("__defaults__", "__kwdefaults__"):
                 if value := getattr(function, key):

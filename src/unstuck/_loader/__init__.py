@@ -1,1 +1,1 @@
-"""The loader."""
+"""`unstuck.DataLoader`, and all that runs it."""

@@ -33,7 +33,8 @@ from unstuck.errors import TooManyErrors
 _TRIAL_SECONDS = 3.0
 _TRIAL_BATCHES = 400
 _HEAVY = 100e6
-_LEAST_GROWTH = 8e6  # over the trial's second half; an allocator settles within less
+# An allocator that is settling grows less than this in the trial's second half.
+_LEAST_GROWTH = 8e6
 _WORTH_A_WORKER = 0.0003  # seconds for each batch
 _WRONG_DATA = {"not_sharded", "repeated_generator", "shared_offset", "stop_iteration"}
 
@@ -71,7 +72,7 @@ def _parts(loader: Any) -> dict[str, object]:
     return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-class _Weigher(blame.Probe):
+class _SizeProbe(blame.Probe):
     def __init__(self) -> None:
         super().__init__(Peer(), copy_tensors=True)
         self.nameless: dict[str, None] = {}
@@ -84,11 +85,11 @@ class _Weigher(blame.Probe):
 
 
 def _check_spawn(loader: Any, report: Report) -> None:
-    weigher, objects, total = _Weigher(), 0, 0
+    probe, objects, total = _SizeProbe(), 0, 0
     for name, part in _parts(loader).items():
         try:
             with inheritance.sending([], None):
-                packed = weigher.pack(part)
+                packed = probe.pack(part)
         except Exception as error:
             report.works_under_spawn = False
             report.add(
@@ -101,8 +102,8 @@ def _check_spawn(loader: Any, report: Report) -> None:
         report.add("payload", messages.heavy_payload(objects))
     if not isinstance(loader, DataLoader):
         script = getattr(sys.modules["__main__"], "__file__", "")
-        if weigher.nameless:
-            report.add("spawn", messages.needs_by_value(list(weigher.nameless)))
+        if probe.nameless:
+            report.add("spawn", messages.needs_by_value(list(probe.nameless)))
         elif (
             script and not script.endswith("__main__.py") and main_module.importable_names() is None
         ):
@@ -128,7 +129,7 @@ def _check_fork(loader: Any, report: Report) -> None:
 
 def _first_indices(loader: Any) -> list[Any]:
     sampler, dataset = private.index_sampler(loader), loader.dataset
-    try:  # a copy, since drawing may move the sampler's own state
+    try:  # It is copied, since drawing may move the sampler's own state.
         own = copy.deepcopy(sampler, {id(dataset): dataset})
     except Exception:
         own = range(len(dataset))
@@ -144,7 +145,7 @@ def _trial_loader(loader: Any, report: Report, timeout: float, **options: Any) -
 
     passing = loader.retry_on if isinstance(loader, DataLoader) else ()
     options = {"collate_fn": loader.collate_fn, "num_workers": 2, "retry_on": passing, **options}
-    if passing:  # an error that the loader would outlast is not a bad item
+    if passing:  # An error that the loader would retry past does not make an item bad.
         options["retries"] = loader.retries
     trial: DataLoader[Any] = DataLoader(
         loader.dataset,
@@ -181,7 +182,7 @@ def _try(loader: Any, report: Report, timeout: float, to_the_end: bool) -> None:
         for count, _ in enumerate(_surviving(iterator), 1):
             started = started or time.monotonic()
             over = count >= _TRIAL_BATCHES or time.monotonic() - started > _TRIAL_SECONDS
-            if not count & (count - 1) or over:  # at each power of two
+            if not count & (count - 1) or over:  # A reading is taken at each power of two.
                 readings.append((count, *_reading(iterator)))
             if over and not to_the_end and count >= 2:
                 break
@@ -201,7 +202,7 @@ def _surviving(iterator: Iterator[Any]) -> Iterator[Any]:
             yield next(iterator)
         except StopIteration:
             return
-        except TooManyErrors:  # a batch with no good item; each has been listed
+        except TooManyErrors:  # The batch had no good item, and each has been listed already.
             yield None
 
 
@@ -226,7 +227,8 @@ def _conclude(
         report.memory_growth = (last[1] - middle[1]) / ((last[0] - middle[0]) * per_batch / 2)
         report.add("memory", messages.growing(report.memory_growth))
     cores = max(1, limits.usable_cores() // ranks_on_node())
-    busy = (last[2] - readings[0][2]) / seconds if seconds > 0.5 else 1.0  # CPU times are coarse
+    # CPU times are too coarse to judge a shorter trial.
+    busy = (last[2] - readings[0][2]) / seconds if seconds > 0.5 else 1.0
     count = min(MOST_PROCESSES, cores if busy > 0.4 else math.ceil(cores / max(busy, 0.01)))
     fits = limits.memory_room().available // max(1, 2 * ranks_on_node() * last[1])
     report.workers = 0 if seconds / max(1, batches) < _WORTH_A_WORKER else max(1, min(count, fits))

@@ -38,7 +38,7 @@ class Report:
         return not self.findings
 
     def add(self, kind: str, lines: list[str]) -> None:
-        """`lines` as in a notice: the last is its help."""
+        """The lines are those of a notice, of which the last is the help."""
         text = "\n".join(filter(None, lines)).rpartition("help: ")
         found = Problem(kind, (text[0] or text[2]).strip(), text[2] if text[0] else _NO_FIX)
         if found not in self.findings:

@@ -27,7 +27,7 @@ class LaneConfig:
     seed_per_item: bool = False
     max_memory: int | None = None
     stateful: bool = False
-    may_go_inline: bool = False  # "auto" would read in the main process, if the dataset fits
+    may_go_inline: bool = False  # whether "auto" may move into the main process
 
     @property
     def detailed(self) -> bool:
@@ -36,11 +36,11 @@ class LaneConfig:
 
 class Order(NamedTuple):
     indices: Any
-    seed: int = 0  # the epoch's
+    seed: int = 0  # the epoch's seed
     first: int = 0  # the place of its first item in the epoch
     spare: tuple[Any, ...] = ()  # stand-ins, for a batch with no good item
     dropped: frozenset[int] = frozenset()  # offsets that kill or stall their worker
-    singly: bool = False  # find out which item does
+    singly: bool = False  # whether to read items one by one, to find such an offset
 
 
 def index_at(order: Order, batched: bool, offset: int) -> Any:

@@ -30,10 +30,11 @@ class Draws:
         return self._drawn.popleft() if self._drawn else None
 
     def draw_up_to(self, count: int) -> None:
-        lends_back = self._config.skip and not self.count
-        while self.count < max(count, lends_back * _STAND_INS) and self._draw():
+        needs_later_stand_ins = self._config.skip and not self.count
+        while self.count < max(count, needs_later_stand_ins * _STAND_INS) and self._draw():
             pass
-        if lends_back:  # the first batches have none before them to lend a stand-in
+        # The first batches have no earlier ones to take stand-ins from, so they use later ones.
+        if needs_later_stand_ins:
             first = list(self._drawn)[:_STAND_INS]
             for place, request in enumerate(first):
                 later = [i for other in first[place + 1 :] for i in self._members(other.order)[:1]]

@@ -30,7 +30,8 @@ class LoaderHistory:
             index = index_at(order, batched, offset)
             reporter.say("retry", messages.retried(raising.shown(index), cause), index=index)
         for offset, cause, where in sorted(notes.skipped, key=lambda skip: skip[0]):
-            if offset < (len(order.indices) if batched else 1):  # else a stand-in, in its own batch
+            # A later offset is a stand-in, which is reported with its own batch.
+            if offset < (len(order.indices) if batched else 1):
                 index = index_at(order, batched, offset)
                 label = raising.shown(index)
                 record_skip(self.skipped, Skip(index, cause), label, where, reporter)

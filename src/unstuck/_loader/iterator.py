@@ -43,7 +43,8 @@ def context_of(loader: Any) -> Any:
     context = loader.multiprocessing_context
     if isinstance(context, multiprocessing.context.BaseContext):
         return context.get_context()
-    return multiprocessing  # which is a context too, and names its processes as torch's does
+    # The module is a context too, and gives processes the names that torch's workers have.
+    return multiprocessing
 
 
 class LoaderIterator(private.StockIterator):
@@ -159,7 +160,8 @@ class LoaderIterator(private.StockIterator):
         for _ in range(window):
             self._order()
         lanes.flush()
-        self._total = len(self.index_sampler) if is_predictable else None  # others may be endless
+        # Any other sampler may be endless, or costly to measure.
+        self._total = len(self.index_sampler) if is_predictable else None
         lanes.report(self.yielded, self._total)
 
     def _can_read_ahead(self, is_predictable: bool) -> bool:
@@ -173,7 +175,7 @@ class LoaderIterator(private.StockIterator):
         """Give the next batch to its lane."""
         request = self._draws.take() if len(self._pending) < self._most_pending else None
         lane = self._rotation.choose() if request else None
-        if request is None or lane is None:  # the sampler, or every stream, has ended
+        if request is None or lane is None:  # The sampler has ended, or every stream has.
             return False
         request.lane = lane
         assert self._lanes
@@ -222,7 +224,8 @@ class LoaderIterator(private.StockIterator):
         if lanes is None:
             return None
         pending = self._pending
-        if not pending and (self._inline or self._options.auto):  # with no workers, none is ahead
+        # With no workers, a batch is ordered only when it is wanted.
+        if not pending and (self._inline or self._options.auto):
             self._order()
             lanes.flush()
         while pending:
@@ -255,7 +258,8 @@ class LoaderIterator(private.StockIterator):
 
     def _await(self, lanes: Lanes, started: float) -> BatchRequest:
         pending, limit = self._pending, self._options.timeout
-        timeout = 0.0  # for pinning, even a batch that is there already is a reason to look
+        # Even if the batch has come, later ones are collected so that pinning them can begin.
+        timeout = 0.0
         while True:
             answered = limit and sum(bool(request.outcome) for request in pending)
             if not pending[0].outcome and (self._in_order or not any(t.outcome for t in pending)):
@@ -271,7 +275,7 @@ class LoaderIterator(private.StockIterator):
                 if request.outcome:
                     return request
             if limit and answered != sum(bool(request.outcome) for request in pending):
-                started = _clock()  # as in torch, the limit is on the wait for any batch
+                started = _clock()  # As in torch, the limit applies to the wait for any batch.
             elif timeout < 0:
                 raise Timeout(paragraph(lanes.explain_wait(pending[0], limit)))
 
@@ -280,7 +284,8 @@ class LoaderIterator(private.StockIterator):
             self._fail(error)
         elif not isinstance(error, Exception) and self._lanes:
             self._interrupted = True
-            if not self._lanes.is_waiting:  # a message may be half read
+            # A message may have been half read, so the epoch cannot go on.
+            if not self._lanes.is_waiting:
                 self._fail(WorkerError(f"this epoch was ended by {type(error).__name__}"))
 
     def _fail(self, error: BaseException) -> None:
@@ -294,8 +299,8 @@ class LoaderIterator(private.StockIterator):
             self._meter.looping += now - self._last
             self._lanes.report(self.yielded, self._total)
             # Reading a process's pages takes milliseconds, which a short epoch would feel.
-            if now - self._began > 2.0 or not self._meter.has_weights():
-                self._meter.weigh_workers()
+            if now - self._began > 2.0 or not self._meter.has_measured_memory():
+                self._meter.measure_memory()
             if setting("stats"):
                 stats = self._meter.stats()
                 self._options.reporter.say("stats", [repr(stats)], **vars(stats))
@@ -303,13 +308,14 @@ class LoaderIterator(private.StockIterator):
             self.close(patient=True)
 
     def next_epoch(self, loader: Any) -> None:
-        """For persistent workers."""
+        """Begin another epoch on the same workers, as `persistent_workers` asks."""
         lanes = self._lanes
         if lanes is None:
             self._start(loader)
             return
         try:
-            if self._options.seed_per_item:  # a new seed, as without persistent workers
+            # Each epoch gets a new seed, as it does without persistent workers.
+            if self._options.seed_per_item:
                 self.open(loader)
             self._restart_sampler(loader)
             self._epoch += 1
@@ -350,7 +356,8 @@ class _WorkerHandle(WorkerHandle):
 
     def __init__(self, iterator: LoaderIterator, worker: Worker) -> None:
         super().__init__(worker)
-        self._iterator = weakref.ref(iterator)  # dropping the iterator must end its workers
+        # The reference is weak, since dropping the iterator must end its workers.
+        self._iterator = weakref.ref(iterator)
 
     def terminate(self) -> None:
         """Its owner is done with the iterator, so this is no crash to recover from."""

@@ -83,7 +83,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
             num_workers, self.seed_per_item = limits.usable_cores(), True
         if not hasattr(num_workers, "__index__"):
             raise OptionError(f'num_workers must be a whole number or "auto", not {num_workers!r}')
-        newer: dict[str, Any] = {} if in_order else {"in_order": False}  # torch 2.6 added it
+        # torch before 2.6 does not have this.
+        newer: dict[str, Any] = {} if in_order else {"in_order": False}
         super().__init__(
             dataset,
             batch_size,
@@ -107,14 +108,15 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_journal" in state:  # release 0.1.0 pickled it
+        if "_journal" in state:  # Release 0.1.0 pickled the history under this name.
             self._history = vars(self).pop("_journal")
 
     def _options(self) -> Options:
         return options_of(self, own=True, auto=self._auto)
 
     def make_iterator(self) -> Any:
-        if not self.num_workers:  # ours even so, for its statistics
+        # Our iterator runs even with no workers, so that there are statistics.
+        if not self.num_workers:
             return LoaderIterator(self, self._options(), self._history)
         return iterator_for(self, self._options(), self._history)
 

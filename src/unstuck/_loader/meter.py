@@ -15,7 +15,7 @@ _TIMES = ("read_ns", "collate_ns", "send_ns", "task")
 
 
 class Meter:
-    """One for each loader, over all its epochs."""
+    """Each loader has one meter, which adds up all its epochs."""
 
     def __init__(self) -> None:
         self.batches = 0
@@ -30,7 +30,7 @@ class Meter:
         self._memory: dict[str, int] = {}
 
     def __reduce__(self) -> Any:
-        return Meter, ()  # a copy of a loader starts afresh
+        return Meter, ()  # A copy of a loader starts afresh.
 
     def retire(self, fields: slot.Fields) -> None:
         self._retired = [
@@ -62,16 +62,16 @@ class Meter:
         kept = heapq.nlargest(SLOWEST_KEPT, self._slowest.items(), key=lambda pair: pair[1])
         self._slowest = dict(kept)
 
-    def has_weights(self) -> bool:
+    def has_measured_memory(self) -> bool:
         return bool(self._memory)
 
-    def weigh_workers(self) -> None:
+    def measure_memory(self) -> None:
         for name, (pid, _) in self.running.items():
             if memory := pid and limits.private_memory(pid):
                 self._memory[name] = memory
 
     def stats(self) -> Stats:
-        self.weigh_workers()
+        self.measure_memory()
         reading, collating, sending, _ = (total / 1e9 for total in self._totals())
         return Stats(
             batches=self.batches,

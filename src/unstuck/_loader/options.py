@@ -48,7 +48,7 @@ class Options:
 
     @property
     def needs_a_worker(self) -> bool:
-        """The main process cannot be killed."""
+        """These options rely on ending a worker, which the main process cannot be."""
         return bool(self.skip or self.item_timeout or self.max_memory or self.timeout)
 
     @property

@@ -39,7 +39,7 @@ class Pinner:
                 job[1].set_result(self._pin(self._lanes.batch_of(job[0])))
             except BaseException as error:
                 job[1].set_exception(error)
-            del job  # or it would keep the last batch
+            del job  # The variable would otherwise keep the last batch alive.
 
     def close(self) -> None:
         self._closed = True
@@ -49,14 +49,14 @@ class Pinner:
 def _current_device() -> int | None:
     if torch.cuda.is_available():
         return torch.cuda.current_device()
-    accelerator = getattr(torch, "accelerator", None)  # torch 2.6 added it
+    accelerator = getattr(torch, "accelerator", None)  # torch before 2.6 does not have this.
     if accelerator and accelerator.current_accelerator() and accelerator.device_count():
         return int(accelerator.current_device_index())
     return None
 
 
 def _use_device(index: int | None) -> None:
-    """Or pinning would make a context on device 0."""
+    """A new thread starts on device 0, where pinning would make a context."""
     if index is not None:
         torch.set_num_threads(1)
         cuda = torch.cuda.is_available()

@@ -120,7 +120,7 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
         return self._shared_seed
 
     def adopt_seeds(self, base_seed: int, shared_seed: int | None) -> None:
-        """Those of an epoch that is resumed."""
+        """Take the seeds of an epoch that is being resumed."""
         self.base_seed = self._base_seed = base_seed
         self._shared_seed = shared_seed
         seed_datapipe(self.dataset, shared_seed)
@@ -191,7 +191,7 @@ class HookedLoader:
             return super().__iter__()
 
     def forget_iterator(self) -> None:
-        """A persistent loader then starts new workers."""
+        """Make a persistent loader start new workers at its next epoch."""
         self._iterator: Any = None
 
 
@@ -268,11 +268,13 @@ class _WhileThreadsNeedIt:
                 if not self._threads:
                     self._undo = self._make()
                 self._threads += 1
-            self._mine.token = token = threading.Event()  # any object; it dies with the thread
+            # Any object serves as the token, since it only has to die with the thread.
+            self._mine.token = token = threading.Event()
             weakref.finalize(token, self._leave, os.getpid()).atexit = False
 
     def _leave(self, pid: int) -> None:
-        if pid == os.getpid():  # a fork ends threads too, perhaps while one has the lock
+        # A fork ends the other threads too, perhaps while one of them holds the lock.
+        if pid == os.getpid():
             with self._lock:
                 self._threads -= 1
                 if not self._threads:

@@ -26,12 +26,12 @@ def index_text(config: LaneConfig, request: BatchRequest, place: int | None) -> 
         return None
     try:
         return shown(index_at(request.order, config.batched, place))
-    except (IndexError, TypeError):  # the sampler has reused its list
+    except (IndexError, TypeError):  # The sampler has changed its indices since they were drawn.
         return None
 
 
 def describe(config: LaneConfig, request: BatchRequest, place: int) -> str:
-    """Such as "on item 237"."""
+    """Say where in a batch something happened, as in "on item 237"."""
     if place == IN_SETUP:
         return IN_ITS_SETUP
     if index := index_text(config, request, place):
@@ -55,7 +55,7 @@ def warn_if_ending(error: BaseException, doing: str, where: Any, reporter: Repor
 def rebuilt(
     failure: Failure, config: LaneConfig, request: BatchRequest, reporter: Reporter
 ) -> BaseException:
-    """The type and the text that torch gives, and the item."""
+    """Build the error that torch would raise, with the item added to its text."""
     doing = describe(config, request, request.place)
     text = (
         f"Caught {failure.name} in DataLoader worker process {request.lane}.\n"
@@ -68,7 +68,8 @@ def rebuilt(
             error = kind(private.key_error_text(text))
         else:
             error = kind(message=text) if getattr(kind, "message", None) else kind(text)
-        if text.partition("\n")[0] not in str(error):  # its constructor took it for something else
+        # The constructor took the text for another argument.
+        if text.partition("\n")[0] not in str(error):
             error.__cause__ = RemoteError(text)
     except Exception:
         error = failure.blend(RemoteError, text)

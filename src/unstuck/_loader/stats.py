@@ -14,7 +14,7 @@ class Stats:
     batches: int
     seconds: float  # the loop's whole time
     waiting: float  # of which, spent in the loader
-    reading: float  # these three are summed over the workers
+    reading: float  # This and the next two are summed over the workers.
     collating: float
     transfer: float
     slowest: list[tuple[str, float]]  # an index as text, and its time; 1 ms or more
@@ -23,7 +23,7 @@ class Stats:
     cores: int
     busiest: float = 0.0  # the working time of the worker that worked longest
     first_waits: float = 0.0  # the part of `waiting` that went to new workers' first batches
-    could_read_ahead: bool = False  # read_ahead=True is not given, and would take effect
+    could_read_ahead: bool = False  # whether giving read_ahead=True would take effect
 
     @property
     def waiting_share(self) -> float:

@@ -98,7 +98,7 @@ class DuplicateDetector:
         self._draws: dict[str, dict[int, set[int]]] = defaultdict(dict)
         self._streams: dict[int, list[Any]] = defaultdict(list)
 
-    def hear(self, lane: int, notes: Notes) -> None:
+    def compare(self, lane: int, notes: Notes) -> None:
         for path, (kind, states) in notes.draws.items():
             others = [seen for other, seen in self._draws[path].items() if other != lane]
             mine = self._draws[path][lane] = set(states)

@@ -69,13 +69,14 @@ class AutoLanes:
         while self._processes and self._processes.width < count and self._processes.add_process():
             pass
         width = self._processes.width if self._processes and count else 0
-        if bool(width) != bool(self.width):  # what is on order still goes the old way
+        # Batches that are on order are still read where they were sent, and must not be timed.
+        if bool(width) != bool(self.width):
             self._settled_at = self._submitted
         self._meter.workers = self.width = width
         self._before = None
 
     def _has_changed_dataset(self) -> bool:
-        """Workers made from now on would share what reading here has opened."""
+        """If it has, workers that are forked from now on would share what reading has opened."""
         if self._changes and self._changes.has_changed():
             self._history.must_stay_inline = True
         return self._history.must_stay_inline
@@ -89,7 +90,7 @@ class AutoLanes:
             return
         if self._before and now - self._before[0] < self._tuner.spell_seconds:
             return
-        self.report(*self._reported)  # so that the meter knows every worker
+        self.report(*self._reported)  # This tells the meter of every worker.
         reading = (
             now,
             self._cpu_seconds(),
@@ -125,7 +126,8 @@ class AutoLanes:
     def submit(self, request: BatchRequest) -> None:
         if request.kind == "new_epoch":
             request.outcome = "batch"
-            self._submitted = self._settled_at = self._meter.batches  # a break leaves some unread
+            # After a break, some batches are never delivered.
+            self._submitted = self._settled_at = self._meter.batches
             return
         self._submitted += 1
         if self.width and self._processes:
@@ -134,7 +136,8 @@ class AutoLanes:
             self._inline.submit(request)
 
     def _owner(self, request: BatchRequest | None) -> InlineLanes | ProcessLanes:
-        is_inline = request is not None and not request.body  # it was never packed
+        # Only a request that goes to a process is pickled.
+        is_inline = request is not None and not request.body
         return self._inline if is_inline or self._processes is None else self._processes
 
     def flush(self) -> None:

@@ -101,7 +101,7 @@ class InlineLanes(LocalLanes):
 def _as_in_a_worker() -> Iterator[None]:
     """The batch must be a worker's, and training must draw as it would beside workers."""
     restore, count = generators.hold_global_state(), torch.get_num_threads()
-    torch.set_num_threads(1)  # a sum split over threads rounds differently
+    torch.set_num_threads(1)  # A sum that is split over threads rounds differently.
     try:
         with stacking_into(None):
             yield

@@ -18,7 +18,7 @@ from unstuck._loader import messages, protocol, raising
 from unstuck._loader.backends.replays import ReplayProgress, cannot_restore, say_inexact
 from unstuck._loader.backends.request_log import RequestLog
 from unstuck._loader.backends.start import FirstStart, launcher_for_loader
-from unstuck._loader.backends.whereabouts import Loss, Whereabouts
+from unstuck._loader.backends.worker_position import Loss, WorkerPosition
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
 from unstuck._loader.options import Options
@@ -124,17 +124,17 @@ class ProcessLanes:
         for worker, news in group.collect(ready):
             if not isinstance(news, Death):
                 for message in news:
-                    self._hear(worker, message)
-            elif at := self._whereabouts(worker):
+                    self._on_message(worker, message)
+            elif at := self._position_of(worker):
                 self._lose(Loss(at, news), cause_of(worker, news))
         if (limit := self._options.item_timeout) and group.ticks != self._ticks:
             self._ticks = group.ticks
             for worker in list(self._ids):
-                if (at := self._whereabouts(worker)) and (lines := at.overdue(limit)):
+                if (at := self._position_of(worker)) and (lines := at.overdue(limit)):
                     self._lose(Loss(at, Death(worker.pid, 0), lines), Cause.TIMEOUT)
         self.flush()
 
-    def _hear(self, worker: Worker, message: Message) -> None:
+    def _on_message(self, worker: Worker, message: Message) -> None:
         if (id_ := self._ids.get(worker)) is None or isinstance(message, Ready):
             return
         if isinstance(message, Batch):
@@ -257,7 +257,7 @@ class ProcessLanes:
         if notes:
             notes.skipped += request.notes.skipped if request.notes else ()
             request.notes = notes
-            self._duplicates.hear(request.lane, notes)
+            self._duplicates.compare(request.lane, notes)
             self.fits_inline = self.fits_inline if notes.fits_inline is None else notes.fits_inline
         request.outcome = command.outcome
 
@@ -265,8 +265,8 @@ class ProcessLanes:
         if command.topic in ("recycled", "cannot_recycle"):
             _, notes, worker = command.detail
             is_futile = command.topic == "cannot_recycle"
-            words = messages.cannot_recycle if is_futile else messages.recycled
-            lines = words(worker.name, notes.outgrown, self._config.max_memory or 0)
+            say = messages.cannot_recycle if is_futile else messages.recycled
+            lines = say(worker.name, notes.outgrown, self._config.max_memory or 0)
             self._reporter.say("recycle", lines, shown=is_futile, memory=notes.outgrown)
             return
         worker, death = command.detail.at.worker, command.detail.death
@@ -287,13 +287,13 @@ class ProcessLanes:
 
     # What the iterator and the group ask
 
-    def _whereabouts(self, worker: Worker) -> Whereabouts | None:
+    def _position_of(self, worker: Worker) -> WorkerPosition | None:
         id_ = self._ids.get(worker)
-        return id_ and Whereabouts(worker, self._scheduler.processes[id_.number], self._config)
+        return id_ and WorkerPosition(worker, self._scheduler.processes[id_.number], self._config)
 
     def _doing(self, worker: Worker) -> str | None:
         id_ = self._ids.get(worker)
-        at = id_ and self._scheduler.processes[id_.number].expected and self._whereabouts(worker)
+        at = id_ and self._scheduler.processes[id_.number].expected and self._position_of(worker)
         return at.describe() if at else None
 
     def batch_of(self, request: BatchRequest) -> Any:

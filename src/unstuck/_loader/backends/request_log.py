@@ -16,7 +16,7 @@ _ENTRY_COST = 150
 
 class RequestLog:
     def __init__(self, oldest: int = 0) -> None:
-        self.oldest = self.length = oldest  # what came before `oldest` is gone
+        self.oldest = self.length = oldest  # What came before `oldest` is gone.
         self._recent: list[Entry] = []
         self._weight = 0
         self._file: IO[bytes] | None = None
@@ -35,11 +35,12 @@ class RequestLog:
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="unstuck-")  # noqa: SIM115
             offset = sum(self._chunks[-1][1:]) if self._chunks else 0
-            self._file.seek(offset if offset < _ON_DISK else 0)  # an endless run goes round
+            # An endless run overwrites its oldest entries.
+            self._file.seek(offset if offset < _ON_DISK else 0)
             offset = self._file.tell()
             self._file.write(data)
             self._file.flush()
-        except OSError:  # with no room on disk, only a recent checkpoint can restore this lane
+        except OSError:  # With no room on disk, only a recent checkpoint can restore this lane.
             self.close()
             self._recent = self._recent[len(self._recent) // 2 :]
             self._weight //= 2
@@ -66,5 +67,5 @@ class RequestLog:
         if file:
             try:
                 file.close()
-            except OSError:  # it tried once more to write what the disk had refused
+            except OSError:  # Closing tries once more to write what the disk has refused.
                 return

@@ -11,7 +11,7 @@ from typing import Any
 from unstuck._core import sizing
 from unstuck._core.events import Death
 from unstuck._core.lifecycle import Decision, Lifecycle, Policy
-from unstuck._loader.backends.whereabouts import failed_start
+from unstuck._loader.backends.worker_position import failed_start
 from unstuck._loader.messages import slow_starts
 from unstuck._loader.options import Options
 from unstuck._os import limits
@@ -71,14 +71,14 @@ class FirstStart:
 
     def _spawn(self, launcher: SpawnLauncher, wanted: int) -> list[Worker]:
         global _last_fit
-        if _last_fit:  # the last epoch's workers may still hold the memory
+        if _last_fit:  # The last epoch's workers may still hold the memory.
             for thread in threading.enumerate():
                 if thread.name == "unstuck-close" and thread.is_alive():
                     thread.join()
         start_keeper(self._group, self._deadline)
         parked = idle.worker_count() if launcher.keeps_workers else 0
         if 0 < _last_fit <= parked < wanted:
-            wanted = parked  # it was said then
+            wanted = parked  # No more fitted in the last epoch, and a notice said so then.
         room = limits.memory_room()
         # A worker imports no more than we did, less what it shares, and gets the dataset.
         shared = _size(launcher.keeper.process.pid) if launcher.keeper else 0
@@ -87,7 +87,8 @@ class FirstStart:
             self._start(max(1, min(parked, wanted)))
             wanted = self._measure(wanted)
         self._start(wanted)
-        while not self.workers and wanted > 1:  # they may have starved each other
+        while not self.workers and wanted > 1:
+            # If all died for lack of memory, fewer may still fit.
             wanted //= 2
             self._start(wanted)
         if not self.workers:
@@ -108,7 +109,7 @@ class FirstStart:
         return fit
 
     def _start(self, count: int) -> None:
-        """All at once. Returns when each is ready, or has died for lack of memory."""
+        """Start them all at once, and wait until each is ready or has died for lack of memory."""
         # One more than there are, so that the last may go too: run() then tries with fewer.
         lifecycle = Lifecycle(count + 1, Policy(self._retries, self._retries))
         ids = {number: lifecycle.start(number) for number in {*range(count), *self.workers}}

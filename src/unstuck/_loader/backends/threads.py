@@ -77,7 +77,9 @@ class ThreadLanes(LocalLanes):
             self._current[lane.number] = request
             try:
                 request.outcome = answer(lane, fields, request)
-            except BaseException as error:  # such as SystemExit, which would only end this thread
+            except BaseException as error:
+                # A SystemExit would otherwise end only this thread, and the loop would wait for
+                # ever.
                 request.answer, request.place = error, lane.place_of_error()
                 request.outcome = "error"
             self._current[lane.number] = request = None

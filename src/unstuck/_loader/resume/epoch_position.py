@@ -67,7 +67,8 @@ class LanePosition:
             for checkpoint in filter(
                 None, [self.checkpoints.boundary, self.checkpoints.shortcut(self.length)]
             ):
-                unchecked = checkpoint.unchecked or last.unchecked  # the last is stored without it
+                # The last checkpoint is stored without this fact, so the others carry it.
+                unchecked = checkpoint.unchecked or last.unchecked
                 kept[checkpoint.position] = checkpoint_to_data(
                     replace(checkpoint, unchecked=unchecked)
                 )
@@ -86,11 +87,11 @@ class LanePosition:
 
 @dataclass
 class EpochPosition:
-    """It outlives its iterator, so that a state can be taken after a `break`."""
+    """An epoch's progress. It outlives its iterator, so a state can be taken after a `break`."""
 
     base_seed: int
     shared_seed: int | None
-    epoch: int  # of these workers
+    epoch: int  # how many epochs these workers have run before
     start: dict[str, Any]  # what makes the sampler yield this epoch's indices
     lanes: list[LanePosition]
     count: int = 0  # batches delivered

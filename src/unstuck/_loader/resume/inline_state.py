@@ -31,11 +31,11 @@ class InlineState:
         self._has_read = False
 
     def begin(self, lane: Lane) -> None:
-        """Before the lane begins its epoch."""
+        """Call before the lane begins its epoch."""
         lane.is_inline, self._checkpointer.lane = True, lane
         self._checkpoints, self._count, self._saved_at = Checkpoints(), 0, 0
         start = self._checkpointer.take(boundary=True)
-        if not self._has_read:  # a new dataset is in this very state, whatever it hides
+        if not self._has_read:  # A new dataset is in this very state, whatever it hides.
             start.unchecked = ""
         self._checkpoints.add(start)
         self._digests.clear()
@@ -50,14 +50,15 @@ class InlineState:
     def _now(self, boundary: bool = False) -> Checkpoint:
         # accelerate asks for the state at every batch.
         checkpoint = self._checkpointer.take(
-            boundary, in_a_hurry=self._count == self._saved_at + 1 > 1
+            boundary, is_frequent=self._count == self._saved_at + 1 > 1
         )
         self._saved_at = self._count
         checkpoint.position = self._count
         return checkpoint
 
     def _digest(self, batch: Any) -> int:
-        with contextlib.suppress(Exception):  # it need not pickle here
+        with contextlib.suppress(Exception):
+            # With no workers, a batch does not have to be picklable.
             return hash(tuple(self._packer.pack(batch).digests()))
         return 0
 

@@ -37,7 +37,7 @@ class LoaderPosition:
     loaded: dict[str, Any] | None = None  # takes effect at the next iter()
 
     def __reduce__(self) -> Any:
-        return LoaderPosition, ()  # a copy of a loader starts afresh
+        return LoaderPosition, ()  # A copy of a loader starts afresh.
 
 
 class _OtherIndices(ResumeError):
@@ -152,16 +152,16 @@ class ResumableIterator(LoaderIterator):
         )[0]
 
     def _order(self) -> bool:
-        if self._inline and not self._draws.count:  # training may have drawn since iter()
+        # Training may have drawn random numbers since iter().
+        if self._inline and not self._draws.count:
             self._sampler_start["first_draw"] = self._sampling.random_state()
         return super()._order()
 
     def _delivered(self, request: BatchRequest) -> None:
         assert self._position
         self._position.note(request)
-        self._loader_position.position = (
-            self._position
-        )  # a peek through another iterator may have taken it
+        # A peek through another iterator may have put its own position there.
+        self._loader_position.position = self._position
         if self._position.inline and self._loader_position.inline and request.outcome != "end":
             self._loader_position.inline.note(
                 request.answer if request.outcome == "batch" else None
@@ -222,14 +222,15 @@ class ResumableIterator(LoaderIterator):
         is_at_end = self.yielded == _length(loader)
         if saved["finished"] or (is_later and is_at_end):
             sampling.set_epochs(given["epochs"])
-            if saved["finished"]:  # the state took effect when it was loaded
+            if saved["finished"]:  # A state from between epochs took effect when it was loaded.
                 sampling.set_random_state(given["random"])
                 sampling.load_samplers(given["own"])
             self._go_on(loader)
         elif is_at_end and lightning.is_driven_by_trainer(loader):
             # A for loop that was saved at its last batch goes on in that epoch, and finds it empty.
             # Lightning counts it as done, and would take the empty rest for the whole next epoch.
-            self._rolling_over = weakref.ref(loader)  # later, when set_epoch() has been called
+            # The next epoch begins at the first next(), after Lightning has called set_epoch().
+            self._rolling_over = weakref.ref(loader)
 
     def next_batch(self) -> Any:
         if self._rolling_over and (loader := self._rolling_over()) is not None:

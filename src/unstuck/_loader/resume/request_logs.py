@@ -1,4 +1,4 @@
-"""Rebuilds, from a position, the histories of the lanes of an epoch that is resumed."""
+"""Rebuilds, from a position, the logs of the lanes of an epoch that is resumed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from unstuck._loader.resume.epoch_position import EpochPosition, LanePosition
 
 
 class RequestLogs:
-    """Gives each lane the history that the usual recovery then replays."""
+    """Gives each lane the log that the usual recovery then replays."""
 
     def __init__(self, lanes: Lanes, position: EpochPosition, passed: int) -> None:
         """The first `passed` batches of the epoch will not be added."""
@@ -38,7 +38,8 @@ class RequestLogs:
 
     def add_streams(self, order: Order, persistent: bool) -> None:
         for lane_state, lane in zip(self._lanes.lane_states, self._saved, strict=True):
-            if lane.ended and not persistent:  # it will not be asked again
+            # A stream that has ended is not asked again, so it needs no replay.
+            if lane.ended and not persistent:
                 lane_state.checkpoints = LanePosition().checkpoints
                 continue
             while lane_state.log.length < lane.length:

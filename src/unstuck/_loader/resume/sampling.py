@@ -35,7 +35,7 @@ class _Batches:
         size = self._source.batch_size
         batch = list(itertools.islice(self.begin(), size))
         if len(batch) < size:
-            self.inner = iter(())  # some iterators start again if they are asked again
+            self.inner = iter(())  # Some iterators start again if they are asked again.
             if not batch or self._source.drop_last:
                 raise StopIteration
         return batch
@@ -63,7 +63,7 @@ class Sampling:
             generators.set_state(self._generators[name], states[name])
 
     def epochs(self) -> list[int | None]:
-        """As set_epoch() has set them."""
+        """Return the epoch that set_epoch() has given each sampler."""
         found = [hasattr(s, "set_epoch") and getattr(s, "epoch", None) for s in self._samplers]
         return [epoch if type(epoch) is int else None for epoch in found]
 

@@ -26,7 +26,7 @@ _NAMES = {
     "skip": 'on_error="skip"',
     "prefetch": "prefetch_factor",
 }
-_MAY_NOT_MATTER = ("workers", "prefetch")  # then they are None
+_MAY_NOT_MATTER = ("workers", "prefetch")  # Where they do not matter, they are stored as None.
 
 
 @dataclass

@@ -24,7 +24,7 @@ from unstuck._inspect.walk import (
 )
 from unstuck._loader.worker.lane import Lane
 
-_LEAST_GAP = 1.0  # seconds. Below this, replaying costs less than marking.
+_LEAST_GAP = 1.0  # seconds, below which a replay costs less than a checkpoint
 _STATEFUL_GAP = 8  # batches
 _RECYCLING_GAP = 2
 _CHEAP = 0.02  # seconds of CPU time that a checkpoint may take without making the next one later
@@ -40,11 +40,11 @@ def walk_lane(lane: Lane, thorough: bool = False) -> ObjectWalk:
 
 
 def has_state(thing: object) -> bool:
-    """torchdata's protocol."""
+    """Tell whether it follows torchdata's protocol for saving state."""
     return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-class _Look:
+class _Snapshot:
     """A lane's state at one moment, as far as it can be seen."""
 
     def __init__(self, walk: ObjectWalk, thorough: bool = False) -> None:
@@ -77,10 +77,10 @@ class Checkpointer:
 
     def __init__(self, lane: Lane, walk: ObjectWalk) -> None:
         self.lane, config = lane, lane.config
-        start, self._is_thorough = _Look(walk), False
+        start, self._is_thorough = _Snapshot(walk), False
         # Only a loader that is meant to be resumed pays for reading a large dataset whole.
         if config.stateful and start.is_only_too_large() and not has_state(lane.dataset):
-            whole = _Look(walk_lane(lane, thorough=True), thorough=True)
+            whole = _Snapshot(walk_lane(lane, thorough=True), thorough=True)
             start, self._is_thorough = (start, False) if whole.unknowns else (whole, True)
         self._at_start = start.prints
         self._gap = _RECYCLING_GAP if config.max_memory else _STATEFUL_GAP * config.stateful
@@ -92,12 +92,12 @@ class Checkpointer:
         self._since += 1
         return self._since >= self._gap and time.monotonic() >= self._next
 
-    def take(self, boundary: bool = False, in_a_hurry: bool = False) -> Checkpoint:
-        """With `in_a_hurry`, a costly look that is not yet due gives way to a partial one."""
+    def take(self, boundary: bool = False, is_frequent: bool = False) -> Checkpoint:
+        """With `is_frequent`, a costly look that is not yet due gives way to a partial one."""
         lane, started = self.lane, time.thread_time()
-        is_hurried = in_a_hurry and time.monotonic() < self._next
-        thorough = self._is_thorough and not is_hurried
-        look = _Look(walk_lane(lane, thorough), thorough)
+        is_too_soon = is_frequent and time.monotonic() < self._next
+        thorough = self._is_thorough and not is_too_soon
+        look = _Snapshot(walk_lane(lane, thorough), thorough)
         moved, unknown = self._compare(look)
         random_state = generators.get_global_state() if lane.owns_random_state else {}
         drawn = 0 if lane.is_inline else zlib.crc32(b"".join(random_state.values()))
@@ -108,9 +108,8 @@ class Checkpointer:
         checkpoint = Checkpoint(whole, core, self._save(moved, boundary), boundary)
         if checkpoint.saved:
             checkpoint.saved["random"] = random_state
-        if not (
-            checkpoint.saved and checkpoint.saved["own"]
-        ):  # state_dict() is the user's word for the rest
+        # A state_dict() is taken as the user's word for whatever cannot be seen.
+        if not (checkpoint.saved and checkpoint.saved["own"]):
             checkpoint.unchecked = _first(unknown)
             sampled = {id(ref) for ref in look.walk.sampled}
             checkpoint.unchecked_core = _first(
@@ -123,7 +122,7 @@ class Checkpointer:
             self._next = time.monotonic() + 30 * cost * (cost > _CHEAP)
         return checkpoint
 
-    def _compare(self, look: _Look) -> tuple[list[Reference], list[tuple[Reference, str]]]:
+    def _compare(self, look: _Snapshot) -> tuple[list[Reference], list[tuple[Reference, str]]]:
         """The places that have moved, and those of which that cannot be told or checked."""
         references, unknown, before = look.walk.references, list(look.unknowns), self._at_start
         own = references[: look.walk.own]
@@ -165,7 +164,7 @@ class Checkpointer:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """In the place of the lane's first begin_epoch()."""
+        """Call in the place of the lane's first begin_epoch()."""
         lane, own = self.lane, saved["own"]
         if "dataset" in own:
             lane.dataset.load_state_dict(own["dataset"])
@@ -174,7 +173,8 @@ class Checkpointer:
             if "stream" in own:
                 lane.stream.load_state_dict(own["stream"])
         for ref in walk_lane(lane, self._is_thorough).references:
-            with contextlib.suppress(AttributeError, TypeError):  # the check will show it
+            with contextlib.suppress(AttributeError, TypeError):
+                # If a value cannot be set, the check that follows shows it.
                 if ref.path in saved["values"] and "dataset" not in own:
                     ref.set(generators.load_plain(saved["values"][ref.path]))
                 elif ref.path in saved["generators"] and family(type(ref.value)):

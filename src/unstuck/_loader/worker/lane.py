@@ -41,8 +41,8 @@ class Lane:
         self.ended = False
         self.notes: Notes | None = None  # what the parent should hear with the next answer
         self.after_item: Callable[[], None] | None = None
-        self.owns_random_state = True  # not on a thread
-        self.is_inline = False  # then globals and random state are the whole program's
+        self.owns_random_state = True  # Threads share theirs with the program.
+        self.is_inline = False  # Inline, the globals and the random state are the whole program's.
         self.setup_error: Exception | None = None
         self._by_batch = False
         self._generators: list[Any] = []  # those that a retry winds back
@@ -147,7 +147,7 @@ class Lane:
         return items if self.config.batched else items[0]
 
     def _read_carefully(self, order: Order) -> Any:
-        """With the options that act on single items."""
+        """Read a batch under the options that act on single items."""
         config = self.config
         indices = list(order.indices) if config.batched else [order.indices]
         if self._by_batch and not order.singly:
@@ -192,7 +192,8 @@ class Lane:
         self._fields.task_ticks = self._fields.ticks
         try:
             return self._attempt(self.dataset.__getitems__, indices, order, 0)
-        except Exception:  # by chance, since each was read alone
+        except Exception:
+            # Each item has just been read alone, so this failure is a matter of chance.
             if not (self.config.skip and all(type(single) is list for single in singles)):
                 raise
         return [item for single in singles for item in single]

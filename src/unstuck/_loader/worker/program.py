@@ -44,7 +44,7 @@ class LoaderProgram(LaneConfig):
         with collating_into(port.link.outbox):
             try:
                 _Server(self, port).serve()
-            except BaseException as error:  # in torch, too, this ends the worker
+            except BaseException as error:  # This ends the worker, as it does in torch.
                 call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
                 port.record_exit(f"exit: {call}", error)
                 code = error.code if isinstance(error, SystemExit) else 1
@@ -112,7 +112,8 @@ class _Server:
         lane.become_worker(private.set_worker_info)
         if lane.config.worker_init_fn is not None:
             walk = walk_lane(lane)
-        if not lane.config.seed_per_item:  # else nothing carries over, so nothing needs restoring
+        # With a seed for each item nothing carries over, so nothing needs restoring.
+        if not lane.config.seed_per_item:
             self._checkpointers[lane.number] = Checkpointer(lane, walk)
         elif lane.config.may_go_inline and "get_worker_info" not in walk.names:
             self._changes = ChangeDetector(lane)

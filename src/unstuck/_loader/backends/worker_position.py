@@ -27,7 +27,7 @@ def failed_start(worker: Worker, death: Death) -> BaseException:
     return error
 
 
-class Whereabouts:
+class WorkerPosition:
     """Where a worker is at the moment that this is made."""
 
     def __init__(self, worker: Worker, process: LoaderProcess, config: LaneConfig) -> None:
@@ -85,7 +85,7 @@ class Whereabouts:
 class Loss:
     """A worker that has died, or that is killed at the user's limit."""
 
-    at: Whereabouts
+    at: WorkerPosition
     death: Death
     overdue: list[str] | None = None  # why it is killed
 
