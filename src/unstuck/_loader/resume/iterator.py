@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 import weakref
 import zlib
 from collections import deque
@@ -11,6 +13,7 @@ from typing import Any
 
 from unstuck._core.rotation import Rotation
 from unstuck._inspect.digests import digest_of
+from unstuck._inspect.walk import ObjectWalk
 from unstuck._loader import messages, private
 from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.config import Order
@@ -19,10 +22,8 @@ from unstuck._loader.history import LoaderHistory
 from unstuck._loader.iterator import LoaderIterator
 from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest, Lanes
-from unstuck._loader.resume import lightning
-from unstuck._loader.resume.epoch_position import REACH, EpochPosition, LanePosition
+from unstuck._loader.resume.epoch_position import REACH, EpochPosition, LanePosition, RequestLogs
 from unstuck._loader.resume.inline_state import InlineState
-from unstuck._loader.resume.request_logs import RequestLogs
 from unstuck._loader.resume.sampling import Sampling
 from unstuck._report.output import paragraph
 from unstuck.errors import ResumeError
@@ -226,7 +227,7 @@ class ResumableIterator(LoaderIterator):
                 sampling.set_random_state(given["random"])
                 sampling.load_samplers(given["own"])
             self._go_on(loader)
-        elif is_at_end and lightning.is_driven_by_trainer(loader):
+        elif is_at_end and _is_driven_by_trainer(loader):
             # A for loop that was saved at its last batch goes on in that epoch, and finds it empty.
             # Lightning counts it as done, and would take the empty rest for the whole next epoch.
             # The next epoch begins at the first next(), after Lightning has called set_epoch().
@@ -307,3 +308,20 @@ def _length(loader: Any) -> int | None:
 def _inline_data(loader_position: LoaderPosition) -> dict[str, Any]:
     assert loader_position.inline and loader_position.position
     return loader_position.inline.to_data(loader_position.position.finished)
+
+
+_LIGHTNING_MODULES = ("pytorch.utilities", "pytorch_lightning.utilities")
+
+
+def _is_driven_by_trainer(loader: object) -> bool:
+    """A Trainer keeps its loaders in a CombinedLoader. Fabric leaves the loop to the user."""
+    kinds = tuple(
+        filter(
+            None, (getattr(sys.modules.get(m), "CombinedLoader", None) for m in _LIGHTNING_MODULES)
+        )
+    )
+    holders = (
+        [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)] if kinds else []
+    )
+    held = ObjectWalk({"loaders": [getattr(holder, "flattened", None) for holder in holders]})
+    return any(ref.value is loader for ref in held.references)

@@ -28,8 +28,7 @@ from unstuck._inspect.walk import TOO_LARGE, ObjectWalk, Reference, family, is_s
 from unstuck._ipc.packer import CACHED_FUNCTION
 from unstuck._loader import messages, private
 from unstuck._loader.config import LaneConfig
-from unstuck._loader.worker.shared_data import SharedData
-from unstuck._loader.worker.writes import ARGUMENT, written_names
+from unstuck._loader.worker.shared_data import ARGUMENT, SharedData, written_names
 from unstuck._os.stacks import origin
 from unstuck._report.output import paragraph
 from unstuck.errors import NotRepeatable
