@@ -182,7 +182,7 @@ def test_another_environment_is_left_alone(tmp_path):
 
 def test_every_setting_has_a_flag(tmp_path):
     values = {"log": "events", "on_error": "skip", "max_memory": "2GB", "worker_method": "thread"}
-    switches = {"quiet", "stats", "verbose", "seed_per_item"}
+    switches = {"quiet", "stats", "verbose", "seed_per_item", "read_ahead", "reuse_workers"}
     words, expected = [], {}
     for option in settings.OPTIONS:
         value = "1" if option in switches else values.get(option, "3")
