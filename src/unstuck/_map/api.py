@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Any, Literal, TypeVar
 
 from unstuck import _settings as settings
+from unstuck._core.map_scheduler import MapScheduler, Rules
+from unstuck._core.sizing import ChunkSizer
 from unstuck._ipc.frozen import Freezer
 from unstuck._map import cluster
 from unstuck._map.backend import MapJob, Runner
 from unstuck._map.inputs import Input
-from unstuck._map.iterator import MapIterator, Mapping, Policy
+from unstuck._map.iterator import MapIterator, Mapping
 from unstuck._map.processes import ProcessRunner
 from unstuck._map.resume.matching import Resume
 from unstuck._map.resume.sources import ReportingImports
@@ -68,22 +70,18 @@ def map(
         None if timeout is None else settings.checked("item_timeout", timeout, "timeout"),
         settings.notice_after(notice_after),
         settings.reporter("map", quiet, on_event),
-    )
-    policy = Policy(
-        ordered,
-        setting("retries", retries, 2),
-        setting("on_error", on_error) == "skip",
-        setting("max_errors", max_errors),
         progress,
-        None if total is None else settings.checked("max_errors", total, "total"),
+        setting("max_errors", max_errors),
     )
+    most_retries, skips = setting("retries", retries, 2), setting("on_error", on_error) == "skip"
+    total = None if total is None else settings.checked("max_errors", total, "total")
     start_runner: Callable[[MapJob], Runner]
-    freezer = None
+    freezer, sizer = None, ChunkSizer()
     if client is not None:
         _refuse(
             "a cluster", worker_method=worker_method, mp_context=mp_context, max_memory=max_memory
         )
-        start_runner = cluster.starter(client)
+        start_runner, sizer = cluster.starter(client), cluster.ClusterSizer()
         freezer = Freezer(shares_tensors=False)
     elif setting("worker_method", worker_method) == "thread":
         _refuse("threads", mp_context=mp_context, max_memory=max_memory)
@@ -93,13 +91,14 @@ def map(
         start_runner = functools.partial(_start_processes, mp_context, cap)
         freezer = Freezer(shares_tensors=True)
     source = Input(items, freezer)
-    policy.total = policy.total or (len(items) if isinstance(items, Sized) else None)
+    total = total or (len(items) if isinstance(items, Sized) else None)
     job.call = fn
     if resume is not None:
         source.resume = Resume(resume, job, resume_key, source.sequence, freezer is not None)
         if not source.resume.is_format_1:
             job.call = ReportingImports(fn)
-    return MapIterator(Mapping(job, source, policy, start_runner))
+    scheduler = MapScheduler(Rules(most_retries, ordered, skips, total), sizer)
+    return MapIterator(Mapping(job, source, scheduler, start_runner))
 
 
 def _start_processes(context: Any, max_memory: int | None, job: MapJob) -> Runner:

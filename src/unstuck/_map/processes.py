@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from unstuck._core.events import Cause
+from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._ipc.protocol import RunChunk
-from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe, fault_from
+from unstuck._map.backend import MapJob, describe, fault_from
 from unstuck._pools.assignment import PoolOptions
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.options import context_from, worker_count
@@ -35,10 +37,12 @@ class _ChunkTask(Task):
         if error is self.pool.broken:
             fault = Fault("fatal", error)
         elif isinstance(error, WorkerDied):
-            fault = Fault("died", error, known, error.where)
+            fault = Fault(Cause.CRASH, error, known, error.where)
+        elif isinstance(error, (Timeout, Deadlock)):
+            cause = Cause.DEADLOCK if isinstance(error, Deadlock) else Cause.TIMEOUT
+            fault = Fault(cause, error, known)
         else:
-            stuck = isinstance(error, (Timeout, Deadlock))
-            fault = Fault("timeout" if stuck else "transfer", error, known)
+            fault = Fault("transfer", error, known)
         self.job.deliver(Outcome(self.chunk, fault=fault))
 
     def rows(self) -> int:
@@ -76,7 +80,8 @@ class ProcessRunner:
         self._pool.done, self._pool.total = done, total
 
     def close(self, finished: bool) -> None:
-        if self._is_finalizing():  # the pool has ended, and modules' globals may be gone
+        # At exit the pool has ended already, and the globals of modules may be gone.
+        if self._is_finalizing():
             return
         if finished:
             self._pool.close()

@@ -6,8 +6,10 @@ import queue
 import threading
 import time
 
+from unstuck._core.events import Cause
+from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._ipc import slot
-from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe
+from unstuck._map.backend import MapJob, describe
 from unstuck._os import threads
 from unstuck._pools.options import worker_count
 from unstuck._report.output import paragraph
@@ -72,7 +74,7 @@ class ThreadRunner:
             if job.timeout and seconds > job.timeout and (chunk := thread.take()):
                 lines = worker_messages.timed_out(doing[3:], job.timeout, "timeout", None)
                 error = Timeout(paragraph(lines + self._watch.whereabouts(thread)))
-                job.deliver(Outcome(chunk, fault=Fault("timeout", error, offset)))
+                job.deliver(Outcome(chunk, fault=Fault(Cause.TIMEOUT, error, offset)))
                 self._threads[number] = self._start(number)
 
     def close(self, finished: bool) -> None:

@@ -7,13 +7,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from unstuck._core.sizing import ChunkSizer
 from unstuck._map.backend import MapJob, Runner
 from unstuck._map.cluster import messages
 from unstuck.errors import OptionError
 
+_SECONDS = 0.4
+_LEAST_SECONDS = 0.08  # at the end of the input, where chunks shrink so that all finish together
+_BYTES = 4 << 20  # Dask warns of a task above 10 MB
+_MOST_ITEMS = 65_536
+_GROWTH = 32
+
 
 def starter(client: Any) -> Callable[[MapJob], Runner]:
-    distributed = sys.modules.get("distributed")  # whoever has a client has imported it
+    # Whoever has a real client has imported Dask already.
+    distributed = sys.modules.get("distributed")
     if distributed is None or not isinstance(client, distributed.Client):
         raise OptionError(messages.not_a_client(client))
     if client.asynchronous:
@@ -23,3 +31,20 @@ def starter(client: Any) -> Callable[[MapJob], Runner]:
     from unstuck._map.cluster.runner import ClusterRunner
 
     return functools.partial(ClusterRunner, client)
+
+
+class ClusterSizer(ChunkSizer):
+    """Makes longer chunks than for local workers, since each task costs Dask milliseconds."""
+
+    _least = 1
+
+    def saw_chunk(self, count: int, seconds: float, size: int) -> None:
+        if count:
+            rate = count / max(seconds, 1e-9)
+            fits = int(min(_SECONDS * rate, _BYTES * count / max(size, 1), _MOST_ITEMS))
+            self._size = max(1, min(fits, max(self._size, _GROWTH * count)))
+            self._least = int(_LEAST_SECONDS * rate)
+
+    def next_size(self, remaining: int | None, workers: int) -> int:
+        least = min(self._least, super().next_size(None, workers))
+        return max(least, super().next_size(remaining, workers))

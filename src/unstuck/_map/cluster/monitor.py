@@ -8,12 +8,17 @@ from typing import Any
 
 from distributed import Client
 
-from unstuck._map.backend import Fault, MapJob, describe
+from unstuck._core.events import Cause
+from unstuck._core.lifecycle import Decision, after_lost_work
+from unstuck._core.map_scheduler import Fault
+from unstuck._map.backend import MapJob, describe
 from unstuck._map.cluster import inspect_chunk, messages, work
 from unstuck._map.cluster.pending import PendingChunk, PendingChunks
 from unstuck._map.cluster.registry import Claim
 from unstuck._report.output import paragraph
 from unstuck.errors import Timeout, WorkerDied, WorkerError
+
+_START_RETRIES = 1  # of a chunk whose workers are lost before it begins
 
 
 class ChunkMonitor:
@@ -24,20 +29,21 @@ class ChunkMonitor:
         self.heard = 0.0  # when the scheduler last answered
         self.any_running = False
         self._begun = 0  # claims so far
-        self._dropped: dict[int, int] = {}  # `_begun` when Dask gave up on a chunk, by its start
+        self._dropped: dict[int, tuple[int, int]] = {}  # by a chunk's start: `_begun`, and losses
 
-    async def walk(self) -> dict[str, Claim]:
+    async def survey(self) -> dict[str, Claim]:
         """The claims of the chunks that are still out."""
-        walk = await self._scheduler.unstuck_survey(job=self._name)
-        if walk is None:
+        survey = await self._scheduler.unstuck_survey(job=self._name)
+        if survey is None:
             raise ConnectionError("the scheduler dropped the client, and its maps with it")
-        self.threads, self._begun, self.heard = walk["threads"], walk["begun"], time.monotonic()
-        claims = {k: Claim(**facts) for k, facts in walk["claims"].items() if self._pending.get(k)}
+        self.threads, self._begun = survey["threads"], survey["begun"]
+        self.heard, facts = time.monotonic(), survey["claims"]
+        claims = {key: Claim(**facts[key]) for key in facts if self._pending.get(key)}
         self.any_running = any(not claim.finished for claim in claims.values())
         return claims
 
     def judge(self, key: str, claim: Claim) -> PendingChunk | None:
-        """The flight, if it is to be examined."""
+        """Acts on a death, or returns the chunk if it is slow enough to be examined."""
         sent = self._pending.get(key)
         if sent is None or sent.examined or sent.condemned or claim.finished:
             return None
@@ -50,24 +56,28 @@ class ChunkMonitor:
 
     async def explain(self, key: str, sent: PendingChunk) -> None:
         """Fails a chunk that came back without an answer, unless it may just be sent again."""
-        claim, start = (await self.walk()).get(key), sent.chunk.start
+        claim, start = (await self.survey()).get(key), sent.chunk.start
         if sent.condemned:
             return
+        # Losses add up only while no chunk begins, which suggests that this one kills on arrival.
+        begun, losses = self._dropped.get(start, (-1, 0))
+        losses = losses + 1 if begun == self._begun else 1
+        self._dropped[start] = self._begun, losses
         if claim and not claim.is_blameless:
             self._on_death(key, sent, claim)
-        elif self._dropped.get(start) == self._begun:  # or it would go on killing workers for ever
+        elif after_lost_work(Cause.CRASH, losses, _START_RETRIES) is not Decision.RETRY:
             lines = messages.never_begun(describe(sent.chunk, -1, self._job.fn))
             self._pending.fail_all(WorkerError(paragraph(lines)))
-        self._dropped[start] = self._begun
 
     async def examine(self, key: str, sent: PendingChunk, claim: Claim) -> None:
         job, seconds = self._job, _on_item(claim)
         seen = await inspect_chunk.locate(self._client, self._name, key, claim)
-        latest = (await self.walk()).get(key)
+        latest = (await self.survey()).get(key)
         sent.examined = False
         if seen.ended or not latest or latest.finished or latest.lost:
             return
-        if latest.number != claim.number:  # it has moved on
+        # A later claim means that the worker has moved on to another item.
+        if latest.number != claim.number:
             return
         doing = describe(sent.chunk, -1 if seen.offset is None else seen.offset, job.fn)
         if job.timeout and self._is_overdue(latest):
@@ -76,7 +86,7 @@ class ChunkMonitor:
             if not restarted:
                 await inspect_chunk.abandon(self._client, self._name, key, claim)
             lines = messages.timed_out(_who(claim), doing, job.timeout, seen.where, restarted)
-            fault = Fault("timeout", Timeout(paragraph(lines)), seen.offset, seen.where)
+            fault = Fault(Cause.TIMEOUT, Timeout(paragraph(lines)), seen.offset, seen.where)
             self._pending.fail(key, fault)
             return
         sent.due = seconds + max(job.notice_after, seconds)
@@ -105,7 +115,7 @@ class ChunkMonitor:
         lines = messages.lost_worker(
             _who(claim), doing, chunk.deaths + 1, claim.alone, claim.finished
         )
-        self._pending.fail(key, Fault("died", WorkerDied(paragraph(lines)), claim.offset))
+        self._pending.fail(key, Fault(Cause.CRASH, WorkerDied(paragraph(lines)), claim.offset))
 
 
 def _on_item(claim: Claim) -> float:

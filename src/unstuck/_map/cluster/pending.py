@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from unstuck._map.backend import Chunk, Fault, Outcome
+from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._os import threads
 
 

@@ -58,7 +58,7 @@ class Registry(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._jobs: dict[str, _Job] = {}
-        for method in (self.open, self.jobs, self.function, self.claim, self.walk, self.end):
+        for method in (self.open, self.jobs, self.function, self.claim, self.survey, self.end):
             scheduler.handlers[f"unstuck_{method.__name__}"] = method
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
@@ -104,7 +104,7 @@ class Registry(SchedulerPlugin):
             await asyncio.sleep(0.002)
         return False
 
-    def walk(self, job: str) -> dict[str, Any] | None:
+    def survey(self, job: str) -> dict[str, Any] | None:
         if (found := self._jobs.get(job)) is None:
             return None
         return {

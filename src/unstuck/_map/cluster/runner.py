@@ -18,11 +18,11 @@ from dask.utils import apply
 from distributed import Client, Future, KilledWorker
 
 from unstuck import _settings as settings
-from unstuck._core.sizing import ChunkSizer
+from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._core.stalls import Stall
 from unstuck._ipc import blame
 from unstuck._ipc.failure import RemoteTraceback
-from unstuck._map.backend import Chunk, Fault, MapJob, Outcome, describe, fault_from
+from unstuck._map.backend import MapJob, describe, fault_from
 from unstuck._map.cluster import messages, pickling, work
 from unstuck._map.cluster.monitor import ChunkMonitor
 from unstuck._map.cluster.pending import PendingChunk, PendingChunks
@@ -41,7 +41,6 @@ _RUN_CHUNK = Task(None, pkgutil.resolve_name, f"{work.__name__}:{work.run_chunk.
 class ClusterRunner:
     def __init__(self, client: Client, job: MapJob) -> None:
         self._client, self._job = client, job
-        job.sizer = ClusterSizer()
         self._scheduler: Any = client.scheduler
         self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._name = uuid.uuid4().hex
@@ -156,7 +155,7 @@ class ClusterRunner:
         )
         await _spared(self._opening)
         while self._pending.broken is None:
-            for key, claim in (await self._monitor.walk()).items():
+            for key, claim in (await self._monitor.survey()).items():
                 if sent := self._monitor.judge(key, claim):
                     self._start(self._monitor.examine, key, sent, claim)
             self._opened.set()
@@ -251,25 +250,3 @@ def _unreadable(what: str, function: object, chunk: Chunk, cause: str) -> Transf
         return TransferError(paragraph(messages.function_not_loaded(function, cause)))
     doing = describe(chunk, -1, function)
     return TransferError(paragraph(pool_messages.not_unpickled(what, doing, cause)))
-
-
-_SECONDS = 0.4
-_LEAST_SECONDS = 0.08  # at the end of the input, where chunks shrink so that all finish together
-_BYTES = 4 << 20  # Dask warns of a task above 10 MB
-_MOST_ITEMS = 65_536
-_GROWTH = 32
-
-
-class ClusterSizer(ChunkSizer):
-    _least = 1
-
-    def saw_chunk(self, count: int, seconds: float, size: int) -> None:
-        if count:
-            rate = count / max(seconds, 1e-9)
-            fits = int(min(_SECONDS * rate, _BYTES * count / max(size, 1), _MOST_ITEMS))
-            self._size = max(1, min(fits, max(self._size, _GROWTH * count)))
-            self._least = int(_LEAST_SECONDS * rate)
-
-    def next_size(self, remaining: int | None, workers: int) -> int:
-        least = min(self._least, super().next_size(None, workers))
-        return max(least, super().next_size(remaining, workers))

@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from unstuck._core.map_scheduler import SavedRun
 from unstuck._inspect.digests import bounded_digest_of, digest_of
 from unstuck._ipc.frozen import FLAT, thaw
 from unstuck._map.backend import MapJob
@@ -157,8 +158,9 @@ class Resume:
     def runs(self) -> list[tuple[int, int]]:
         return self._resume_file.runs(self._id, 0, -1)
 
-    def next_run(self, position: int) -> tuple[int, int] | None:
-        return next(iter(self._resume_file.runs(self._id, position, 1)), None)
+    def next_run(self, position: int) -> SavedRun | None:
+        runs = self._resume_file.runs(self._id, position, 1)
+        return SavedRun(*runs[0]) if runs else None
 
     def load(self, start: int, items: list[Any]) -> tuple[list[Any], int] | None:
         """The results and their size; None if they were made from other items, or will not load."""
