@@ -84,7 +84,7 @@ def checked(option: str, value: Any, name: str | None = None) -> Any:
 
 
 def setting(option: str, given: Any = None, default: Any = None) -> Any:
-    """What code gave, or else the environment, or else `default`."""
+    """The value that code gave, or else that of the environment, or else `default`."""
     if given is not None:
         return checked(option, given)
     variable = f"UNSTUCK_{option.upper()}"

@@ -1,4 +1,4 @@
-"""`unstuck.SharedList`."""
+"""A read-only list in shared memory, which workers can read without copying it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STAGE = 4 << 20
 
 
 class Store:
-    """Bytes in shared memory, which goes when the last process lets go of it."""
+    """Bytes in shared memory, which is freed when the last process closes it."""
 
     _handle: int | None = None
 
@@ -40,7 +40,7 @@ class Store:
         return store
 
     def __reduce__(self) -> Any:
-        """For a file, or any other pickle that must stand on its own."""
+        """An ordinary pickle holds a copy of the bytes, since it may outlive this process."""
         return _copied, (bytes(self.data),)
 
     def __deepcopy__(self, memo: object) -> Store:

@@ -38,7 +38,7 @@ class WorkerDied(WorkerError):
     """A worker's process ended in the middle of an item or a task."""
 
     exitcode: int | None = None  # negative for a signal, as in multiprocessing
-    where: Frame | None = None  # `file`, `line` and `function`, if it left word of them
+    where: Frame | None = None  # `file`, `line` and `function`, if they are known
 
 
 class StartError(WorkerError):
@@ -62,7 +62,7 @@ class TransferError(Error, pickle.PicklingError, pickle.UnpicklingError, TypeErr
 
 
 class RemoteError(Error, RuntimeError):
-    """Joins, or stands in for, the type of a worker's exception that cannot be rebuilt."""
+    """Is mixed into, or replaces, the type of a worker's exception that cannot be rebuilt."""
 
 
 class TooManyErrors(Error, RuntimeError):

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(options.run(options))
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as in `unstuck why | head`
+    except BrokenPipeError:  # The reader has gone, as in `unstuck why | head`.
         # Python flushes stdout once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -16,7 +16,7 @@ from unstuck.errors import OptionError
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(_install.__file__)), "boot")
 _USAGE = "unstuck run [options] (SCRIPT | -m MODULE | -c CODE | - | COMMAND) [ARGUMENT ...]"
-# For each setting: the name of its value, or None for a switch, and what it does.
+# Each setting maps to the name of its value (None for a switch) and its help text.
 _FLAGS = {
     "max_workers": ("N", "start at most N processes for each loader or pool"),
     "notice_after": ("SECONDS", "report a worker that shows no progress for so long (default 30)"),
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
     others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     others = [] if others == [""] else [entry for entry in others if entry != _BOOT]
     os.environ["PYTHONPATH"] = os.pathsep.join([_BOOT, *others])
-    # Read by the file in _BOOT, which leaves the interpreters of other environments alone.
+    # boot/sitecustomize.py reads this, to leave interpreters of other environments alone.
     os.environ["_UNSTUCK_RUN"] = f"{os.getpid()} {sys.hexversion} {os.path.realpath(sys.prefix)}"
     try:
         return processes.exec_program(command)
@@ -91,7 +91,7 @@ def _set_variables(options: argparse.Namespace) -> None:
 
 
 def _command(options: argparse.Namespace) -> list[str]:
-    # argparse ends an option's words at a "--", and gives the rest to `program`.
+    # At a "--", argparse ends the arguments of -m or -c and gives the rest to `program`.
     words: list[str] = options.program
     if options.m is not None or options.c is not None:
         flag, first = ("-m", options.m) if options.m is not None else ("-c", options.c)
@@ -102,7 +102,7 @@ def _command(options: argparse.Namespace) -> list[str]:
     if not words:
         raise OptionError("give a script, a module or a command to run")
     if _is_for_python(words[0]) or not (found := shutil.which(words[0])):
-        return [*_python(), *words]  # which has its own words for a file that is not there
+        return [*_python(), *words]  # Python itself reports a file that does not exist.
     return [found, *words[1:]]
 
 

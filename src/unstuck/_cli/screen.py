@@ -42,13 +42,13 @@ def show(lines: Iterable[str], replace: bool = False) -> None:
 
 
 def write(text: str, stream: TextIO | None) -> None:
-    if stream is not None:  # pythonw has no streams
+    if stream is not None:  # Under pythonw there are no streams.
         encoding = stream.encoding or "ascii"
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _wrapped(line: str, width: int) -> list[str]:
-    if "sudo " in line:  # a command must paste as one line
+    if "sudo " in line:  # A command must stay on one line, so that it can be pasted.
         return [line]
     column = _LAST_COLUMN.match(line)
     indent = " " * (column.end() if column else len(line) - len(line.lstrip()) + 4)
@@ -60,7 +60,7 @@ _VIRTUAL_TERMINAL_PROCESSING = 4
 
 
 def understands_escapes(stream: TextIO | None) -> bool:
-    """A Windows console is switched to understanding them, where it can be."""
+    """Whether the stream takes ANSI escapes. On Windows this also turns them on, if it can."""
     if stream is None or not stream.isatty() or os.environ.get("TERM") == "dumb":
         return False
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""One entry of a Python stack."""
+"""Python frames and stacks as plain data."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Stack:
     main: bool = True
 
     def runs(self, file: str, *functions: str) -> bool:
-        """Whether a frame is in a file whose path ends so, and in one of the functions if given."""
+        """Whether any frame's path ends in `file`, and its function is among any `functions`."""
         return any(
             frame.file.replace("\\", "/").endswith("/" + file)
             and (not functions or frame.function in functions)
@@ -35,5 +35,5 @@ class Stack:
         return all(any(Stack((frame,)).runs(file) for file in files) for frame in self.frames)
 
     def is_at(self, file: str, *functions: str) -> bool:
-        """The same question, of the innermost frame alone."""
+        """Like runs(), but for the innermost frame only."""
         return Stack(self.frames[:1]).runs(file, *functions)

@@ -11,7 +11,7 @@ _MOST = 4096
 
 
 def per_type(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    """By identity, since a metaclass can make its classes unhashable."""
+    """Cache `function` by the type's id, since a metaclass can make its classes unhashable."""
     known: dict[int, tuple[type, _Answer]] = {}
 
     @functools.wraps(function)

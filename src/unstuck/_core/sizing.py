@@ -11,12 +11,12 @@ _LEAST_GROWTH = 20e6
 
 
 def processes_that_fit(wanted: int, running: int, available: int, cost: int) -> int:
-    """Never fewer than one: if that does not fit, its own error says so."""
+    """At least one: if even that does not fit, its failure to start will say so."""
     return max(1, running, min(wanted, running + available // max(1, cost)))
 
 
 def share_out(lanes: int, processes: int) -> list[list[int]]:
-    """Neighbours go apart, since their batches are wanted one after the other."""
+    """Deal lanes out in turn, since the batches of adjacent lanes are needed in sequence."""
     return [list(range(first, lanes, processes)) for first in range(min(lanes, processes))]
 
 
@@ -36,7 +36,7 @@ class Climb:
     private: int
     rate: float  # bytes a second
     seconds_left: float
-    copying: bool  # its own memory grows while its size does not: shared pages are being copied
+    copying: bool  # True if private memory grows but resident does not, as in copy-on-write.
 
 
 def find_climb(readings: dict[int, list[Reading]], available: int) -> tuple[int, Climb] | None:
@@ -56,22 +56,23 @@ def find_climb(readings: dict[int, list[Reading]], available: int) -> tuple[int,
 
 
 _FIRST_SPELL, _LONGEST_SPELL = 0.08, 2.0
-_QUICK_BATCH = 0.001  # seconds; only such a one can cost more to send than to read
+# Only a batch that is read in fewer seconds than this can cost more to send than to read.
+_QUICK_BATCH = 0.001
 
 
 @dataclass(frozen=True)
 class Spell:
-    """A stretch of the loop. Times are seconds for each batch."""
+    """Measurements over an interval of the user's loop. Times are seconds per batch."""
 
     period: float
-    waiting: float  # of which, in the loader
+    waiting: float  # the part of the period spent in the loader
     work: float  # reading and collating, wherever that ran
     cores_used: float  # by the workers and the loop together
-    start_up: float = 0.0  # the workers', spread over the epoch
+    start_up: float = 0.0  # the workers' start-up time, spread over the epoch
 
 
 class Tuner:
-    """One for each loader, over all its epochs. A count of 0 means the main process."""
+    """Chooses a loader's worker count across its epochs. A count of 0 means the main process."""
 
     def __init__(self, cores: float) -> None:
         """`cores` is this rank's share."""
@@ -87,7 +88,8 @@ class Tuner:
         elif may_go_inline and not self._inline_lost and _may_be_quicker_inline(spell):
             self._to_beat, self.count = (spell.period + spell.start_up, self.count), 0
         elif spell.waiting > 0.1 * spell.period:
-            room = self._cores / max(spell.cores_used, 0.01)  # above 1 when workers wait for I/O
+            # This is above 1 when the workers mostly wait for I/O.
+            room = self._cores / max(spell.cores_used, 0.01)
             gain = spell.period / max(spell.period - spell.waiting, 1e-9)
             if room > 1.5:
                 self.count = max(self.count, min(most, math.ceil(self.count * min(room, gain, 8))))
@@ -99,17 +101,18 @@ class Tuner:
         if to_beat and spell.period > to_beat[0]:
             self._inline_lost = True
             return to_beat[1]
-        # A batch that costs so much more than it did will pay for a worker.
+        # Batches that have become this slow are worth a worker again.
         return int(spell.work > 2 * _QUICK_BATCH and spell.waiting > 0.2 * spell.period)
 
 
 def _may_be_quicker_inline(spell: Spell) -> bool:
-    """Generous, since workers slow each other, and a trial costs little."""
+    """The test is lenient, since workers slow each other down and a trial costs little."""
     inline = spell.period - spell.waiting + spell.work
     return spell.work < _QUICK_BATCH and inline < 1.3 * (spell.period + spell.start_up)
 
 
-_SECONDS = 0.05  # long enough to drown a round trip, short enough that no core idles at the end
+# A chunk should take long enough to hide a round trip, but not so long that cores idle at the end.
+_SECONDS = 0.05
 _BYTES = 4 << 20
 _MOST_ITEMS = 8192
 
@@ -120,7 +123,7 @@ class ChunkSizer:
         self._reading = 0.0
 
     def saw_input(self, count: int, seconds: float) -> None:
-        """A slow input must not be waited on for long while results lie ready."""
+        """Record the input's speed: filling a chunk from a slow one must not delay results."""
         self._reading = seconds / max(1, count)
 
     def saw_chunk(self, count: int, seconds: float, size: int) -> None:

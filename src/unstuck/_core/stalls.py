@@ -1,9 +1,10 @@
-"""Times how long a worker stays on one thing, and when that deserves a notice."""
+"""Measures how long a worker has made no progress, and when that deserves a notice."""
 
 from __future__ import annotations
 
 _LONGEST_GAP = 1800.0
-# After a longer step the watcher itself was away or suspended, which is not the worker's doing.
+# A longer gap between two calls means that this process was busy or suspended, so the excess is not
+# counted against the worker.
 _LONGEST_STEP = 2.0
 
 
@@ -16,7 +17,7 @@ class Stall:
         self.due = notice_after
 
     def see(self, now: float, mark: object) -> bool:
-        """`mark` changes with any progress, and is None while nothing is expected. True if so."""
+        """Return whether there was progress: `mark` has changed, or is None as no work is due."""
         moved = mark is None or mark != self._mark
         if moved:
             self.seconds, self.due = 0.0, self._notice_after

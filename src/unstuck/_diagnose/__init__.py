@@ -1,1 +1,1 @@
-"""Whether a process is worth waiting for."""
+"""Finds out whether a process is working or hung."""

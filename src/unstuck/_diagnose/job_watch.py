@@ -59,7 +59,7 @@ class JobWatch:
             self._step(dumpers)
             wait([s.dumping for s in self._subjects.values() if s.dumping])
             start, steps = time.monotonic(), 0
-            # A loaded machine gives fewer readings a second; then take longer.
+            # A loaded machine gives fewer readings a second, so go on until there are enough.
             while time.monotonic() - start < self._seconds or steps <= READINGS_NEEDED:
                 pause(_STEP)
                 self._step(dumpers)
@@ -106,13 +106,15 @@ class JobWatch:
     def _read(self, subject: _Subject, dumpers: ThreadPoolExecutor) -> None:
         watch, now = subject.watch, time.monotonic()
         watch.look()
-        # Many workers show their hottest line between them, and each dump starts a process.
+        # Each dump starts a process, and many workers together give enough samples, so take fewer
+        # dumps of each.
         dumps = max(1, min(_DUMPS_PER_LOOK, _DUMPS_IN_ALL // len(self._subjects)))
         if now - subject.dumped_at < self._seconds / dumps:
             return
         if subject.dumping is None or subject.dumping.done():
             subject.dumped_at = now
-            subject.python = family.is_python(watch.pid)  # asked anew, since it may call exec
+            # This is asked each time, since the process may call exec.
+            subject.python = family.is_python(watch.pid)
             if subject.python:
                 subject.dumping = dumpers.submit(watch.read_stacks, _DUMP_TIMEOUT)
             if subject.first_status is None and (status := read_status(watch.pid)):
@@ -121,7 +123,7 @@ class JobWatch:
     def _member(self, subject: _Subject) -> Member:
         finding = subject.watch.conclude()
         if not subject.python:
-            # It uses no CPU, and no more rights would tell more.
+            # "Unknown" here means that it uses no CPU, and more rights would not reveal more.
             verdict = "waiting" if finding.verdict == "unknown" else finding.verdict
             finding = replace(finding, verdict=verdict, obstacle="not python")
         published = None

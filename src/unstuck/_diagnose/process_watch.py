@@ -31,12 +31,12 @@ _RECENT_SECONDS = 5.0
 _STEP = 0.09
 _PATIENCE = 1.5
 _REST = 0.6
-# Not the module's generator, whose stream belongs to the user.
+# Drawing from the `random` module's generator would change the user's random numbers.
 _jitter = random.SystemRandom()
 
 
 def pause(mean: float) -> None:
-    """Uneven pauses, or a loop with the same period as ours would seem to creep forward."""
+    """Sleep for a random time, since a loop with our own period would seem to creep forward."""
     time.sleep(mean * _jitter.uniform(0.5, 1.5))
 
 
@@ -119,12 +119,12 @@ class Watch:
             return Finding(self.pid, "unknown", obstacle="unreadable")
 
     def look(self) -> None:
-        """A sample, and the offsets of the files being read."""
+        """Take a sample, and read the offsets of the files that the process is reading."""
         self.sample()
         self._files.see(time.monotonic(), self._probe.files_being_read())
 
     def read_stacks(self, timeout: float) -> None:
-        """May run in another thread than `look`."""
+        """Take a stack dump if it may have changed. This may run in another thread than `look`."""
         for sample in self._samples[-1:]:
             if not (self._dumps and sample.slept_since(self._dumped_after)):
                 self._dump(sample, timeout)
@@ -185,7 +185,7 @@ class Watch:
                 self._dumps.append((Stack(frames, thread=self._samples[-1].threads[0].id),))
 
     def _hottest(self, thread: Stack | None) -> tuple[Stack | None, Frame | None, tuple[int, int]]:
-        """The look at this thread that shows its most frequent line."""
+        """The thread's most frequent line: a stack there, the line, and (hits, dumps)."""
         looks = [s for dump in self._dumps for s in dump if thread and s.ident == thread.ident]
         if not looks:
             return None, None, (0, 0)
@@ -211,7 +211,7 @@ class Watch:
 
 
 def _leading_threads(stacks: tuple[Stack, ...], activity: Activity) -> list[Stack]:
-    """The threads whose progress is the program's, the most telling first.
+    """The threads whose progress counts as the program's, the most important first.
 
     A heartbeat thread that counts its beats must not make a stuck program look alive.
     """

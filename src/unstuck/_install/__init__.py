@@ -1,1 +1,1 @@
-"""Puts stock's own classes on our engine."""
+"""Makes the standard pools and torch's DataLoader run on our engine."""

@@ -16,12 +16,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# A module, and the function here that is then given it.
+# Each module maps to the function of this package that patches it once it is imported.
 _TAKERS = {
     "multiprocessing.process": "install.follow_children",
     "concurrent.futures.process": "pools.take_executor",
     "multiprocessing.pool": "pools.take_pool",
-    # In two steps, since it may be our own module that is importing torch.
+    # Torch is patched in two steps, since it may be our own module that is importing it.
     "torch": "loaders.load_private",
     "unstuck._loader.private": "loaders.take_loader",
     "fastai.data.load": "loaders.take_fastai",
@@ -59,12 +59,16 @@ def uninstall() -> None:
         patches, _patches = _patches, None
     if patches:
         patches.undo()
-    if getattr(os._exit, "__module__", None) == "unstuck._worker.worker":  # this is a worker
+    if getattr(os._exit, "__module__", None) == "unstuck._worker.worker":  # This is a worker.
         os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]
 
 
 class _Passenger:
-    """Rides in the settings that each Process copies from its parent, and is pickled with."""
+    """Calls install() in the child process that unpickles it.
+
+    It is kept in multiprocessing's `_config`, which each Process copies from its parent and is
+    pickled with.
+    """
 
     def __reduce__(self) -> Any:
         return _arrive, ()

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from unstuck._loader.history import LoaderHistory
 
 _PRIVATE = "unstuck._loader.private"
-# Kept beside the loaders, so that one which is pickled can be loaded without us.
+# Histories are not stored on the loaders, so that a pickled loader can be loaded without unstuck.
 _histories: weakref.WeakKeyDictionary[Any, LoaderHistory] = weakref.WeakKeyDictionary()
 
 
 def load_private(torch: Any, patches: Patches) -> None:
-    if hasattr(torch, "Tensor"):  # a file of the user's may have this name
+    if hasattr(torch, "Tensor"):  # A module of the user's may be named torch too.
         importlib.import_module(_PRIVATE)
 
 
@@ -35,7 +35,7 @@ def take_loader(private: Any, patches: Patches) -> None:
 
 
 def take_fastai(module: Any, patches: Patches) -> None:
-    """Its loader is no subclass: it calls torch's iterator classes, from a tuple."""
+    """Fastai's loader is no subclass of torch's: it picks torch's iterators from a tuple."""
     private = importlib.import_module(_PRIVATE)
     if not private.MISSING and len(getattr(module, "_loaders", ())) == 2:
         routed = [functools.partial(_iterator, patches, stock) for stock in module._loaders]
@@ -62,7 +62,7 @@ def _history(loader: Any) -> LoaderHistory:
 
     try:
         return _histories.setdefault(loader, LoaderHistory())
-    except TypeError:  # a subclass that cannot be hashed
+    except TypeError:  # This subclass cannot be hashed.
         return LoaderHistory()
 
 

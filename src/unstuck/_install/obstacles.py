@@ -19,7 +19,7 @@ _RUNS_A_PROCESS = {"__init__", "start", "run", "_bootstrap", "_Popen"}
 
 
 def in_context(context: Any) -> str | None:
-    """Our workers are multiprocessing's own kind of process, whatever the context's kind does."""
+    """Why we cannot use this context, if it customises how its processes start or run."""
     if context is None or isinstance(context, types.ModuleType):
         context = (context or multiprocessing).get_context()
     kind = getattr(context, "Process", None)
@@ -32,9 +32,10 @@ def in_context(context: Any) -> str | None:
 
 
 def in_class(kind: type, stock: Any, provided: Collection[str]) -> str | None:
-    """Code that replaces or uses stock's inner parts needs them to be there.
+    """Why we cannot run this class, if it replaces or uses private parts of stock's.
 
-    It may stand in a subclass, or have been added to stock's class, as a well-known `istarmap` is.
+    Such code may be in a subclass, or patched into stock's class, as the popular `istarmap` recipe
+    is.
     """
     init = inspect.unwrap(stock.__init__).__code__
     known = {*vars(stock), *init.co_names}
@@ -74,7 +75,7 @@ def not_provided(kind: str, name: str) -> str:
 
 
 def tell(job: str, kind: type, obstacle: str | None) -> None:
-    """Once for each line of the user's that starts workers."""
+    """With `verbose`, report the decision, once for each line of the user's that starts workers."""
     if not settings.setting("verbose"):
         return
     where = users_frame(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-TYPE_CHECKING = False  # every interpreter of a job loads this file, so it imports nothing
+TYPE_CHECKING = False  # Every interpreter of a job loads this file, so it avoids imports.
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
@@ -17,7 +17,8 @@ _ABSENT = object()
 
 class Patches:
     def __init__(self) -> None:
-        # A wrapper of ours that another library has wrapped in turn stays, and must look at this.
+        # A wrapper of ours cannot be removed once another library has wrapped it, so each checks
+        # this flag.
         self.active = True
         self._undoers: list[Callable[[], object]] = []
 

@@ -1,7 +1,7 @@
-"""Runs stock's executor and Pool on our engine.
+"""Runs stock's executor and Pool on our engine, and registers our joblib backend.
 
-The program's object keeps its class. It gets a twin of our class, and stock's methods pass their
-calls on, so a subclass may reach them through super() or by name.
+The program's object keeps its class, and holds an instance of ours as its delegate. Stock's methods
+forward to the delegate, so a subclass may reach them through super() or by name.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ _Method = Callable[..., Any]
 
 
 class _Takeover:
-    """This may run while our own modules are half imported, so they are imported late."""
+    """Patches one pool class. It imports lazily, since our own modules may be half imported."""
 
     job: str
     arguments: tuple[str, ...]
     context_argument: str
-    passed_on: tuple[str, ...]  # methods that the twin runs
-    adapted: dict[str, str]  # methods that one of this class runs
+    passed_on: tuple[str, ...]  # methods that are forwarded to the delegate
+    adapted: dict[str, str]  # methods that are replaced by a method of this class
     mirrored: tuple[str, ...]  # private attributes that programs are known to read
 
     def __init__(self) -> None:
@@ -53,7 +53,8 @@ class _Takeover:
         patches.set(stock, "__init__", init)
         self._installed = patches
         patches.on_undo(self._unroute)
-        # Now, and not with the first twin: a subclass may copy a method as it is defined.
+        # Patch the methods now and not at first use, since a subclass may copy one as it is
+        # defined.
         self._routes = self._routes or self._route(stock)
 
     def _adopt(self, pool: Any, stock: Any, init: _Method, args: Any, kwargs: Any) -> bool:
@@ -64,7 +65,7 @@ class _Takeover:
         vars(pool)[_TWIN] = _Unmade()
         try:
             bound = inspect.signature(init).bind(pool, *args, **kwargs)
-        except TypeError:  # stock's to report
+        except TypeError:  # Stock will raise its own error.
             obstacle: str | None = "its arguments are wrong"
         else:
             arguments = dict(list(bound.arguments.items())[1:])
@@ -109,14 +110,14 @@ class _Takeover:
         return routes
 
     def _unroute(self) -> None:
-        # A living twin still needs them.
+        # The patched methods must stay for as long as any delegate lives.
         if (routes := self._routes) and not (self._twins or self._installed.active):
             self._routes = None
             routes.undo()
 
 
 class _Unmade:
-    """Stands in for a twin whose making raised, so that the finalizer finds nothing to do."""
+    """Stands in for a delegate whose constructor raised, so that __del__ has nothing to do."""
 
 
 def _passing_on(stock: _Method, name: str) -> _Method:
@@ -133,7 +134,8 @@ def _passing_on(stock: _Method, name: str) -> _Method:
 def _adapting(stock: _Method, ours: _Method, key: str = _TWIN) -> _Method:
     @functools.wraps(stock)
     def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        twin = pool.__dict__.get(key)  # not a global: __del__ may run after those are gone
+        # The key is a default argument, since __del__ may run after globals are cleared.
+        twin = pool.__dict__.get(key)
         return stock(pool, *args, **kwargs) if twin is None else ours(pool, twin, *args, **kwargs)
 
     return method
@@ -160,7 +162,7 @@ class _Executors(_Takeover):
         from unstuck._pools.executor import ProcessPoolExecutor
 
         twin: Any = ProcessPoolExecutor(**arguments)
-        # Ours could, but a program that relied on it would not run without us.
+        # Our executor allows this, but a program that relied on it would fail without unstuck.
         if arguments.get("max_tasks_per_child") and twin._mp_context.get_start_method() == "fork":
             raise ValueError("max_tasks_per_child cannot be used with the 'fork' start method")
         return twin
@@ -214,10 +216,10 @@ class _Pools(_Takeover):
         return Pool(**arguments)
 
     def follow(self, twin: Any) -> None:
-        """Not by a weak reference, which in a cycle dies before the pool's __del__ needs us."""
+        """Left to drop(), since a weak reference in a cycle dies before the pool's __del__."""
 
     def drop(self, pool: Any, twin: Any) -> None:
-        """The twin warns if it was left open."""
+        """Replaces __del__. The delegate itself warns if it was left open."""
         self.forget(id(twin))
 
 
@@ -240,13 +242,12 @@ def register_joblib_backend() -> None:
 
 
 def offer_joblib_backend(joblib: Any, patches: Patches) -> None:
-    # A file of the user's may have this name.
+    # A module of the user's may be named joblib too.
     backends = getattr(getattr(joblib, "parallel", None), "BACKENDS", None)
     if backends is None or "unstuck" in backends:
         return
-    offered = functools.partial(
-        _make_backend
-    )  # unlike one that the program registers, it is taken back
+    # A distinct object lets uninstall() leave a backend that the program has registered.
+    offered = functools.partial(_make_backend)
     joblib.register_parallel_backend("unstuck", offered)
     patches.on_undo(lambda: backends.get("unstuck") is offered and backends.pop("unstuck"))
 

@@ -1,1 +1,1 @@
-"""All that differs by platform."""
+"""The code that differs by platform."""

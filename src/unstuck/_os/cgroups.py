@@ -14,13 +14,14 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
 
     Empty where there are no cgroups, as on Windows and macOS.
     """
-    if sys.platform != "linux":  # Wine shows the host's /proc
+    if sys.platform != "linux":  # Wine shows the host's /proc, which must not be used.
         return []
     paths = {}
     for line in read(proc / str(pid) / "cgroup").splitlines():
         _, names, path = line.split(":", 2)
         paths.update(dict.fromkeys(names.split(","), path))
-    # A controller belongs to one hierarchy; v2 (the unnamed one) has those that v1 left.
+    # A controller belongs to one hierarchy. Version 2, which has no name, has those that version 1
+    # lacks.
     is_v1 = controller in paths
     group = paths.get(controller if is_v1 else "")
     if group is None:
@@ -34,7 +35,8 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
         # A container sees only a subtree, mounted as if it were the whole.
         if found and PurePosixPath(group).is_relative_to(root := _unescape(mount[3])):
             below = PurePosixPath(group).relative_to(root)
-            if ".." in below.parts:  # it lies outside our namespace, whose limits are not its own
+            # The group is outside our namespace, so the visible limits do not apply to it.
+            if ".." in below.parts:
                 continue
             return [Path(_unescape(mount[4]), part) for part in (below, *below.parents)]
     return []

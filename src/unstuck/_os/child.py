@@ -1,4 +1,4 @@
-"""What a process that we started ourselves has in common on every platform."""
+"""The part of a child interpreter's handle that is the same on every platform."""
 
 from __future__ import annotations
 

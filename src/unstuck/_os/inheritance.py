@@ -14,7 +14,7 @@ _arrived: list[int] = []
 
 
 class _Arrival:
-    """A descriptor, known by its place among those sent with the pickle."""
+    """Refers to a descriptor by its index among those that were sent with the pickle."""
 
     def __init__(self, place: int) -> None:
         self._place = place
@@ -24,7 +24,7 @@ class _Arrival:
 
 
 class _Starter:
-    """Stands where multiprocessing expects the Popen of the process being spawned."""
+    """Stands in for the Popen that multiprocessing consults while it pickles for a new process."""
 
     DupFd = _Arrival
 
@@ -43,7 +43,7 @@ class _Starter:
 
 @contextlib.contextmanager
 def sending(handles: list[int], pipe: pipes.Pipe | None) -> Iterator[None]:
-    """While pickling. Adds to `handles` what must be sent along through `pipe`."""
+    """Wrap pickling in this. It adds to `handles` those that must be sent through `pipe`."""
     before: Any = context.get_spawning_popen()
     starter: Any = _Starter(handles, pipe)
     context.set_spawning_popen(starter)
@@ -55,7 +55,7 @@ def sending(handles: list[int], pipe: pipes.Pipe | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def receiving(handles: list[int]) -> Iterator[None]:
-    """While unpickling. Closes `handles` afterwards."""
+    """Wrap unpickling in this. It closes `handles` afterwards."""
     global _arrived
     before, _arrived = _arrived, handles
     try:

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of the few steps that would leave a process or a descriptor without an owner."""
+"""Defers Ctrl-C during steps where it would leak a process or a descriptor."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ _pending = False
 
 def _note(*_: object) -> None:
     global _pending
-    if _pending:  # whoever presses it twice does not want to wait
+    if _pending:  # A second Ctrl-C is raised at once.
         _pending = False
         raise KeyboardInterrupt
     _pending = True
 
 
 def is_pending() -> bool:
-    """For a wait inside `held`, which should then end early."""
+    """Whether a Ctrl-C has been deferred. A wait inside `held` should then end early."""
     return _pending and threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Ctrl-C is raised at the end of the block. A handler of the user's own is left alone."""
+    """Defer Ctrl-C to the end of the block, unless the user has set a handler for it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -41,7 +41,7 @@ def held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """For a long step inside `held` that has nothing to lose yet."""
+    """Allow Ctrl-C again inside `held`, for a long step that cannot leak anything."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not _note:
         yield

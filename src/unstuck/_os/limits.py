@@ -31,7 +31,7 @@ def allowed_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     count = os.cpu_count() or 1
-    if sys.platform == "win32" and count <= 64:  # a mask describes one group of 64 cores only
+    if sys.platform == "win32" and count <= 64:  # A mask covers only one group of 64 cores.
         import psutil
 
         return len(psutil.Process().cpu_affinity()) or count
@@ -51,7 +51,8 @@ def memory_room() -> MemoryRoom:
     else:
         import psutil
 
-        # macOS compresses memory and adds swap files as long as the disk has room.
+        # The limit is soft, since macOS compresses memory and adds swap files while the disk has
+        # room.
         memory = psutil.virtual_memory()
         return MemoryRoom(memory.available, memory.total, "the machine's memory", hard=False)
 
@@ -124,7 +125,7 @@ def private_memory(pid: int) -> int | None:
             return int(memory.rss if api.under_wine() else memory.private)
         try:
             return int(process.memory_full_info().uss) or None
-        except psutil.AccessDenied:  # macOS shows the split to root only
+        except psutil.AccessDenied:  # On macOS, only root can read the private part.
             return int(process.memory_info().rss) or None
     except (psutil.Error, OSError):
         return None
@@ -151,7 +152,7 @@ def _kilobyte_fields(file: Path) -> dict[str, int]:
 
 def cpu_demand(pid: int) -> float:
     """Seconds that a process has run and, on Linux, that its main thread has queued for a core."""
-    if sys.platform == "linux":  # importing psutil would hold up a loop for 20 ms
+    if sys.platform == "linux":  # Importing psutil would hold up the user's loop for 20 ms.
         ticks = cgroups.read(cgroups.PROC / str(pid) / "stat").rpartition(")")[2].split()[11:13]
         queued = cgroups.read(cgroups.PROC / str(pid) / "schedstat").split()[1:2]
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(int, queued)) / 1e9

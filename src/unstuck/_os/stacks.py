@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from unstuck._core.frames import Frame
 
-# Ignored by default, so it cannot kill a worker that has not registered its handler yet.
+# SIGURG is ignored by default, so it cannot kill a worker that has no handler for it yet.
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
@@ -31,7 +31,7 @@ def parse_faulthandler(text: str) -> list[Frame]:
     previous = ""
     for line in text.splitlines():
         if header := _HEADER.search(line):
-            # A blank line parts the threads of one dump; nothing parts two dumps.
+            # A blank line separates the threads of one dump, but nothing separates two dumps.
             if previous or header[2] in threads:
                 threads, current = {}, None
             frames = threads[header[2]] = []
@@ -55,7 +55,7 @@ def users_frame(frames: Iterable[Frame]) -> Frame | None:
 
 
 def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
-    """Without the frames that a forked child took over from its parent, and will never run.
+    """Drop the frames that a forked child inherited from its parent and will never return to.
 
     A comprehension counts as part of its function, as it does from Python 3.12 on.
     """
@@ -78,7 +78,7 @@ def starts_a_child(file: str, function: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def origin(file: str) -> str:
-    """Whose code a file is: "unstuck", "library", "stdlib" or "user". For any interpreter."""
+    """Classify a file of any interpreter as "unstuck", "library", "stdlib" or "user"."""
     path = file.replace("\\", "/")
     if _OURS.search(path):
         return "unstuck"
@@ -97,12 +97,12 @@ def source_line(frame: Frame) -> str:
         return ""
     try:
         return linecache.getline(frame.file, frame.line).strip()
-    except (SyntaxError, ValueError):  # not text
+    except (SyntaxError, ValueError):  # The file is not text.
         return ""
 
 
 def _unescape(text: str) -> str:
-    """faulthandler writes ASCII only, and leaves the backslashes of a Windows path as they are."""
+    """Undo faulthandler's escapes, unless the backslashes are those of an existing Windows path."""
     if os.path.exists(text):
         return text
     return _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), text)

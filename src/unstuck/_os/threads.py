@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 
-_PATIENCE = 2.0  # seconds, five times over, so that being suspended does not use it up
+# This many seconds are waited five times, so that a suspension of the process cannot use up the
+# whole wait.
+_PATIENCE = 2.0
 
 
 class _Started(threading.Event):
@@ -16,10 +18,10 @@ class _Started(threading.Event):
 
 
 def start(thread: threading.Thread) -> None:
-    """Thread.start() waits for word from the new thread, which MemoryError can end before that."""
+    """Like Thread.start(), which hangs if the new thread dies of MemoryError as it starts."""
     thread._started = _Started()  # type: ignore[attr-defined]
     try:
         thread.start()
-    except RuntimeError:  # or threading.enumerate() would list it for good
+    except RuntimeError:  # Remove the thread, or threading.enumerate() would list it for ever.
         threading._limbo.pop(thread, None)  # type: ignore[attr-defined]
         raise

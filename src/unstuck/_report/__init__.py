@@ -1,1 +1,1 @@
-"""Facts in, text or JSON out."""
+"""Words notices, and delivers them as text or JSON."""

@@ -40,7 +40,7 @@ class Reporter:
         if self.on_event is not None:
             try:
                 self.on_event(event)
-            except Exception:  # a broken callback must not cost the job
+            except Exception:  # A broken callback must not end the job.
                 write(f"unstuck: on_event raised\n{harmless(traceback.format_exc())}")
 
     def show(self, message: str) -> None:
@@ -48,10 +48,11 @@ class Reporter:
             write(f"unstuck: {message}\n")
 
     def warn_once(self, kind: str, lines: list[str], **facts: object) -> None:
-        """Once in this process, however many epochs and loaders meet the same thing."""
+        """Print a warning once per process, however many epochs and loaders cause it."""
         key = kind, lines[0]
         if key not in self.heard:
-            # Data is for a program, which may be hearing of this for the first time.
+            # The event is sent even if the text was printed before, since this reporter's callback
+            # has not had it yet.
             self.say(kind, lines, shown=key not in _said_once, **facts)
             self.heard.add(key)
             if not self.quiet:
@@ -59,7 +60,7 @@ class Reporter:
 
     def _append(self, path: str, event: Event) -> None:
         line = json.dumps(event, default=repr) + "\n"
-        try:  # one write to a file opened for appending, so that ranks can share it
+        try:  # A single write in append mode lets several ranks share the file.
             with open(
                 path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)
             ) as file:
@@ -70,7 +71,7 @@ class Reporter:
 
 
 def write(text: str) -> None:
-    """To stderr, above any progress bars. There may be no stderr, or a closed one."""
+    """Write to stderr, above any progress bars. There may be no stderr, or a closed one."""
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     with contextlib.suppress(OSError, ValueError, AttributeError), contextlib.ExitStack() as stack:
         if bars and bars._instances:

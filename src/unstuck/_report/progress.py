@@ -21,7 +21,7 @@ def _is_watched() -> bool:
 
 
 class Progress:
-    """`wanted` is None to go by where stderr leads and by `quiet`."""
+    """If `wanted` is None, progress is shown unless the reporter is quiet."""
 
     def __init__(
         self, name: str, total: int | None, wanted: bool | None, reporter: Reporter, gap: float
@@ -52,7 +52,7 @@ class Progress:
 
     def _draw(self, done: int) -> None:
         if self._bar is None:
-            # Plain text in a notebook too: the widget needs ipywidgets, and warns without it.
+            # Use the text bar in notebooks too, since the widget warns if ipywidgets is missing.
             from tqdm import tqdm
 
             self._bar = tqdm(
@@ -73,7 +73,7 @@ class Progress:
 
 
 def progress_text(done: int, total: int | None, seconds: float, fresh: int | None = None) -> str:
-    """`fresh` of those `done` took the `seconds`; the others were known before."""
+    """`fresh` is how many of `done` were computed in `seconds`; the others were restored."""
     rate = (done if fresh is None else fresh) / seconds
     pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
     text = f"item {done:,}" + (f" of {total:,}" if total else "") + f", {pace} a second"

@@ -52,7 +52,7 @@ def location(frame: Frame) -> str:
 
 
 def short_name(file: str) -> str:
-    """A library's file keeps its package, which says whose `utils.py` it is."""
+    """Shorten a path. A library's file keeps its package, to tell whose `utils.py` it is."""
     path = file.replace("\\", "/")
     if origin(file) == "library":
         return path.rpartition("-packages/")[2]

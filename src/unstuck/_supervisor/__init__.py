@@ -1,1 +1,1 @@
-"""Joins the decisions of `_core` to real processes."""
+"""Starts, watches and ends worker processes, from the parent's side."""

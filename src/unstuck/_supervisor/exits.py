@@ -11,7 +11,8 @@ from multiprocessing import util
 
 from unstuck._supervisor import idle
 
-# Executors finish their work before atexit's handlers run, and Pools end among them.
+# The stages follow stock's order: executors finish before atexit's handlers run, and Pools end
+# during them.
 EXECUTORS, POOLS, GROUPS = range(3)
 
 _pending: dict[Callable[[], None], int] = {}
@@ -19,7 +20,7 @@ _hooked_in = 0
 
 
 def ending_by_interrupt() -> bool:
-    at_a_prompt = hasattr(sys, "ps1")  # there, last_value may be long past
+    at_a_prompt = hasattr(sys, "ps1")  # At a prompt, last_value may be from long ago.
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not at_a_prompt
 
 
@@ -27,10 +28,10 @@ def expect(end: Callable[[], None], stage: int) -> None:
     global _hooked_in
     if _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        _pending.clear()  # a parent's, if this is a forked child
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting already
+        _pending.clear()  # In a forked child, these are the parent's.
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
             threading._register_atexit(_end, EXECUTORS)  # type: ignore[attr-defined]
-        # multiprocessing runs these in its children too, where atexit does not run.
+        # Finalizers also run in multiprocessing's children, where atexit's handlers do not.
         util.Finalize(None, _end, (POOLS,), exitpriority=15)
         util.Finalize(None, _end, (GROUPS,), exitpriority=-10)
     _pending[end] = stage
@@ -48,23 +49,27 @@ def _end(last_stage: int) -> None:
                 end()
         if last_stage == GROUPS:
             idle.end_all()
-            _hooked_in = 0  # a worker that is reused has run its finalizers, and goes on
+            # A reused worker goes on after its finalizers, so it must register them again.
+            _hooked_in = 0
         if ending_by_interrupt():
             _remind_of_interrupt()
 
 
 def _remind_of_interrupt() -> None:
-    """Python ends by SIGINT only if the last source text that it ran raised KeyboardInterrupt.
+    """Make Python exit by SIGINT, so that a shell loop around the program stops too.
 
-    An import during our clean-up may have run another, and a shell's loop would then go on.
+    It does so only if the last source text that it ran raised KeyboardInterrupt, and an import
+    during our clean-up may have run another since.
     """
     with contextlib.suppress(KeyboardInterrupt):
         exec("raise KeyboardInterrupt")
 
 
 def _forget_executor_threads() -> None:
-    """A child forked on a ThreadPoolExecutor's thread would try to join itself as it exits. Newer
-    Pythons see to this themselves."""
+    """Keep a child forked on a ThreadPoolExecutor's thread from joining itself as it exits.
+
+    Newer Pythons do this themselves.
+    """
     getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
 
 

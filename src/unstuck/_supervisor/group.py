@@ -1,4 +1,4 @@
-"""A set of workers, and the one pump() that every front end turns."""
+"""A set of worker processes, and the loop that reads their messages and notices their deaths."""
 
 from __future__ import annotations
 
@@ -26,12 +26,17 @@ from unstuck.errors import WorkerError
 
 News = list[tuple[Worker, list[Message] | Death]]
 
-_PROMPT = 0.4  # seconds that closing may hold up the caller, who may be on the way out by Ctrl-C
+# Closing may block the caller for this many seconds. It is short, since the user may have pressed
+# Ctrl-C.
+_PROMPT = 0.4
 GRACE = 5.0  # seconds that a worker gets to finish its item, as in torch
 
 
 class WorkerGroup:
-    """One thread at a time. `doing` says what a worker is on, or None if nothing is expected."""
+    """The workers of one loader, pool or map. Only one thread at a time may use a group.
+
+    `doing` describes a worker's current work, and returns None if nothing is expected of it.
+    """
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class WorkerGroup:
         self.workers: list[Worker] = []
         self.reporter, self._notice_after, self._doing = reporter, notice_after, doing
         self.tick = min(0.25, notice_after / 8)
-        self.ticks = 0  # front ends look at `Worker.stall` when this has moved
+        self.ticks = 0  # Callers check `Worker.stall` whenever this count has changed.
         self._next_tick = 0.0
         self._owner = os.getpid()
         self._by_pipe: dict[pipes.Pipe, Worker] = {}
@@ -63,10 +68,11 @@ class WorkerGroup:
         self.wake = self._poller.wake
         self._watcher = Watcher(reporter, self.launcher.other_threads)
         self._memory = MemoryWatch(reporter)
-        # A group that is not wakeable has no thread: the program may leave it at any time.
+        # A group that is not wakeable has no thread of its own, so it runs only when the program
+        # calls it.
         self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
-        self.is_hurried = False  # any thread may set this, to cut terminate() short
+        self.is_hurried = False  # Any thread may set this, to cut terminate() short.
         exits.expect(self._abandon, exits.GROUPS)
 
     @interrupts.held()
@@ -91,7 +97,7 @@ class WorkerGroup:
         del self._by_pipe[worker.link.pipe]
 
     def define(self, worker: Worker) -> None:
-        """Post the definitions that what was just pickled depends on."""
+        """Send the worker the definitions that the latest pickles depend on."""
         definitions = self.launcher.definitions
         if worker.definitions != definitions.count:
             worker.definitions = definitions.post(worker.link, worker.definitions)
@@ -124,7 +130,7 @@ class WorkerGroup:
         return news
 
     def _read(self, worker: Worker, news: News) -> bool:
-        """Whether there may be more."""
+        """Read the worker's messages, and return whether there may be more."""
         messages = worker.link.read()
         if messages is None:
             news.append((worker, self._reap(worker)))
@@ -142,7 +148,7 @@ class WorkerGroup:
         self.remove(worker)
         worker.link.close()
         keeper = self.launcher.keeper
-        code = worker.process.wait(GRACE)  # its pipe closes a moment before it ends
+        code = worker.process.wait(GRACE)  # Its pipe closes a moment before it ends.
         if code is None:
             worker.kill()
             code = worker.process.wait(GRACE)
@@ -162,7 +168,7 @@ class WorkerGroup:
         heard = {worker for worker, _ in news}
         for worker in list(self.workers):
             if not keeper and worker.process.exit_code() is not None:
-                # Some other process holds its end of the pipe open.
+                # It has died without its pipe closing, so some other process holds that end open.
                 while self._read(worker, news):
                     pass
                 if worker in self.workers:
@@ -193,12 +199,12 @@ class WorkerGroup:
         return (worker.ready and self._doing(worker)) or "in its start-up"
 
     def stop(self, worker: Worker) -> None:
-        """Let it finish what it has been sent, and exit."""
+        """Ask the worker to exit once it has finished what it has been sent."""
         worker.link.send(Finish())
 
     @interrupts.held()
     def close(self, grace: float = GRACE, patient: bool = False) -> None:
-        """End every worker. Unless `patient`, those in mid-item get their `grace` in a thread."""
+        """End every worker. Unless `patient`, a thread waits out the `grace` of busy ones."""
         if self._closed or os.getpid() != self._owner:
             return
         self._ask_to_finish(grace)
@@ -207,7 +213,7 @@ class WorkerGroup:
             return
         try:
             threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
-        except RuntimeError:  # the interpreter is exiting
+        except RuntimeError:  # The interpreter is exiting.
             self._finish()
 
     def terminate(self) -> None:
@@ -231,7 +237,7 @@ class WorkerGroup:
         for worker in self.workers:
             if worker.pid and processes.is_stopped(worker.pid):
                 worker.kill()
-            # An idle worker runs its handler by itself, and shows that as work.
+            # An idle worker runs its SIGTERM handler by itself, and its phase is WORKING meanwhile.
             elif not worker.terminated and worker.fields.phase != slot.WORKING:
                 worker.fields.revoked = 0
                 worker.terminate()
@@ -295,7 +301,7 @@ class WorkerGroup:
             exits.cancel(self._abandon)
 
     def _abandon(self) -> None:
-        """At exit, where stock gives its workers no grace at all."""
+        """End the workers as the program exits, when stock does not wait for them at all."""
         self.close(0.0 if exits.ending_by_interrupt() else _PROMPT)
         self._deadline = 0.0
         self._finish()
@@ -323,4 +329,5 @@ def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
                         launcher.adopt(importer, news[0])
             elif launcher.is_served or importer.verdict or importer.failed:
                 raise start_error(importer, news)
-            # Otherwise each worker does its own imports, and says what is wrong with them.
+            # Otherwise there is no keeper: each worker does its own imports, and reports their
+            # errors.

@@ -17,8 +17,9 @@ from unstuck._worker.libraries import Import
 if TYPE_CHECKING:
     from unstuck._supervisor.keepers import KeeperHandle
 
-_USABLE_FOR = 60.0  # seconds; each leaves by itself a little later
-_MOST_KEEPERS = 2  # for training and for validation, if their imports differ
+# An idle process is used for this many seconds. It exits by itself a little later.
+_USABLE_FOR = 60.0
+_MOST_KEEPERS = 2  # Training and validation need one each if their imports differ.
 
 
 @dataclass
@@ -54,7 +55,7 @@ class SharedKeeper:
         self.users: set[object] = set()
 
     def has_imported(self, imports: list[Import]) -> bool:
-        """Whether a keeper that was given these would have done the same."""
+        """Whether a new keeper for these imports would have imported the same as this one."""
         left = [step for step in imports if step not in self._idle_imports]
         return (left[: len(self._ran)] if self._was_cut_short else left) == self._ran
 
@@ -68,7 +69,7 @@ class SharedKeeper:
                 self.handle.close()
 
 
-# These change by single operations only: finalizers reach them, so they cannot take a lock.
+# Finalizers use these lists and cannot take a lock, so each change is one atomic operation.
 _workers: list[tuple[_Entry, Worker]] = []
 _keepers: list[SharedKeeper] = []
 _servers: list[KeeperHandle] = []  # one, unless threads have raced to start it
@@ -97,7 +98,7 @@ def worker_count() -> int:
 
 def _end(worker: Worker) -> None:
     worker.link.close()
-    if worker.process.exit_code() is None:  # its job's finalizers have run
+    if worker.process.exit_code() is None:  # Killing it is safe, since its finalizers have run.
         processes.kill(worker.pid)
     worker.process.wait(5.0)
     worker.process.release()
@@ -129,7 +130,7 @@ def _forget(keeper: SharedKeeper) -> None:
 
 
 def _end_keepers(keepers: list[SharedKeeper]) -> None:
-    """One that is in use ends when its last user leaves."""
+    """Close the unused keepers now. The others are closed when their last user leaves."""
     for keeper in keepers:
         _forget(keeper)
         if not keeper.users:
@@ -141,7 +142,7 @@ def keeper_count() -> int:
 
 
 def setup_of_server(stock: dict[str, Any]) -> ServerSetup:
-    if _servers and _servers[0].is_lost():  # stock starts another, too
+    if _servers and _servers[0].is_lost():  # Stock replaces a lost server too.
         _end_servers()
     if not _server_setups:
         _server_setups.append(server_setup(stock))
@@ -168,7 +169,7 @@ def _end_servers() -> None:
 
 
 def end_all() -> None:
-    take_worker(circumstances=None)  # none fits
+    take_worker(circumstances=None)  # No worker fits this, so all are ended.
     _end_keepers(_keepers.copy())
     _end_servers()
 

@@ -1,4 +1,4 @@
-"""The parent's side of a keeper. Only where there is fork."""
+"""The parent's side of a keeper, on the platforms that have fork."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ assert sys.platform != "win32"
 class KeeperHandle:
     def __init__(self, link: Link, process: Process) -> None:
         self._link, self.process = link, process
-        self._lock = threading.RLock()  # groups in several threads may share a spawned keeper
+        self._lock = threading.RLock()  # Groups in several threads may share a spawned keeper.
 
     def launch(self) -> Worker:
         with contextlib.ExitStack() as handles, contextlib.ExitStack() as on_failure:
@@ -48,9 +48,9 @@ class KeeperHandle:
             return self.process.exit_code() is not None
 
     def close(self) -> None:
-        """It kills the workers that it still has, and exits."""
+        """Hang up, which makes the keeper kill its remaining workers and exit."""
         self._link.pipe.hang_up()
-        if self.process.wait(2.0) is None:  # stopped, perhaps
+        if self.process.wait(2.0) is None:  # It may have been stopped.
             processes.kill_tree(self.process.pid)
             self.process.wait(2.0)
         self.process.release()
@@ -65,7 +65,8 @@ class _Child:
         if self._code is None:
             try:
                 pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # the user ignores SIGCHLD, or has reaped it
+            except ChildProcessError:
+                # The program ignores SIGCHLD, or has reaped the keeper itself.
                 self._code = 0
             else:
                 self._code = os.waitstatus_to_exitcode(status) if pid else None
@@ -85,7 +86,7 @@ class _Child:
 
 
 def fork_keeper(program: Program) -> KeeperHandle:
-    """Freeze this process as it is now."""
+    """Fork a keeper, which is a snapshot of this process as it is now."""
     flush_streams()
     parent = os.getpid()
 

@@ -35,15 +35,16 @@ _BOOT = (
     " from unstuck._worker.spawned import main; main()"
 )
 _MAIN_KEYS = "init_main_from_name", "init_main_from_path"
-# One for all workers, so that a replacement walks a set in the order that its predecessor did.
+# All workers get one hash seed, so that a replacement iterates over a set in the same order as its
+# predecessor.
 _HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)
 
 
 def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
-    """Made as stock makes it, so that names and numbers go on from the user's own processes."""
+    """Create a Process as stock would, so that names and numbers continue from the user's own."""
     process = context.Process()
     if daemon:
-        process.daemon = True  # a context may refuse this, as the recipes for nested pools do
+        process.daemon = True  # A context may ignore this, as the recipes for nested pools do.
     config = {**process._config, "daemon": process.daemon, "authkey": bytes(process.authkey)}
     name = process.name.replace("Process", kind)
     parent = multiprocessing.current_process().name
@@ -88,7 +89,8 @@ class SpawnLauncher:
         self.keeper: KeeperHandle | None = None
         self.keeps_workers = reusable
         self._shared: idle.SharedKeeper | None = None
-        self._stock = spawn.get_preparation_data("Process")  # raises inside a worker's imports
+        # This raises if it is called while a worker is importing the main script.
+        self._stock = spawn.get_preparation_data("Process")
         self._stock["authkey"] = bytes(self._stock["authkey"])
         self._stock["sys_argv"] = list(self._stock["sys_argv"])
         names = main_module.importable_names()
@@ -100,13 +102,14 @@ class SpawnLauncher:
             self._payload = Payload(program, self.definitions)
             self.definitions.settle()
         self.payload_size = self._payload.size
-        # The program's own come first, as torch does in stock's workers.
+        # The program's module is imported first, as torch is in stock's workers.
         modules = sorted(self._payload.modules | self.definitions.modules())
         self._modules = [type(program).__module__, *modules]
         self._server = idle.setup_of_server(self._stock) if method == "forkserver" else None
         self._environment = self._server.environment if self._server else dict(os.environ)
         self._shares_imports = shares_imports and processes.CAN_SHARE_IMPORTS
-        # Where the server would import nothing, a keeper does its job and more.
+        # If the fork server would preload nothing, a keeper replaces it, and shares imports as
+        # well.
         self.is_served = bool(
             self._server and (self._server.imports_anything or not self._shares_imports)
         )
@@ -118,7 +121,7 @@ class SpawnLauncher:
         idle.park(worker, (self._circumstances, self.keeper), files)
 
     def needs_keeper(self) -> bool:
-        """Whether one is to be started. If a fitting one is running, this takes it."""
+        """Whether a keeper must be started. If a suitable one is running, this attaches to it."""
         if self.is_served:
             self.keeper = idle.server()
         elif self._shares_imports:
@@ -130,7 +133,7 @@ class SpawnLauncher:
         return not self.keeper
 
     def importer(self) -> Worker:
-        """The process to adopt() once it is ready."""
+        """Start the process that will become the keeper. Pass it to adopt() once it is ready."""
         if self._server and self.is_served:
             stock, preloads = self._server.stock, self._server.preloads
             return self._interpreter(self._preparation(stock, role="server", modules=preloads))
@@ -167,7 +170,9 @@ class SpawnLauncher:
 
     def _new_worker(self, name: str) -> Worker:
         stock = self._stock
-        if self._shared:  # it has had the rest, and its libraries may have added to sys.path
+        # The keeper has applied the other keys, and repeating them would undo what its libraries
+        # added to sys.path.
+        if self._shared:
             stock = {key: value for key, value in stock.items() if key in _MAIN_KEYS}
         preparation = self._preparation(
             {**stock, "name": name}, modules=self._modules, reusable=self.keeps_workers
@@ -227,8 +232,8 @@ def server_setup(stock: dict[str, Any]) -> ServerSetup:
 
     server: Any = forkserver._forkserver
     preloads = list(server._preload_modules)
-    # Older Pythons mean to pass these on, and do not. Each was mended in patch releases of
-    # several versions, so the code is a better guide than its number.
+    # Older Pythons fail to pass these to the server. Each was fixed in patch releases of several
+    # versions, so inspect the code rather than the version number.
     main = forkserver.main.__code__
     passed = {
         "sys_path": "path" in main.co_names,
@@ -244,7 +249,7 @@ def server_setup(stock: dict[str, Any]) -> ServerSetup:
 
 
 def _environment(stock_server: int | None) -> dict[str, str]:
-    """A Process or a Manager may have started stock's own server already."""
+    """The environment of stock's fork server, if a Process has started one, or else ours."""
     if stock_server:
         import psutil
 

@@ -32,12 +32,13 @@ class _Missing(_Stop):
 class _Module:
     package: str
     path: list[str] | None = None
-    names: dict[str, Import | None] = field(default_factory=dict)  # and the library they are from
+    # Each name maps to the library import that bound it, if any.
+    names: dict[str, Import | None] = field(default_factory=dict)
     reads_annotations: bool = sys.version_info < (3, 14)
 
 
 def leading_imports(stock: dict[str, Any], modules: list[str]) -> list[Import]:
-    """In order, for a worker that imports the main script that `stock` names, then `modules`."""
+    """The imports, in order, of a worker that loads the main script and then `modules`."""
     reader = _Reader()
     # Whatever cannot be read is left to the workers, and so is all that comes after it.
     with contextlib.suppress(Exception):
@@ -56,7 +57,7 @@ def leading_imports(stock: dict[str, Any], modules: list[str]) -> list[Import]:
 @functools.lru_cache(256)
 def _parse(source: bytes) -> list[ast.stmt]:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the import has shown them already
+        warnings.simplefilter("ignore")  # The real import has shown these warnings already.
         return ast.parse(source).body
 
 
@@ -73,12 +74,12 @@ class _Reader:
             raise _Stop
 
     def load(self, name: str) -> _Module | None:
-        """None for a library."""
+        """Follow the import of a module of the user's. For a library, record it and return None."""
         if name in self._modules:
             return self._modules[name]
         above = name.rpartition(".")[0]
         parent = self.load(above) if above else None
-        if name in self._modules:  # its package has imported it
+        if name in self._modules:  # Its package has imported it.
             return self._modules[name]
         if parent or not above:
             if parent and parent.path is None:
@@ -145,7 +146,7 @@ class _Reader:
             if source is None:
                 self.imports.append(library := Import(name, alias.name))
             elif alias.name == "*":
-                if source.path and "__all__" in source.names:  # it may name submodules
+                if source.path and "__all__" in source.names:  # `__all__` may name submodules.
                     raise _Stop
                 module.names |= source.names
                 continue
@@ -154,14 +155,14 @@ class _Reader:
             else:
                 try:
                     self.load(f"{name}.{alias.name}")
-                except _Missing:  # a star may have brought the name
+                except _Missing:  # A star import may have bound the name.
                     raise _Stop from None
             module.names[alias.asname or alias.name] = library
             if (name, alias.name) == ("__future__", "annotations"):
                 module.reads_annotations = False
 
     def _try(self, node: ast.Try, module: _Module) -> None:
-        """If a library fails here, the keeper stops at it, and what follows does not matter."""
+        """Assume that libraries import: if one fails, the keeper stops there in any case."""
         try:
             self._run(node.body, module)
         except _Missing:

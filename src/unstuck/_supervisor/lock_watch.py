@@ -1,7 +1,7 @@
-"""Notices that a dead worker has taken a shared lock with it.
+"""Detects that a worker died while holding a lock that is shared between processes.
 
-Such a lock records no owner. It counts as lost once it has never come free since the death, and
-for a while no living worker could have been its holder.
+Such a lock records no owner. It counts as lost once it has never been free since the death, and for
+a while no living worker could have been holding it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerDied
 
 _PATIENCE = 2.0  # seconds
-_PATIENCE_IN_DOUBT = 15.0  # where something that we cannot see into may hold it
+_PATIENCE_IN_DOUBT = 15.0  # This applies if a process that we cannot inspect may hold the lock.
 _LONGEST_HOLD_UP = 20.0
 _STEP = 0.1
 
@@ -41,12 +41,12 @@ class _Suspect:
     lock: shared_locks.SharedLock
     worker: str
     death: Death
-    since: float  # when it last had an excuse
+    since: float  # when it last may have been in normal use
     is_cleared: bool = False
     is_told: bool = False
 
     def queue_up(self) -> None:
-        with contextlib.suppress(Exception):  # its Manager has gone, say
+        with contextlib.suppress(Exception):  # For example, its Manager has ended.
             while not (self.is_cleared or self.lock.comes_free(0.5)):
                 pass
         self.is_cleared = True
@@ -56,8 +56,11 @@ class _Suspect:
 
 
 class LockWatch:
-    """With `unattended`, the program's own thread runs the group, and could be the next to wait for
-    the lock. It is then held up until the matter is settled."""
+    """Watches the shared locks that were taken when a worker of one group died.
+
+    With `unattended`, the program's own thread runs the group, and could be the next to wait for
+    the lock. check() then blocks until the lock comes free or counts as lost.
+    """
 
     def __init__(self, workers: list[Worker], reporter: Reporter, unattended: bool) -> None:
         self._workers, self._reporter, self._unattended = workers, reporter, unattended
@@ -114,7 +117,7 @@ class LockWatch:
             self._is_checking = False
 
     def _look(self) -> None:
-        if self._error:  # the program may have caught it, far from the loader
+        if self._error:  # Raise it again, since the program may have caught it outside the loader.
             raise self._error
         now = time.monotonic()
         for suspect in self.suspects:
@@ -131,7 +134,7 @@ class LockWatch:
             try:
                 if "may hold" in roles or not (lock.is_wanted() and (is_needed or lock.is_mutex)):
                     suspect.since = now
-            except (OSError, ValueError):  # the queue has been closed
+            except (OSError, ValueError):  # The queue has been closed.
                 suspect.is_cleared = True
                 continue
             if suspect.is_cleared or now - suspect.since < _poll_timeout(lock):
@@ -142,12 +145,13 @@ class LockWatch:
         self._cpu = {worker.pid: sample.cpu for worker, sample in samples.items() if sample}
 
     def _give_up(self, suspect: _Suspect) -> WorkerDied:
-        """The program may need the lock to log this error, or to exit."""
+        """Make the error, and release the lock, which the program may need to log it or to exit."""
         lock, is_open = suspect.lock, False
         self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
         error.exitcode, error.where = suspect.death.code, suspect.death.where
         if _poll_timeout(lock) == _PATIENCE:
-            for worker in self._workers:  # first, or the next in line would die with it
+            # Kill the workers first, or the next one to get the lock would die holding it.
+            for worker in self._workers:
                 worker.kill()
             deadline = time.monotonic() + 1.0
             while _living(self._workers) and time.monotonic() < deadline:
@@ -167,11 +171,11 @@ class LockWatch:
         if sample is None:
             return "may hold"
         at_work = worker.fields.phase not in (slot.IDLE, slot.SENDING)
-        if sample.threads[0].state == "unknown":  # the system shows only whether it computes
+        if sample.threads[0].state == "unknown":  # This system shows only CPU time.
             computes = sample.cpu - self._cpu.get(worker.pid, -math.inf) > _STEP / 2
             return "" if not at_work else "may hold" if computes else "waits"
         waits = [thread.wait for thread in sample.threads]
-        # Where the call cannot be read, a shared lock looks like any other.
+        # Where the system call cannot be read, a shared lock looks like any other lock.
         waiting = [
             wait is not None
             and (
@@ -187,7 +191,7 @@ class LockWatch:
         return "waits" if (waiting[0] and at_work) or any(waiting[1:]) else ""
 
     def notice_deaths(self) -> None:
-        """Between two turns of the group."""
+        """Check for deaths while the group is not being pumped."""
         if self._unattended and not (self._is_checking or self._error):
             for worker in list(self._workers):
                 if (code := worker.process.exit_code()) is not None:
@@ -213,7 +217,8 @@ def _poll_timeout(lock: shared_locks.SharedLock) -> float:
     return _PATIENCE if is_plain and not has_company else _PATIENCE_IN_DOUBT
 
 
-# As in torch, SIGCHLD reaches a main thread that is waiting for the lock, far from the loader.
+# A SIGCHLD handler, like torch's, reaches the main thread even while that waits for the lost lock
+# somewhere outside the loader.
 
 
 class _OnChild:
@@ -225,14 +230,14 @@ class _OnChild:
             self.before(number, frame)
         while frame and not frame.f_globals.get("__name__", "").startswith("unstuck._supervisor."):
             frame = frame.f_back
-        if frame is None:  # or else a group is at work, and sees to it
+        if frame is None:  # Otherwise a group is running, and will notice the death itself.
             for watch in list(_watches):
                 if watch.thread is threading.current_thread():
                     watch.notice_deaths()
 
 
 def _handler() -> Any:
-    """None where it cannot be changed."""
+    """The current SIGCHLD handler, or None if this thread cannot change it."""
     is_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGCHLD) if is_main and sys.platform != "win32" else None
 

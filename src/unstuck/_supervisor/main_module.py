@@ -14,14 +14,17 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def importable_names() -> frozenset[str] | None:
-    """None if importing it would run the program again, or there is no file, as in a notebook."""
+    """The names that a worker gets by importing the main script.
+
+    None if importing it would run the program again, or if there is no file, as in a notebook.
+    """
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", None)
     name = getattr(getattr(main, "__spec__", None), "name", "")
     if not file or not os.path.isfile(file) or name.rpartition(".")[2] == "__main__":
         return None
     tree = _parse(file)
-    if tree is None:  # only bytecode: trust it, as stock does
+    if tree is None:  # There is only bytecode, so trust it as stock does.
         return frozenset(vars(main))
     guards = [node for node in ast.walk(tree) if _is_guard(node)]
     if main.__name__ == "__main__" and not _is_guarded(guards, _running_lines(main)):
@@ -45,14 +48,15 @@ def _is_guard(node: ast.AST) -> bool:
 
 
 def _is_guarded(guards: list[ast.AST], lines: list[int]) -> bool:
-    """Having a guard is not enough: the call that led here must stand under it."""
+    """Whether the call that led here is under a guard. Merely having one is not enough."""
     spans = [range(g.lineno, (g.end_lineno or 0) + 1) for g in guards if isinstance(g, ast.If)]
     return any(line in span for line in lines for span in spans) if lines else bool(spans)
 
 
 def _running_lines(main: types.ModuleType) -> list[int]:
     """The script's lines on the stack of the thread that runs its body, if that still runs."""
-    # No local may hold this very frame: the cycle would keep every caller's arguments alive.
+    # No local variable may refer to this frame, since the cycle would keep every caller's arguments
+    # alive.
     return next(
         filter(None, map(functools.partial(_lines, main), sys._current_frames().values())), []
     )
@@ -67,7 +71,7 @@ def _lines(main: types.ModuleType, innermost: types.FrameType) -> list[int]:
 def _bound(
     nodes: list[ast.stmt] | list[ast.AST], guarded: bool, inside: bool = False
 ) -> Iterator[str]:
-    """The names that these statements bind under a guard, or else outside any."""
+    """The names that these statements bind under a guard if `guarded`, or else outside any."""
     for node in nodes:
         if inside == guarded:
             if isinstance(node, _SCOPES):

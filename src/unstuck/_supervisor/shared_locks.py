@@ -11,7 +11,7 @@ from multiprocessing import util
 from typing import Any
 
 _SYNCHRONIZE, _MANAGERS = "multiprocessing.synchronize", "multiprocessing.managers"
-# These count waiters or items, and rest at zero.
+# These semaphores count waiters or items, so being at zero does not mean that they are held.
 _COUNTERS = (
     *("_sleeping_count", "_woken_count", "_wait_semaphore"),
     *("_flag", "_sem", "_unfinished_tasks"),
@@ -29,26 +29,28 @@ def _classes(module: str, *names: str) -> tuple[type, ...]:
 
 class SharedLock:
     def __init__(self, lock: Any, reader: Any) -> None:
-        self.lock, self.reader = lock, reader  # `reader` is the pipe, for a queue's read lock
+        # `reader` is the pipe of the queue whose read lock this is, or else None.
+        self.lock, self.reader = lock, reader
         self._semaphore = vars(lock).get("_semlock")
-        self.is_remote = self._semaphore is None  # it lives in a Manager
+        self.is_remote = self._semaphore is None  # It lives in a Manager.
         kind = lock._token.typeid if self.is_remote else type(lock).__name__
-        # A semaphore may be a signal, and a listener holds its queue's read lock for good.
+        # A semaphore may be used for signalling, and a consumer holds its queue's read lock for as
+        # long as it waits.
         self.is_mutex = "Semaphore" not in kind and reader is None
 
     def may_be_lost(self) -> bool:
-        """Whether another process may have it now."""
+        """Whether another process may be holding the lock now."""
         return self.is_remote or (self._semaphore._is_zero() and self._semaphore._count() <= 0)
 
     def comes_free(self, seconds: float) -> bool:
-        """A busy lock is free for microseconds, so only a waiter gets to see that."""
+        """Wait for the lock, since a busy one is free too briefly for polling to see it."""
         lock = self.lock if self.is_remote else self._semaphore
         if taken := lock.acquire(True, seconds):
             lock.release()
         return bool(taken)
 
     def force_open(self) -> bool:
-        """In a dead holder's place, which release() would refuse or miscount."""
+        """Release the lock for its dead holder, which release() would refuse or miscount."""
         if sys.platform == "win32" or self.is_remote or not self.may_be_lost():
             return False
         return not ctypes.CDLL(None).sem_post(ctypes.c_void_p(self._semaphore.handle))
@@ -80,14 +82,14 @@ def taken() -> list[SharedLock]:
     shared = []
     for key, thing in found.items():
         if isinstance(thing, locks) and key not in counters:
-            with contextlib.suppress(Exception):  # it may be half made
+            with contextlib.suppress(Exception):  # It may be only partly constructed.
                 if (lock := SharedLock(thing, readers.get(key))).may_be_lost():
                     shared.append(lock)
     return shared
 
 
 def _path(thing: object, depth: int) -> str | None:
-    """A global's name if there is one, or else attributes from a class's name on."""
+    """A name for the object: a global's if there is one, or else a path of attributes."""
     holders = list(_holders(thing))
     for owner, name in holders:
         if issubclass(type(owner), type(sys)):

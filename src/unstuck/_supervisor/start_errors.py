@@ -43,7 +43,7 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
 
 
 def cause_of(worker: Worker, death: Death) -> Cause:
-    """For any death but one at a time limit, which the scheduler knows of by itself."""
+    """Classify a death. The scheduler recognises a kill at a time limit by itself."""
     if worker.verdict is not None:
         return Cause.DEADLOCK
     lacked_memory = death.out_of_memory if worker.ready else memory_cause(worker, death)

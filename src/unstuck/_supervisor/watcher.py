@@ -36,13 +36,13 @@ _MOST_EXAMINED = 3
 
 
 def _watch(worker: Worker) -> Watch:
-    from unstuck._diagnose.process_watch import Watch  # a healthy run need not load it
+    from unstuck._diagnose.process_watch import Watch  # A healthy run does not need this import.
 
     return Watch(worker.pid, worker.ask_stack)
 
 
 class _Case:
-    """One stall of one worker."""
+    """The sampling and diagnosis of one stall of one worker."""
 
     def __init__(self, worker: Worker) -> None:
         self.watch = _watch(worker)
@@ -51,7 +51,7 @@ class _Case:
         self.finding: Finding | None = None
 
     def examine(self) -> None:
-        """In a thread: reading stacks takes a second, and the other workers must be served."""
+        """Diagnose in a thread, since it takes a second and the other workers must be served."""
 
         def run() -> None:
             self.finding = self.watch.finding()
@@ -59,7 +59,7 @@ class _Case:
         self.exam = threading.Thread(target=run, name="unstuck-watch", daemon=True)
         try:
             threads.start(self.exam)
-        except RuntimeError:  # no more threads, or the interpreter is exiting
+        except RuntimeError:  # No more threads can be started, or the interpreter is exiting.
             run()
 
 
@@ -125,7 +125,7 @@ class Watcher:
 
 
 def examine_now(worker: Worker) -> Finding | None:
-    """Where a worker is, in a fraction of a second, before a time limit ends it."""
+    """Find quickly where a worker is, before it is killed at a time limit."""
     if not worker.pid:
         return None
     watch = _watch(worker)
@@ -184,7 +184,7 @@ class ThreadWatch:
         return True
 
     def look(self, thread: threading.Thread, fields: slot.Fields, doing: str | None) -> float:
-        """Returns for how long it has not moved."""
+        """Report a stall if one is due, and return the seconds since the thread's last progress."""
         stall = self._stalls[thread]
         progress = fields.task, fields.ticks, fields.phase
         stall.see(time.monotonic(), progress if doing else None)

@@ -45,7 +45,7 @@ class Forked:
         return self._fields.exit_code if self._fields.ended else None
 
     def wait(self, timeout: float | None) -> int | None:
-        return self.exit_code()  # the keeper writes it before it hangs up
+        return self.exit_code()  # The keeper writes the code before it closes the pipe.
 
     def release(self) -> None:
         pass
@@ -59,9 +59,9 @@ class Worker:
         self.link, self.slot, self.process = link, worker_slot, process
         self.fields = worker_slot.fields
         self.ready = False
-        self.killed_by_us = False  # we have ended it on purpose
-        self.terminated = False  # it has had SIGTERM, which it may handle as it likes
-        self.verdict: BaseException | None = None  # why, if it was for a fault
+        self.killed_by_us = False  # whether we have killed it on purpose
+        self.terminated = False  # whether it was sent SIGTERM, which it may handle
+        self.verdict: BaseException | None = None  # the error to raise, if we killed it for a fault
         self.failed: StartFailed | None = None
         self.definitions = 0  # how many it has been sent
         self.oom_kills_before: int | None = None
@@ -76,7 +76,7 @@ class Worker:
         return fields.task, fields.ticks, fields.phase
 
     def kill(self) -> None:
-        """One that has not been forked yet has no pid; the group repeats this until it ends."""
+        """Kill it. If it has no pid yet, the group repeats the call until it has been forked."""
         self.killed_by_us = True
         self.fields.stop = 1
         if self.pid and self.process.exit_code() is None:
@@ -89,7 +89,7 @@ class Worker:
 
     @contextlib.contextmanager
     def ended_on_failure(self) -> Iterator[None]:
-        """For the time before a group has it."""
+        """End the worker if the block raises. This is for before it has joined a group."""
         try:
             yield
         except BaseException:
@@ -101,7 +101,7 @@ class Worker:
             raise
 
     def ask_stack(self) -> str:
-        """For where py-spy may not read. faulthandler answers even under a held GIL."""
+        """Get the stack by a signal, if py-spy is refused. This works even under a held GIL."""
         before = len(self.slot.log())
         if STACK_SIGNAL and self.process.exit_code() is None:
             os.kill(self.pid, STACK_SIGNAL)

@@ -1,4 +1,4 @@
-"""Imports libraries for as long as forks of this process can stand in for fresh ones. Linux."""
+"""Imports libraries in a Linux keeper, as long as its forks would behave like fresh processes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ assert sys.platform != "win32"
 
 _GLOBAL: random.Random = random.random.__self__  # type: ignore[attr-defined]
 _STATELESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
-_FORK_AWARE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which works without it
+# This is a thread of pyarrow's allocator, which works without it.
+_FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
 
 
 class Importer:
@@ -39,7 +40,7 @@ class Importer:
         self._values: dict[Import, object] = {}
 
     def run(self, imports: list[Import]) -> None:
-        gc.freeze()  # from here on, gc lists only what the latest import made
+        gc.freeze()  # From here on, gc lists only the objects that the latest import made.
         for step in imports:
             if step.peek() is UNLOADED:
                 self.ran.append(step)
@@ -66,20 +67,21 @@ class Importer:
         os.close(listen)
         try:
             is_shared = self._import(step)
-        except (Exception, SystemExit):  # each worker will meet it, and handle or report it
+        except (Exception, SystemExit):
+            # Each worker will get this error too, and handle or report it.
             is_shared = False
         if not is_shared:
             os.write(tell, b".")
             _wait_for(standby)
         os.kill(standby, signal.SIGKILL)
         os.close(tell)
-        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
             os.waitpid(standby, 0)
         return True
 
     def _import(self, step: Import) -> bool:
         shared_before, modules_before = _shared_by_forks(), set(sys.modules)
-        gc.disable()  # one collection afterwards is far quicker than hundreds on the way
+        gc.disable()  # One collection afterwards is far quicker than hundreds during the import.
         with refusing_users_modules(), self.generators.watching():
             step.run()
         gc.enable()
@@ -89,7 +91,7 @@ class Importer:
         return (
             self.generators.find_numpys(made)
             and _shared_by_forks() <= shared_before
-            # The first worker to exit would delete it for all.
+            # The first worker to exit would delete a temporary directory for all the others.
             and tempfile.TemporaryDirectory not in map(type, made)
             and not any(_holds_pid(sys.modules[name]) for name in set(sys.modules) - modules_before)
             and not self._has_rebound()
@@ -97,7 +99,7 @@ class Importer:
         )
 
     def _has_rebound(self) -> bool:
-        """The user's module read these before this import, but would now read them after it."""
+        """Whether this import has rebound a name that the user's module would have read earlier."""
         return any(
             now is not before and now is not UNLOADED and before is not UNLOADED
             for step, before in self._values.items()
@@ -108,23 +110,25 @@ class Importer:
 
 def _fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about threads, which are what we are looking for
+        # Python warns of forking with threads, which this module checks for itself.
+        warnings.simplefilter("ignore")
         return processes.fork()
 
 
 def _wait_for(standby: int) -> NoReturn:
-    """The parent watches this pid, so it stays, but without what the import left in it."""
+    """Wait for the standby, since the parent watches this pid. Exec drops what the import left."""
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # as any keeper does
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Every keeper blocks signals.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.execv(sys.executable, [sys.executable, "-ISc", f"import os; os.waitpid({standby}, 0)"])
 
 
 def _shared_by_forks() -> set[str]:
-    """Open files and sockets, and writable shared memory, which is also what locks are."""
+    """What forks would share: open files, sockets and writable shared memory, including locks."""
     found = set()
     for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(FileNotFoundError):  # the listing's own
+        # This was the descriptor of the listing itself.
+        with contextlib.suppress(FileNotFoundError):
             if (target := os.readlink(f"/proc/self/fd/{number}")) not in _STATELESS_FILES:
                 found.add(f"{number} {target}")
     mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()
@@ -140,11 +144,11 @@ def _holds_pid(module: object) -> bool:
 def _has_threads() -> bool:
     if not _other_threads():
         return False
-    if (pid := _fork()) == 0:  # BLAS ends its threads when a process forks
+    if (pid := _fork()) == 0:  # Fork once, since BLAS ends its threads when the process forks.
         os._exit(0)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)
-    for _ in range(20):  # a thread is listed a little longer than it takes to join it
+    for _ in range(20):  # A thread stays listed for a moment after it has been joined.
         if not _other_threads():
             return False
         time.sleep(0.005)
@@ -204,7 +208,11 @@ class UnseededGenerators:
             self._global_state = _GLOBAL.getstate()
 
     def find_numpys(self, new_objects: list[Any]) -> bool:
-        """False if one has been drawn from or set since, as those two cannot be told apart."""
+        """Record numpy's new generators, and return whether they can be reseeded.
+
+        An unseeded one whose state has changed cannot: drawing from it looks the same as setting
+        it.
+        """
         module = sys.modules.get("numpy.random")
         if module is None:
             return True
@@ -221,12 +229,14 @@ class UnseededGenerators:
         return isinstance(entropy, int) and entropy in self._entropy
 
     def reseed(self) -> None:
-        _GLOBAL.setstate(self._global_state)  # a fork reseeds it, even if an import seeded it
+        # Forking reseeds the global generator, even if an import has seeded it.
+        _GLOBAL.setstate(self._global_state)
         for generator in list(self._pythons.values()):
             random.Random.seed(generator)
         for bits in filter(self._lacks_seed, self._numpys):
             bits.__init__()
         torch = sys.modules.get("torch")
-        # torch seeds itself with 64 bits from the system. Seeds in code fit in 32, for numpy.
+        # Torch seeds itself with 64 bits from the system, whereas seeds in code fit in the 32 that
+        # numpy accepts.
         if torch and torch.initial_seed() >> 32:
             torch.default_generator.seed()

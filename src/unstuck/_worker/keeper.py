@@ -33,14 +33,16 @@ from unstuck._worker.worker import IDLE_LIFE, ParentLink, flush_streams
 assert sys.platform != "win32"
 
 _exit: Callable[[int], NoReturn] = getattr(os._exit, "__wrapped__", os._exit)
-# A finalizer may need these, and they have none themselves.
+# Globals of these types are not cleared at exit: finalizers may need them, and they have no
+# finalizers of their own.
 _KEPT = (types.ModuleType, types.FunctionType, type, str, bytes, int, float)
 
 
 class Keeper:
-    """`work` is a worker's life. It gets its port and what unblocks signals, and gives its code.
+    """Forks and reaps workers on request.
 
-    Workers exit as those of the start method `method` do.
+    Each worker runs `work`, which takes its link to the parent and a function that unblocks
+    signals, and returns the exit code. Workers exit as those of the start method `method` do.
     """
 
     def __init__(
@@ -56,14 +58,15 @@ class Keeper:
         self._leave_at: float | None = None
 
     def run(self, mask: set[int | signal.Signals]) -> NoReturn:
-        """Call with all signals blocked: those meant for the user's program are not for us.
+        """Serve until the parent hangs up, then exit.
 
-        Workers get `mask` back.
+        Call this with all signals blocked, since they are meant for the user's program. Workers get
+        `mask` back.
         """
         code = 1
         try:
             self._mask = mask
-            gc.freeze()  # the parent's garbage is not ours to finalize, nor its pages to dirty
+            gc.freeze()  # A collection would finalize the parent's garbage and copy its pages.
             self._bell, self._bell_push = os.pipe()
             os.set_blocking(self._bell_push, False)
             signal.set_wakeup_fd(self._bell_push, warn_on_full_buffer=False)
@@ -76,7 +79,7 @@ class Keeper:
         finally:
             with contextlib.suppress(BaseException):
                 self._end_workers()
-                if self._method == "forkserver":  # its preloads may have things to clean up
+                if self._method == "forkserver":  # Preloaded modules may have exit handlers.
                     atexit._run_exitfuncs()
                     flush_streams()
             _exit(code)
@@ -132,13 +135,14 @@ class Keeper:
             port = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
             is_spawned = self._method == "spawn"
             if not is_spawned and sys.version_info >= (3, 13):
-                atexit._clear()  # from here on, stock runs the handlers that the child registers
+                # From 3.13 on, stock runs only the handlers that the child registers.
+                atexit._clear()
             code = self._work(port, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask))
             if is_spawned or sys.version_info >= (3, 13):
                 atexit._run_exitfuncs()
             if is_spawned:
                 _finalize()
-        except SystemExit:  # it could not import, and has told the parent
+        except SystemExit:  # It could not import, and has told the parent.
             pass
         except BaseException:
             traceback.print_exc()
@@ -156,7 +160,7 @@ class Keeper:
         worker_slot.fields.exit_code = code
         worker_slot.fields.ended = 1
         pipes.Pipe(pipe, blocking=False).hang_up()
-        # The parent may be waiting for a lock that this worker held.
+        # Signal the parent, which may be waiting for a lock that this worker held.
         had_work = worker_slot.fields.phase not in (slot.IDLE, slot.STARTING)
         if (code or had_work) and os.getppid() == self._parent:
             with contextlib.suppress(OSError):
@@ -171,7 +175,8 @@ class Keeper:
 
 def _finalize() -> None:
     """What a spawned interpreter's shutdown does for the user's objects, without its cost."""
-    threading.excepthook = lambda _: None  # a shutdown would have stopped the daemon threads
+    # A real shutdown would have stopped the daemon threads, so their errors are not shown.
+    threading.excepthook = lambda _: None
     # The keeper's objects are frozen, so these are the worker's own.
     for names in [thing for thing in gc.get_objects() if type(thing) is dict]:
         file = "__builtins__" in names and names.get("__file__")

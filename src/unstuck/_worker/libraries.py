@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from unstuck._os.stacks import origin
 
 UNLOADED = object()
-_LoaderBasics: Any = SourceFileLoader.__mro__[-2]  # behind every module written in Python
+_LoaderBasics: Any = SourceFileLoader.__mro__[-2]  # the base of the loaders of Python modules
 
 
 class Import(NamedTuple):
@@ -32,7 +32,7 @@ class Import(NamedTuple):
             functools.reduce(getattr, self._path(), found)
 
     def peek(self) -> object:
-        """Its value, if no code has to run for that. Lazy modules import as names are read."""
+        """The value, or UNLOADED. It runs no code, since lazy modules import as names are read."""
         found: object = sys.modules.get(self.module, UNLOADED)
         for name in self._path():
             found = inspect.getattr_static(found, name, UNLOADED)
@@ -60,14 +60,14 @@ def is_users(spec: ModuleSpec) -> bool:
 
 @contextlib.contextmanager
 def refusing_users_modules() -> Iterator[None]:
-    """A library may reach one: a plug-in, or a file that shadows what it imports."""
+    """Raise SystemExit if a library imports a module of the user's, such as a plug-in."""
     refused = []
     create = _LoaderBasics.create_module
 
     def create_module(loader: object, spec: ModuleSpec) -> None:
         if is_users(spec):
             refused.append(spec)
-            raise SystemExit  # not ImportError, which the library would catch
+            raise SystemExit  # The library would catch an ImportError.
 
     _LoaderBasics.create_module = create_module
     try:

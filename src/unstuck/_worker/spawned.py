@@ -49,7 +49,7 @@ class Preparation(Record):
 
 @dataclass
 class Imported(Ready):
-    """A keeper's word that it is ready, and with which libraries."""
+    """A keeper's message that it is ready, and which libraries it has imported."""
 
     ran: list[Import]
     covered: set[Import]
@@ -68,7 +68,7 @@ def main() -> None:
     preparation = messages.pop(0)
     assert isinstance(preparation, Preparation)
     port = ParentLink(link, preparation.handles[0], messages)
-    # Elsewhere that takes a thread, which a process that forks should not have.
+    # Outside Linux, die_with() needs a thread, which a process that forks should not have.
     if preparation.role == "worker" or sys.platform == "linux":
         processes.die_with(sentinel)
     if preparation.hide_hash_seed:
@@ -94,7 +94,7 @@ def _be_worker(port: ParentLink, preparation: Preparation, sentinel: int) -> int
 @contextlib.contextmanager
 def _importing(port: ParentLink) -> Iterator[None]:
     process: Any = multiprocessing.current_process()
-    process._inheriting = True  # makes any attempt to start a process raise
+    process._inheriting = True  # This makes any attempt to start a process raise.
     try:
         with _stderr_in_log(port):
             yield
@@ -105,10 +105,10 @@ def _importing(port: ParentLink) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stderr_in_log(port: ParentLink) -> Iterator[None]:
-    """Native libraries print why they cannot load, and exit. The parent's error should say it."""
+    """Capture stderr for the parent's error: native libraries print why they fail, and exit."""
     try:
         stderr = os.dup(2)
-    except OSError:  # pythonw has none
+    except OSError:  # Under pythonw there is no stderr.
         yield
         return
     os.dup2(port.log, 2)
@@ -140,11 +140,13 @@ def _be_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> Non
         from unstuck._worker.forkable import Importer
 
         importer = Importer()
-        spare = os.dup(port.link.pipe.handle)  # a fork closes the link, and a standby needs it
+        # Forking closes the link, but a standby will need it.
+        spare = os.dup(port.link.pipe.handle)
         with _importing(port):
             spawn.prepare(preparation.stock)
             importer.run(preparation.libraries)
-        if importer.is_standby:  # its own parent goes on dying with the program
+        # The standby follows its own parent, the first keeper, which still dies with the program.
+        if importer.is_standby:
             port.link, preparation.parent = Link(pipes.Pipe(spare, blocking=True)), os.getppid()
         else:
             os.close(spare)
@@ -168,7 +170,7 @@ def _keep(
             return _be_worker(port, preparation, sentinel)
 
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        # Our own part of a worker is shared too.
+        # Import the workers' own code here too, so that they share it.
         importlib.import_module("unstuck._worker.tasks")
         if "torch" in sys.modules:
             with contextlib.suppress(Exception):
@@ -184,7 +186,7 @@ def _keep(
 def _work(port: ParentLink, preparation: Preparation) -> None:
     fresh = _snapshot() if preparation.reusable else None
     if preparation.reusable:
-        gc.freeze()  # makes the collection between jobs quick
+        gc.freeze()  # This makes the collection between jobs quick.
     while True:
         program = port.load_program()
         exit_work = _exit_work()
@@ -217,7 +219,10 @@ def _users_files() -> dict[str, int]:
 
 
 def _snapshot() -> object | None:
-    """Equal snapshots show an interpreter as its imports left it. None if it cannot be seen."""
+    """The interpreter's visible state, or None if it cannot all be seen.
+
+    With reuse_workers, a worker stays for another job only if this is as its imports left it.
+    """
     walk = ObjectWalk(dict(users_modules()), _SNAPSHOT_BUDGET)
     prints = fingerprints(walk)
     if not walk.complete or None in prints.values():
@@ -232,7 +237,7 @@ def _snapshot() -> object | None:
 
 
 def _exit_work() -> tuple[int, int]:
-    """Threads and exit handlers, which only a real exit would see to."""
-    # tqdm's monitor, for one, is a daemon that does nothing for a job that has ended.
+    """Count the threads and exit handlers, which only a real exit would deal with."""
+    # The monitor thread of tqdm does not count, since it does nothing once a job has ended.
     threads = [thread for thread in threading.enumerate() if type(thread).__name__ != "TMonitor"]
     return len(threads), atexit._ncallbacks()

@@ -1,4 +1,4 @@
-"""A worker's life: becomes a multiprocessing child, then runs a program over its link."""
+"""The worker's side: becomes a multiprocessing child, then serves the parent's requests."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from unstuck._os import limits
 from unstuck._os.native import memory, processes
 from unstuck._os.stacks import STACK_SIGNAL, origin
 
-IDLE_LIFE = 62.0  # seconds; the parent stops counting on an idle process a little sooner
+# An idle process exits after this many seconds. The parent stops using it a little sooner.
+IDLE_LIFE = 62.0
 
 
 class Program(Protocol):
@@ -66,7 +67,8 @@ class ParentLink:
             fields.phase = slot.IDLE
             if not waiting:
                 waiting.appendleft(self.receive())
-            kind = type(waiting[0])  # no name holds the message, which may be large
+            # No variable may keep the message alive, since it may be large.
+            kind = type(waiting[0])
             if kind is Finish:
                 self.may_stay = cast(Finish, waiting.popleft()).may_stay
                 return
@@ -125,7 +127,7 @@ def stack_text(lines: list[str]) -> str:
 
 
 def prepare_for_faults(port: ParentLink, owner: int) -> None:
-    """However this process ends, the parent should learn where it was."""
+    """Arrange for the parent to learn where this process was, however it ends."""
     faulthandler.enable(port.log, all_threads=False)
     processes.report_signals_to(port.log, STACK_SIGNAL)
     processes.allow_stack_reading(owner)
@@ -142,7 +144,7 @@ def prepare_for_faults(port: ParentLink, owner: int) -> None:
 
 
 def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
-    """Wait to be named, then run `work` as multiprocessing runs a target. Returns the exit code."""
+    """Receive an identity, run `work` as multiprocessing runs a target, and return the code."""
     if not isinstance(identity := port.receive(), Identity):
         return 0
 
@@ -156,11 +158,11 @@ def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> i
     process = context.Process(target=run)
     identity.apply(process)
     if identity.method != "fork":
-        # These would clear the finalizers that the imports have just registered.
+        # The after-fork hooks would clear the finalizers that the imports have just registered.
         process._after_fork = lambda: None
     try:
         return int(process._bootstrap(sentinel))
-    finally:  # newer Pythons leave this to atexit, after the threads that end executors
+    finally:  # Newer Pythons leave this to atexit, which runs after the threads that end executors.
         util._exit_function()  # type: ignore[attr-defined]
 
 
@@ -189,7 +191,10 @@ def noting_lines(worker_slot: Slot) -> Iterator[None]:
 
 
 class MemoryCap:
-    """Counts what the process alone costs: not the pages that it shares with its parent."""
+    """Checks a worker against `max_memory`, cheaply enough to do so after every task.
+
+    Only private memory counts, and not the pages that the worker shares with its parent.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -197,7 +202,7 @@ class MemoryCap:
         self._next_glance = self._next_count = 0.0
 
     def excess(self) -> int | None:
-        """Its memory, if that is over the limit."""
+        """The worker's private memory if that is over the limit, or else None."""
         now = time.monotonic()
         if now < self._next_glance:
             return None

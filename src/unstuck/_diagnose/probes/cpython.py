@@ -1,7 +1,7 @@
 """Walks the frames of another CPython process (64-bit, 3.7 to 3.14) through its memory.
 
 The process keeps running, so any pointer may be stale by the time it is followed. A reading can
-therefore fail or be wrong, and `_core.position` believes only what many readings agree on.
+therefore fail or be wrong, and `rules.position` believes only what many readings agree on.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _MOST_FRAMES = 400
 _MOST_SLOTS = 48
 _MOST_ATTRIBUTE_WORDS = 320
 _TP_DICTOFFSET = 288
-_INTERPRETER_WORDS = 1000  # its list of threads starts within these in every version
+_INTERPRETER_WORDS = 1000  # In every version, the list of threads starts within these.
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Layout:
     frame_code: int
     frame_locals: int
     code_stack_size: int
-    code_file: int  # the function's name comes next
+    code_file: int  # The function's name is the next field.
     generator_frame: int
-    code_locals: int | None = None  # from 3.11 the value stack follows the locals in the frame
+    code_locals: int | None = None  # From 3.11 on, the value stack follows the locals.
     ascii_data: int = 48
 
 
@@ -86,7 +86,7 @@ def system_thread_id(pid: int, ident: int, threads: Sequence[int], main: bool) -
 
 
 class Heap:
-    """One reading's view of the process."""
+    """Decodes the objects of another process. Make a new one for each reading."""
 
     def __init__(self, memory: Memory, version: tuple[int, int]) -> None:
         self.memory = memory
@@ -110,26 +110,27 @@ class Heap:
         return self._frame(frame if self._layout.code_locals else self.memory.word(frame))
 
     def attribute_words(self, instance: int) -> tuple[int, ...]:
-        """The table that holds an instance's attributes, among other words and its neighbours'."""
+        """The words of an instance's attribute table. Unrelated words are among them."""
         word = self.memory.word
         if self.version < (3, 11):
             table, attributes = 0, word(instance + word(word(instance + 8) + _TP_DICTOFFSET))
         elif self.version == (3, 11):
             table, attributes = word(instance - 32), word(instance - 24)
-        elif (attributes := word(instance - 24)) & 1:  # 3.12: the values, in place of a dict
+        elif (attributes := word(instance - 24)) & 1:
+            # Python 3.12 stores a tagged pointer to the values in place of a dict.
             table, attributes = attributes + 1, 0
         else:
-            table = instance + 24  # from 3.13 they lie inline until there is a dict
+            table = instance + 24  # From 3.13 on, the values are inline until there is a dict.
         if attributes:
             keys, values = self.memory.unpack("qq", attributes + 32)
             table = values or keys
         try:
             return self._slots(table, _MOST_ATTRIBUTE_WORDS, _MOST_ATTRIBUTE_WORDS)
-        except OSError:  # the next page is not mapped
+        except OSError:  # The next page is not mapped.
             return self._slots(table, -table % 4096 // 8, _MOST_ATTRIBUTE_WORDS)
 
     def type_name(self, address: int) -> str:
-        """Empty unless a live object seems to be there."""
+        """The name of the object's type, or "" if no live object seems to be at the address."""
         try:
             references, kind = self.memory.unpack("qq", address)
             # A freed object keeps its type, but its count becomes 0 or a free-list pointer.
@@ -143,7 +144,8 @@ class Heap:
         return self._type_names[kind]
 
     def _first_thread(self, interpreter: int) -> int:
-        # The offset differs by version and platform, but only a thread points back to it.
+        # The list's offset differs by version and platform, so search for a pointer to a structure
+        # that points back to the interpreter, as only a thread state does.
         count = (
             4 if self.version < (3, 12) else 16 if self.version < (3, 13) else _INTERPRETER_WORDS
         )
@@ -159,7 +161,7 @@ class Heap:
         frame = state
         for offset in self._layout.thread_frame:
             frame = self.memory.word(frame + offset)
-        # The chain first and at once, since inner frames are gone in microseconds.
+        # Collect all the addresses before decoding any, since inner frames end in microseconds.
         chain: list[int] = []
         while frame and len(chain) < _MOST_FRAMES:
             chain.append(frame)
@@ -168,7 +170,7 @@ class Heap:
         for found in filter(None, map(self._frame, chain)):
             frames.append(found)
             if starts_a_child(found.file, found.function):
-                break  # the rest are its parent's
+                break  # The remaining frames were inherited through fork.
         return frames[::-1]
 
     def _frame(self, frame: int) -> LiveFrame | None:
@@ -192,7 +194,8 @@ class Heap:
 
     def _slots(self, address: int, count: int, most: int = _MOST_SLOTS) -> tuple[int, ...]:
         words = self.memory.unpack(f"{max(0, min(count, most))}q", address)
-        return tuple(word & ~1 for word in words)  # 3.14 marks borrowed references in this bit
+        # Python 3.14 marks borrowed references in the lowest bit.
+        return tuple(word & ~1 for word in words)
 
     def _string(self, address: int) -> str:
         length, _, state = self.memory.unpack("qqI", address + 16)

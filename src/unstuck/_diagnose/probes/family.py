@@ -43,7 +43,7 @@ class Candidate:
 
 
 class Obituary:
-    """Windows tells anyone a process's exit code, provided that they held a handle on it."""
+    """Holds a handle on a process, since Windows gives the exit code only to those who hold one."""
 
     def __init__(self, pid: int) -> None:
         self._handle = 0
@@ -66,7 +66,7 @@ class Obituary:
 
 
 def refusal(pid: int) -> Refusal | None:
-    """Why there is nothing to say about this process."""
+    """Why this process cannot be examined, or None if it can."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -96,8 +96,8 @@ def _readable(pid: int) -> bool:
 
 
 def is_python(pid: int) -> bool:
-    """By its name, its program, or a libpython that it has loaded."""
-    # Each of them may be refused, or have been changed by the program.
+    """Whether the process's name, executable or loaded libraries show it to be Python."""
+    # Any one of these may be unreadable, or may have been changed by the program.
     for ask in (_first_word, psutil.Process.name, psutil.Process.exe):
         with contextlib.suppress(psutil.Error, OSError):
             name = os.path.basename(ask(psutil.Process(pid)))
@@ -128,7 +128,8 @@ def relatives(pid: int) -> list[Relative]:
 
 
 def _descendants(root: psutil.Process) -> list[psutil.Process]:
-    # psutil reads every process of the machine, too much for ten times a second on a big one.
+    # To find children, psutil reads every process, which on a large machine is too slow to do ten
+    # times a second.
     if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
         return root.children(recursive=True)
     found = [root]

@@ -25,8 +25,9 @@ _STATES: dict[str, ThreadState] = {"R": "running", "T": "stopped", "t": "stopped
 _FORKED_WITHOUT_EXEC = 0x40
 _SMALLEST_TRACKED_FILE = 1 << 16
 _MOST_DESCRIPTORS = 256
-# What a sleeping process can have arranged to be sent. Any other signal is an outsider's whim, as
-# a scheduler's SIGUSR1 is. Linux does not show whether an alarm is set, so its handler counts.
+# A sleeping process can have arranged for these signals to wake it. Others, such as a scheduler's
+# SIGUSR1, come from outside and do not count. Linux does not show whether an alarm is set, so a
+# handler for SIGALRM is taken as one.
 _OWN_SIGNALS = (signal.SIGALRM, signal.SIGIO, signal.SIGCHLD)
 
 
@@ -49,7 +50,7 @@ class LinuxProbe:
         if not stat or not threads:
             return None
         self._started = self._started or stat[19]
-        if stat[19] != self._started:  # the pid has been given to another process
+        if stat[19] != self._started:  # The pid has been reused by another process.
             return None
         status = _read(f"{self._root}/status")
         io = _read(f"{self._root}/io")
@@ -114,7 +115,8 @@ class LinuxProbe:
             id,
             state,
             cpu=(int(stat[11]) + int(stat[12])) * _TICK,
-            # Sandboxes that imitate /proc leave the counts out or at 0; then there is no proof.
+            # Sandboxes that imitate /proc leave these counts out or at 0. Then no deadlock can be
+            # proved.
             wakeups=_number(status, "voluntary_ctxt_switches") or None,
             preemptions=_number(status, "nonvoluntary_ctxt_switches"),
             wait=wait,
@@ -157,7 +159,7 @@ class LinuxProbe:
                 _, local, remote, state, *rest = line.split()
                 if rest[5] != inode:
                     continue
-                if state == "0A" or remote.endswith(":0000"):  # listening, or not connected
+                if state == "0A" or remote.endswith(":0000"):  # It is listening, or not connected.
                     return replace(wait, kind="listener", target=_address(local))
                 return replace(wait, target=_address(remote))
         return replace(wait, target="")
@@ -201,7 +203,7 @@ def _list(folder: str) -> list[str]:
 
 
 def _stat_fields(folder: str) -> list[str]:
-    """The fields from the state on. The name before them may hold spaces and brackets."""
+    """The fields of /proc/PID/stat after the command name, which may hold spaces and brackets."""
     return _read(f"{folder}/stat").rpartition(")")[2].split()
 
 

@@ -1,4 +1,4 @@
-"""Turns the system call that a Linux thread sleeps in into what it waits for."""
+"""Works out what a sleeping Linux thread waits for, from the system call that it is in."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ _TIMER_ABSTIME = 1
 _POLLOUT = 4
 _MOST_DESCRIPTORS = 1024
 
-# The kernel function that a thread sleeps in can be read where its system call cannot.
+# The name of the kernel function that a thread sleeps in is the fallback, since it can be read
+# without the right to read the system call.
 _BY_KERNEL_FUNCTION: dict[str, Wait] = {
     "futex": Wait("lock", resumes=True),
     "nanosleep": Wait("sleep", timed=True),
@@ -111,7 +112,8 @@ def _decode_call(pid: int, name: str, arguments: list[int]) -> Wait | None:
             timed = _int32(third) >= 0 if name == "poll" else third != 0
             return _one_of(pid, _polled(pid, first, _int32(second)), timed)
         case "select" if _int32(first) == 0:
-            return Wait("sleep", timed=fifth != 0, resumes=True)  # time.sleep before Python 3.11
+            # Before Python 3.11, time.sleep() calls select.
+            return Wait("sleep", timed=fifth != 0, resumes=True)
         case "select":
             return _one_of(pid, _selected(pid, _int32(first), second, third), fifth != 0)
         case "epoll":
@@ -148,7 +150,7 @@ def _one_of(pid: int, descriptors: list[tuple[int, bool]], timed: bool) -> Wait:
 def _descriptor(pid: int, number: int) -> Wait:
     link = f"/proc/{pid}/fd/{_int32(number)}"
     target = os.readlink(link)
-    # By name where possible: stat on a file of a dead network mount would hang us too.
+    # Go by the name where possible, since stat() on a dead network mount would hang this process.
     if target.startswith("pipe:"):
         return Wait("pipe", target)
     if target.startswith("socket:"):

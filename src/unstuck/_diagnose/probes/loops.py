@@ -84,7 +84,7 @@ def _counts(heap: Heap, name: str, address: int) -> Counts | None:
         case "list_reverseiterator":
             index, sequence = memory.unpack("qq", address + 16)
             return memory.word(sequence + 16) - index - 1, index + 1
-        case "iterator":  # over anything with __getitem__: arrays, datasets
+        case "iterator":  # This iterates over anything with __getitem__, such as arrays.
             index, sequence = memory.unpack("qq", address + 16)
             length = _array_length(heap, sequence)
             return index, None if length is None else length - index
@@ -117,10 +117,10 @@ def _sources(heap: Heap, name: str, address: int) -> tuple[int, ...]:
             iterators = memory.word(address + (16 if name == "map" else 24))
             first = iterators + (24 if heap.version < (3, 14) else 32)
             return (memory.word(first),) if memory.word(iterators + 16) else ()
-        case "generator":  # tqdm's, for one
+        case "generator":  # For example, tqdm wraps its input in a generator.
             frame = heap.generator_frame(address)
             return frame.objects if frame else ()
-        case _ if name.endswith("DataLoaderIter"):  # torch's, which draws from its sampler
+        case _ if name.endswith("DataLoaderIter"):  # Torch's iterator draws from its sampler.
             return tuple(word for word in heap.attribute_words(address) if _samples(heap, word))
     return ()
 

@@ -49,7 +49,7 @@ class Machine:
     usable_cores: int
     max_workers: str | None  # UNSTUCK_MAX_WORKERS, as it is set
     memory: limits.MemoryRoom
-    descriptors: tuple[int | None, int | None] | None  # soft and hard limit; None inside is none
+    descriptors: tuple[int | None, int | None] | None  # soft and hard; None for unlimited
     tasks_left: int | None  # processes and threads that the cgroup still allows
     shared_memory: int | None  # free bytes in /dev/shm
     start_method: str
@@ -114,7 +114,7 @@ def _python(program: str) -> subprocess.Popen[bytes]:
 
 
 def _import_torch() -> TorchImport | None:
-    """In a new process, as a spawned worker would."""
+    """Import torch in a new process, as a spawned worker would, and measure the cost."""
     if importlib.util.find_spec("torch") is None:
         return None
     with _python(_IMPORT_TORCH) as child:
@@ -124,13 +124,14 @@ def _import_torch() -> TorchImport | None:
             return TorchImport(error=f"the interpreter died, with exit code {child.wait()}")
         if report[0] == "failed":
             return TorchImport(error=" ".join(report[1:]))
-        # Its own word for its pid: in a Windows virtual environment our child is a launcher.
+        # The child reports its own pid, since in a Windows virtual environment `child` is only a
+        # launcher.
         pid, seconds, version, cuda = report
         return TorchImport(version, float(seconds), limits.private_memory(int(pid)), cuda != "None")
 
 
 def _why_obstacle() -> Obstacle | None:
-    """Tries it. The child is py-spy's sibling, so Yama treats it like any other job."""
+    """Try py-spy on a child. The two are siblings, so Yama treats it like any other job."""
     with _python(_IDLE) as child:
         pid = child.stdout.readline().strip() if child.stdout else b""
         dump = pyspy.dump(int(pid), [], timeout=30) if pid.isdigit() else "unreadable"

@@ -1,6 +1,7 @@
-"""Reads the stacks of a process that runs the very interpreter that we run, without py-spy.
+"""Reads the stacks of a process that runs the same interpreter as this one, without py-spy.
 
-Under Yama, Ubuntu's default, we may read our workers but py-spy may not: it is their sibling.
+Yama, Ubuntu's default ptrace policy, lets a process read only its descendants. We may therefore
+read our workers, but py-spy, which is their sibling, may not.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ from unstuck._os import cgroups
 from unstuck._os.stacks import own_frames
 
 _VERSION = sys.version_info[:2]
-_RUNTIME_WORDS = 512  # the pointer to the main interpreter lies within these
+_RUNTIME_WORDS = 512  # The pointer to the main interpreter lies within these.
 _BYTES_DATA = 32
-# Offsets in a code object, and in a frame.
+# The first two offsets are in a code object, and the third is in a frame.
 _FIRST_LINE = {(3, 10): 40, (3, 11): 72}.get(_VERSION, 68)
 _LINE_TABLE = 120 if _VERSION == (3, 10) else 136
 _INSTRUCTION = 96 if _VERSION == (3, 10) else 56
@@ -37,7 +38,7 @@ _INSTRUCTION = 96 if _VERSION == (3, 10) else 56
 
 def dump(pid: int, threads: Sequence[int]) -> Dump | None:
     """None if it runs another interpreter, or cannot be read."""
-    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")  # Windows has no sys.abiflags
+    free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")  # Windows has no sys.abiflags.
     plain_cpython = sys.implementation.name == "cpython" and not free_threaded
     if not plain_cpython or _VERSION not in LAYOUTS or sys.maxsize < 2**32:
         return None
@@ -60,7 +61,7 @@ def dump(pid: int, threads: Sequence[int]) -> Dump | None:
 
 
 def _find_interpreter(pid: int, memory: Memory) -> int:
-    """Its `_PyRuntime` lies where ours does, shifted by where its copy of Python was loaded."""
+    """Find the interpreter through `_PyRuntime`, which is at our address plus the load offset."""
     version, main = (
         ctypes.PYFUNCTYPE(ctypes.c_void_p)((name, ctypes.pythonapi))()
         for name in ("Py_GetVersion", "PyInterpreterState_Main")
@@ -71,7 +72,7 @@ def _find_interpreter(pid: int, memory: Memory) -> int:
     build = ctypes.string_at(version)
     if memory.read(version + shift, len(build)) != build:
         raise ValueError("another build of Python")
-    # indexOf stops at the first match; the words after the structure may not be mapped.
+    # Stop at the first match, since the words after the structure may not be mapped.
     return memory.word(ctypes.addressof(runtime) + shift + 8 * operator.indexOf(runtime, main))
 
 
@@ -95,7 +96,7 @@ def _mappings(pid: int | str) -> list[tuple[int, int, str]]:
 def _placed(heap: Heap, frame: LiveFrame) -> Frame:
     try:
         return Frame(frame.file, _line(heap, frame), frame.function)
-    except (OSError, ValueError):  # the call has returned meanwhile
+    except (OSError, ValueError):  # The call has returned in the meantime.
         return Frame(frame.file, 0, frame.function)
 
 
@@ -111,6 +112,7 @@ def _line(heap: Heap, frame: LiveFrame) -> int:
     if memory.c_string(memory.word(memory.word(table + 8) + 24), 8) != "bytes":
         raise ValueError("no line table")
     data = memory.read(table + _BYTES_DATA, min(memory.word(table + 16), 1 << 22))
-    # The format changes with each version, but it is ours: let our interpreter decode it.
+    # The table's format changes with each version, but this interpreter is the same version and can
+    # decode it.
     spans = _line.__code__.replace(co_firstlineno=first, co_linetable=data).co_lines()
     return next((line for start, end, line in spans if start <= offset < end and line), first)

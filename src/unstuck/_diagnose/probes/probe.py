@@ -29,9 +29,10 @@ def open_probe(pid: int) -> Probe:
 
 
 def threads_tell_cpu_time() -> bool:
-    """Wine gives the caller's times for any process, but the right ones for threads.
+    """Whether to sum the CPU times of threads, rather than ask for the process's.
 
-    Elsewhere the process's own are better: they include threads that no sample has seen.
+    Wine reports the caller's times for any process, but the right ones for threads. Elsewhere the
+    process's are better, since they include threads that no sample has seen.
     """
     if sys.platform == "win32":
         from unstuck._os.windows.api import under_wine
@@ -59,10 +60,10 @@ class PortableProbe:
             if sys.platform == "win32":
                 times = {t.id: t.user_time + t.system_time for t in process.threads()}
             else:
-                # macOS shows the threads of another process to root only.
+                # On macOS, only root can see the threads of another process.
                 times = dict.fromkeys(range(process.num_threads()), 0.0)
             if threads_tell_cpu_time():
-                self._thread_cpu.update(times)  # those that have ended still count
+                self._thread_cpu.update(times)  # Threads that have ended still count.
                 cpu = sum(self._thread_cpu.values())
             else:
                 cpu = sum(process.cpu_times()[:2])
@@ -75,4 +76,4 @@ class PortableProbe:
         return wait
 
     def files_being_read(self) -> Iterable[Loop]:
-        return ()  # neither system shows another process's offsets
+        return ()  # Neither system shows the file offsets of another process.

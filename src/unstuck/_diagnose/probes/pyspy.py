@@ -35,7 +35,7 @@ _REFUSED = re.compile(
 
 @functools.cache
 def program() -> str | None:
-    """Our own copy first: under sudo, or in an environment of our own, it is not on PATH."""
+    """The path of py-spy. This environment comes first, since under sudo it is not on PATH."""
     beside = os.path.join(sysconfig.get_path("scripts"), _PROGRAM)
     if os.path.isfile(beside):
         return beside
@@ -88,7 +88,7 @@ def _run(pid: int, timeout: float, *options: str) -> tuple[list[dict[str, Any]],
     try:
         result = subprocess.run(
             [path, "dump", "--nonblocking", "--json", "--pid", str(pid), *options],
-            # Its log is the only place where it tells where it found the interpreter.
+            # Only py-spy's log says at which address it found the interpreter.
             env={**os.environ, "RUST_LOG": "py_spy::python_spy=info", "RUST_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -130,7 +130,7 @@ def _working_folder(pid: int) -> str:
 
 
 def elevated_why(pid: int) -> str:
-    """An instruction that ends in the exact command. sudo has a PATH of its own."""
+    """Advice on running `why` with more rights. It gives full paths, since sudo changes PATH."""
     command = [sys.executable, "-m", "unstuck", "why", str(pid)]
     if sys.platform == "win32":
         return f"run as administrator: {subprocess.list2cmdline(command)}"

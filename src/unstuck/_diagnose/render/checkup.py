@@ -72,7 +72,7 @@ def _memory(machine: Machine) -> Check:
     found += ")" if room.hard else ", which can grow)"
     if machine.torch and machine.torch.memory:
         found += f": room to import torch {plural(fit, 'time')}"
-    # One for each core, and the main process.
+    # There must be room for a worker on each core, and for the main process.
     if fit > machine.usable_cores or not room.hard:
         return Check("memory", found)
     if machine.platform == "win32":

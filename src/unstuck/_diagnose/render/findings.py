@@ -23,7 +23,7 @@ def headline(finding: Finding) -> str:
 
 
 def state(finding: Finding) -> str:
-    """The headline without its verb."""
+    """What the process is doing, worded to follow "is"."""
     match finding.verdict:
         case "working":
             return "working" + (f": {waits.progress(p)}" if (p := finding.position) else "")

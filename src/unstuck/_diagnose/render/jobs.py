@@ -67,7 +67,7 @@ def advice(job: Job, conclusion: Conclusion) -> list[str]:
         lines = [f"let it run{note}", *lines]
     elif conclusion.verdict == "busy" and first.finding.standing:
         lines.append("`--seconds 60` watches long enough for a slow loop to take a step")
-    # One command for the whole job, not one for each worker.
+    # Suggest one command for the whole job, rather than one for each worker.
     obstacles = {member.finding.obstacle for member in job.members}
     if "refused" in obstacles:
         lines.append(f"for lines and positions, {pyspy.elevated_why(job.root.pid)}")
@@ -112,7 +112,7 @@ def _grouped(root: Member, others: list[Member], conclusion: Conclusion) -> list
 
 
 def _alike(members: Sequence[Member]) -> list[list[Member]]:
-    """The largest group first."""
+    """Group the processes that are doing the same thing, the largest group first."""
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
         finding = member.finding
@@ -121,7 +121,7 @@ def _alike(members: Sequence[Member]) -> list[list[Member]]:
             doing = "idle"
         elif finding.verdict == "working":
             doing = finding.position and (finding.position.file, finding.position.function)
-        elif finding.activity.busy:  # its line changes from moment to moment
+        elif finding.activity.busy:  # Its line keeps changing, so group by function.
             doing = finding.where and (finding.where.file, finding.where.function)
         else:
             doing = (finding.where, finding.wait and finding.wait.kind, finding.activity.starvation)
@@ -145,7 +145,7 @@ def _block(job: Job, end: Conclusion, group: list[Member], variables: Variables)
     if first is job.root or (first.command != job.root.command and not first.is_worker):
         name += f" ({first.command})"
     decides = first in end.subjects
-    # The first line of the screen has already said it in full.
+    # Do not repeat what the first line of the screen has said in full.
     if end.dead_end:
         repeated = decides and finding.verdict == "deadlocked"
     else:
@@ -156,7 +156,8 @@ def _block(job: Job, end: Conclusion, group: list[Member], variables: Variables)
     body = findings.whereabouts(finding)
     if _only_waits_for_children(job, first):
         body = body[:1]
-    elif repeated or not (decides and end.dead_end):  # one process alone shows no dead end
+    elif repeated or not (decides and end.dead_end):
+        # The evidence of a single process says nothing about a dead end.
         body += _published(group) + findings.evidence(_merged(group))
     if not decides and finding.verdict in ("deadlocked", "starved"):
         body += [f"help: {line}" for line in findings.advice(replace(finding, obstacle=None))]
@@ -248,7 +249,7 @@ def candidate_table(candidates: Sequence[Candidate]) -> list[str]:
 
 
 def _dead_end_summary(dead_end: DeadEnd, job: Job, who: str) -> str:
-    """`who` names the processes of the dead end, with its verb."""
+    """`who` is the sentence's subject and verb, such as "2 workers are"."""
     match dead_end.kind:
         case "lost task":
             return "a Pool waits for a task that no worker has: its worker was killed or exited"

@@ -9,14 +9,14 @@ from typing import Literal
 
 PROOF_SECONDS = 2.0
 _BUSY_CORES = 0.25
-_QUIET_CORES = 0.06  # under Wine, being read costs a process a few percent
+_QUIET_CORES = 0.06  # Under Wine, being read costs a process a few percent.
 _CROWDED_SHARE = 0.2  # five runnable threads to a core
 _THROTTLED_SHARE = 0.5
 _SWAP_FAULTS_PER_SECOND = 20
 
 Starvation = Literal["stopped", "frozen", "throttled", "swapping", "crowded"]
 WaitKind = Literal[
-    "lock",  # private: only a thread of the same process can release it
+    "lock",  # a lock that only a thread of the same process can release
     "shared lock",
     "file lock",
     "sleep",
@@ -53,7 +53,7 @@ class ThreadSample:
     state: ThreadState
     cpu: float = 0.0  # seconds so far
     wakeups: int | None = None  # voluntary context switches so far
-    preemptions: int | None = None  # the others; samples are equal only if it has not run between
+    preemptions: int | None = None  # involuntary ones, so that any run makes samples differ
     wait: Wait | None = None
 
 
@@ -193,7 +193,7 @@ def _starvation(samples: Sequence[ProcessSample], cores: float, demand: float) -
     first, last = samples[0], samples[-1]
     if last.frozen:
         return "frozen"
-    # Twice, because a profiler stops its target for an instant.
+    # Two samples are needed, because a profiler stops its target for an instant.
     if all(sample.threads[0].state == "stopped" for sample in samples[-2:]):
         return "stopped"
     seconds = last.time - first.time

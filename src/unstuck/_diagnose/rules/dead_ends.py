@@ -46,12 +46,13 @@ def _respawning(job: Job, owner: Member) -> DeadEnd | None:
     servers = {m.pid for m in job.members if m.parent == owner.pid and m.role == "helper"}
     exits = tuple(exit for exit in job.exits if exit.parent in {owner.pid, *servers})
     collectors = [s for s in finding.stacks if s.runs(stock.POOL, "_handle_results")]
-    # maxtasksperchild replaces workers too, but each hands in a result and exits with 0.
+    # Workers are also replaced under maxtasksperchild, but those deliver a result and exit with 0.
     if finding.activity.wakeups:
         fruitless = all(finding.wakeups_of(stack) == 0 for stack in collectors)
     else:
         fruitless = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
-    # Children that the program starts for itself come and go beside workers that stay.
+    # If any descendant has lived throughout, the exits are taken to be of the program's own
+    # short-lived children.
     stayers = [m for m in job.descendants(owner) if m.finding.activity.seconds > job.seconds * 0.8]
     if collectors and fruitless and len(exits) >= _FEWEST_RESPAWNS and not stayers:
         return DeadEnd("respawning", "busy", (owner,), exits)
@@ -59,7 +60,7 @@ def _respawning(job: Job, owner: Member) -> DeadEnd | None:
 
 
 def _lost_task(job: Job, owner: Member) -> DeadEnd | None:
-    """A result is awaited, yet no task is on its way, at work or on its way back."""
+    """A Pool's caller waits for a result, but no task is being sent, run or returned."""
     finding = owner.finding
     main, *others = finding.stacks
     workers = [m for m in job.descendants(owner) if m.role == "Pool worker"]
@@ -73,10 +74,10 @@ def _lost_task(job: Job, owner: Member) -> DeadEnd | None:
     if any(m.finding.verdict != "waiting" for m in job.descendants(owner)):
         return None
     for stack in others:
-        if stack.runs(stock.POOL, "worker"):  # a ThreadPool, whose workers are threads
+        if stack.runs(stock.POOL, "worker"):  # This is a ThreadPool, whose workers are threads.
             return None
         if stack.runs(stock.POOL, "_handle_tasks", "_handle_results"):
-            # Elsewhere they run the user's generator or callback.
+            # Outside these files, the thread is running the user's generator or callback.
             at_rest = stack.is_within(stock.POOL, _CONNECTION, "threading.py")
             if not at_rest or not _slept(finding, stack):
                 return None
@@ -84,7 +85,10 @@ def _lost_task(job: Job, owner: Member) -> DeadEnd | None:
 
 
 def _child_died_starting(job: Job, owner: Member) -> DeadEnd | None:
-    """The parent holds the pipe's reading end itself, so its write never fails."""
+    """The parent writes to a child that died while starting.
+
+    The write blocks rather than fails, because the parent holds the reading end too.
+    """
     finding, main = owner.finding, owner.finding.stacks[0]
     innermost = Stack(main.frames[:2])
     launching = innermost.runs("popen_spawn_posix.py") or innermost.runs("popen_spawn_win32.py")
@@ -93,19 +97,19 @@ def _child_died_starting(job: Job, owner: Member) -> DeadEnd | None:
     for child in job.descendants(owner):
         stacks = child.finding.stacks
         if not stacks or not stacks[0].runs("multiprocessing/process.py", "_bootstrap"):
-            return None  # it may be the reader, still importing
+            return None  # This child may be the reader, and still be importing.
     return DeadEnd("child died starting", _certainty(finding, main), (owner,), _corpses(job, owner))
 
 
 def _child_died(job: Job, owner: Member) -> DeadEnd | None:
-    """It sends to or receives from a child that is no more, and holds both ends itself."""
+    """The process blocks on a pipe to a dead child, because it holds both ends itself."""
     finding, (main, *others) = owner.finding, owner.finding.stacks
     wait, corpses = finding.wait, _corpses(job, owner)
     if not corpses or any(job.descendants(owner)) or finding.verdict != "waiting":
         return None
     if not main.is_at(_CONNECTION) or not _slept(finding, main) or wait is None or wait.peers:
         return None
-    if wait.kind == "socket" and wait.target:  # a network connection
+    if wait.kind == "socket" and wait.target:  # This is a network connection.
         return None
     if not all(stack.runs("multiprocessing/queues.py", "_feed") for stack in others):
         return None
@@ -117,7 +121,7 @@ def _child_died(job: Job, owner: Member) -> DeadEnd | None:
 
 
 def _unread_pipe(job: Job, owner: Member) -> DeadEnd | None:
-    """It waits for a child to end, while the child waits for it to read."""
+    """The process waits for a child to end, while the child waits for it to read a pipe."""
     finding, main = owner.finding, owner.finding.stacks[0]
     if not finding.wait or finding.wait.kind != "child" or len(finding.stacks) > 1:
         return None
@@ -149,7 +153,7 @@ def _inherited(job: Job) -> DeadEnd | None:
 
 
 def _all_asleep(job: Job, owner: Member) -> bool:
-    """Whether no descendant woke or will by itself, so that none can be a slow reader."""
+    """Whether every descendant is blocked with no timeout, so that none is just a slow reader."""
     return all(
         set(activity.threads) == set(activity.wakeups) == set(activity.waits)
         and not any(activity.wakeups.values())

@@ -81,7 +81,7 @@ class Job:
         return self.members[0]
 
     def descendants(self, ancestor: Member) -> Iterator[Member]:
-        """Helpers left out."""
+        """The descendants, without helpers such as resource trackers and keepers."""
         family = {ancestor.pid}
         for member in self.members:
             if member.parent in family and member is not ancestor:
@@ -91,7 +91,7 @@ class Job:
 
 
 def with_shared_evidence(job: Job) -> Job:
-    """Tasks too short to have a position still show: as results that reach the parent."""
+    """Mark processes as working if results are arriving, even when no loop is seen to advance."""
     fed = {
         worker.pid
         for owner in job.members
@@ -99,7 +99,7 @@ def with_shared_evidence(job: Job) -> Job:
         for worker in job.descendants(owner)
     }
 
-    # Where its stack cannot be read, a keeper still shows: by standing between owner and workers.
+    # A keeper can be recognised without its stack: it is a worker's parent, but not its owner.
     keepers = {m.parent for m in job.members if m.published and m.published.last.owner != m.parent}
 
     def updated(member: Member) -> Member:
@@ -119,7 +119,7 @@ def with_shared_evidence(job: Job) -> Job:
             delivers = delivers or (recycles and stock.results_arrive(finding))
             alone = not any(job.descendants(member)) and not finding.position
             delivers = delivers or (alone and stock.takes_results(finding))
-        if delivers:  # then a position inside one task says little
+        if delivers:  # Results are arriving, so a position inside one task says little.
             return replace(member, finding=replace(finding, verdict="working", position=None))
         for published in (m.published for m in job.members if m.published):
             if published.last.owner == member.pid and (position := published.job_position).rate:

@@ -45,7 +45,8 @@ class Position:
 def time_left(left: int, moved: int, seconds: float) -> tuple[float, float]:
     """A range, since counts are whole numbers and the items to come may be unlike those seen."""
     estimate = left * seconds / moved
-    # Uneven items put a short look off by up to 1.8 times; a long one has seen more kinds.
+    # With uneven items, a short observation is off by up to 1.8 times. A longer one has seen more
+    # of them, so its range is narrower.
     spread = 1.8 - 0.55 * min(1.0, 4 * seconds / (seconds + estimate))
     return left * seconds / (moved + 1) / spread, left * seconds / max(moved - 1, 0.5) * spread
 
@@ -102,7 +103,7 @@ class LoopTracker:
             self._tracks = {site: t for site, t in self._tracks.items() if t.until == now}
 
     def moving(self, threads: Container[int | None]) -> Position | None:
-        """The outermost loop that advances in these threads. One with an end comes first."""
+        """The outermost loop that advances in these threads, preferring one of known length."""
         tracks = [track for track in self._established(threads) if self._advances(track)]
         tracks.sort(key=lambda track: (track.last.left is None, track.last.depth))
         return tracks[0].position() if tracks else None
@@ -118,7 +119,7 @@ class LoopTracker:
             track
             for track in self._tracks.values()
             if track.last.thread in threads
-            and track.until >= self._times[0]  # a running process can spoil one reading
+            and track.until >= self._times[0]  # A single reading of a running process may fail.
             and track.readings >= READINGS_NEEDED
             # The inner loop of an endless `while` advances too, for a while.
             and (not track.restarted or track.until - track.since >= _TRUST_AFTER_RESTART)
@@ -129,7 +130,7 @@ class LoopTracker:
         if not track.moved:
             return False
         usual_step = (track.moved_at - track.since) / track.moved
-        # A few items, about to end: as likely one round of an endless retry as the job itself.
+        # A short loop that is about to end may just as well be one round of an endless retry.
         position = track.position()
         if position.seconds_left and (position.total or 0) < 10 and position.seconds_left[0] < 5:
             return False

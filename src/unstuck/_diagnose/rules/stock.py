@@ -45,7 +45,7 @@ def is_idle_worker(finding: Finding) -> bool:
     main = finding.stacks[0]
     loop = _work_loop(main)
     inner = Stack(main.frames[: loop[1]] if loop else ())
-    # `get` also unpickles the task, which may run the user's code.
+    # Check the innermost frames too, since `get` unpickles the task, which may run the user's code.
     return inner.runs("queues.py", "get") and inner.is_within(
         "queues.py", "connection.py", "synchronize.py", "selectors.py"
     )
@@ -81,7 +81,7 @@ def waits_for_children(finding: Finding) -> bool:
         return False
     if finding.wait and finding.wait.kind == "child":
         return True
-    # Only the frames above the caller's count: a worker has a pool's frames below its own.
+    # Only frames called from the user's line count, since a worker's outer frames are a pool's too.
     frames = finding.stack.frames
     inner = Stack(frames[: frames.index(finding.where)] if finding.where in frames else frames)
     files = (POOL, _EXECUTOR, "multiprocessing/queues.py", "multiprocessing/process.py")

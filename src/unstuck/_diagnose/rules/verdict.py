@@ -11,7 +11,7 @@ from unstuck._diagnose.rules.activity import Activity, Wait, WaitKind
 from unstuck._diagnose.rules.position import Position
 
 Verdict = Literal["working", "busy", "waiting", "starved", "deadlocked", "unknown"]
-# Why stacks could not be read.
+# These are the reasons why stacks may be unreadable.
 Obstacle = Literal["refused", "gone", "no py-spy", "not python", "unreadable"]
 
 _OPENMP = ("libgomp", "libomp", "libiomp")
@@ -23,11 +23,11 @@ class Finding:
     verdict: Verdict
     where: Frame | None = None  # the user's line
     position: Position | None = None  # only of a loop that advances
-    standing: Position | None = None  # a loop of the user's that does not
+    standing: Position | None = None  # a loop of the user's that does not advance
     wait: Wait | None = None
     stack: Stack | None = None  # of the thread that the verdict is about
     stacks: tuple[Stack, ...] = ()
-    hits: tuple[int, int] = (0, 0)  # in how many of how many looks it was at `where`
+    hits: tuple[int, int] = (0, 0)  # dumps that showed `where`, and all dumps
     activity: Activity = field(default_factory=Activity)
     obstacle: Obstacle | None = None
 
@@ -42,7 +42,7 @@ class Finding:
         """What a forked process seems to wait for, because fork copies locks but not threads."""
         if not self.activity.forked or self.wait is None or self.wait.kind != "lock":
             return None
-        # An Event or a Condition that nobody sets is no lock that fork has copied.
+        # Waiting on an Event or a Condition that nobody sets is not caused by a copied lock.
         if self.verdict != "deadlocked" or (
             self.stack and self.stack.is_at("threading.py", "wait")
         ):
@@ -70,12 +70,13 @@ def judge(
         return "unknown"
     if activity.busy:
         return "busy"
-    # Where threads show no state, some CPU time is all that a crowded process has to show.
+    # Where thread states are not available, a little CPU time is the only sign of a process that is
+    # competing for a core.
     if not activity.quiet and (wait is None or (wait.guessed and wait.kind == "lock")):
         return "busy"
     if wait is None:
         return "waiting" if has_stack else "unknown"
-    # Without its timeout and its line, a wait on a lock may be a deadlock as well as not.
+    # Without its timeout or its stack, a wait on a lock cannot be told from a deadlock.
     if wait.kind == "lock" and wait.timed is None and not has_stack:
         return "unknown"
     return "waiting"

@@ -9,7 +9,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 sys.path_importer_cache.pop(_here, None)
-_ours = sys.modules.pop("sitecustomize")  # Python 2 would empty it with its last reference
+_ours = sys.modules.pop("sitecustomize")  # Python 2 clears a module once nothing refers to it.
 
 _launcher, _, _environment = os.environ.get("_UNSTUCK_RUN", "").partition(" ")
 try:
@@ -26,5 +26,6 @@ try:
             "  help: install unstuck there, and start the job with its `python -m unstuck run`\n"
         )
 finally:
-    # The one that this file hides. If there is none, `site` expects this very ImportError.
+    # Import the sitecustomize that this file hides. If there is none, `site` ignores the
+    # ImportError.
     __import__("sitecustomize")

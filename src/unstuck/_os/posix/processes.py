@@ -18,7 +18,7 @@ from unstuck._os.posix import pipes
 
 assert sys.platform != "win32"
 
-CAN_SHARE_IMPORTS = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+CAN_SHARE_IMPORTS = sys.platform == "linux"  # The system libraries of macOS are not fork-safe.
 CAN_PROVE_DEADLOCK = sys.platform == "linux"
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _INHERITED = (b"Umask", b"Uid", b"Gid", b"Groups", b"SigIgn", b"Cpus_allowed")
@@ -50,7 +50,7 @@ class _Popen(subprocess.Popen[bytes]):
     _owner = 0
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        """A fork drops its copy, and must not warn that a process of its parent is running."""
+        """Only the owner may warn that the process still runs; a forked copy must not."""
         if self._owner == getpid():
             super().__del__()
 
@@ -101,8 +101,11 @@ def exec_program(command: list[str]) -> int:
 
 
 def fork() -> int:
-    """As multiprocessing forks. Newer Pythons take the resource tracker from any other child,
-    and the one that it then starts would unlink the parent's shared memory when it ends."""
+    """Fork, and keep the resource tracker in the child as multiprocessing does.
+
+    Newer Pythons detach it from any other child. That child would start its own, which would unlink
+    the parent's shared memory when it ends.
+    """
     intent = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_fork_intent", None)
     if intent is None:
         return os.fork()
@@ -136,12 +139,12 @@ def die_with(lifeline: int) -> None:
 
 
 def outlive(lifeline: int) -> None:
-    """Undo die_with() on Linux, for a keeper, which has workers to end first."""
+    """Undo die_with() on Linux, since a keeper has to end its workers before it exits."""
     fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
 
 
 def inherited() -> object:
-    """What a new process would take over from this thread, besides directory and environment."""
+    """What a new process would inherit from this thread, besides directory and environment."""
     found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0)]
     found += [resource.getrlimit(kind) for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_AS)]
     for stream in (1, 2):
@@ -160,19 +163,19 @@ def die_with_keeper(keeper: int) -> None:
 
 
 def allow_stack_reading(owner: int) -> None:
-    """Yama lets only ancestors read a process. Allow py-spy, when `owner` starts it, too."""
+    """Let `owner` and the py-spy that it starts read this process, which Yama would forbid."""
     if _prctl:
         _prctl(0x59616D61, ctypes.c_ulong(owner), 0, 0, 0)  # PR_SET_PTRACER
 
 
 def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
-    """A handler rather than SIG_IGN, which the programs that a worker runs would inherit."""
+    """Set a handler for Ctrl-C. SIG_IGN would be inherited by the programs that a worker runs."""
     signal.signal(signal.SIGINT, lambda *_: handler())
     signal.siginterrupt(signal.SIGINT, not restart_calls)
 
 
 def report_signals_to(descriptor: int, stack_signal: int | None) -> None:
-    """Write the stack there on SIGTERM, and on request."""
+    """Write the stack to `descriptor` on SIGTERM, and on `stack_signal`."""
     import faulthandler
 
     faulthandler.register(signal.SIGTERM, descriptor, chain=True)

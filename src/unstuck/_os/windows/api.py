@@ -43,7 +43,7 @@ AssignProcessToJobObject = _call("AssignProcessToJobObject", wintypes.BOOL, HAND
 
 
 def create_job(breakaway: int) -> int:
-    """Never closed: the system does that when we end, and then kills every member."""
+    """Create a job that kills its members when this process ends. Its handle must stay open."""
     job = CreateJobObject(None, None)
     limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64 bits
     limits[4] = _KILL_ON_JOB_CLOSE | breakaway  # LimitFlags
@@ -83,12 +83,12 @@ def page_file_may_grow() -> bool:
         with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _SETTINGS) as key:
             entries, _ = winreg.QueryValueEx(key, "PagingFiles")
     except OSError:
-        return True  # the default setting, and the answer that holds no worker back
+        return True  # This is the default setting, and it does not limit the number of workers.
     return any(entry_may_grow(entry) for entry in entries if entry.strip())
 
 
 def entry_may_grow(entry: str) -> bool:
-    """An entry is a path, then first and largest size in MB; none or zeros let Windows choose."""
+    """An entry is a path, then initial and maximum MB. With none or zeros, Windows chooses."""
     path, *sizes = entry.split()
     drive = os.environ.get("SYSTEMDRIVE", "C:") if path.startswith("?") else path[:2]
     try:

@@ -60,11 +60,11 @@ class Interpreter(Child):
             self.pipe.close()
             raise
         self.pipe.peer = self._process._handle  # type: ignore[attr-defined]
-        with contextlib.suppress(PermissionError):  # it has ended already
+        with contextlib.suppress(PermissionError):  # It has ended already.
             api.AssignProcessToJobObject(_job(), self.pipe.peer)
 
     def release(self) -> None:
-        """The process's handle goes with this object."""
+        """Nothing to do: the process's handle is closed when this object is collected."""
 
 
 def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
@@ -91,20 +91,20 @@ def exec_program(command: list[str]) -> int:
 
 
 def die_with(lifeline: int) -> None:
-    """The Job sees to it."""
+    """Nothing to do: the Job kills this process when its parent ends."""
 
 
 def outlive(lifeline: int) -> None:
-    """There are no keepers here."""
+    """Nothing to do: Windows has no keepers."""
 
 
 def inherited() -> object:
-    """Nothing is compared here but the directory and the environment."""
+    """On Windows, only the directory and the environment decide whether a process is reusable."""
     return None
 
 
 def allow_stack_reading(owner: int) -> None:
-    """A user may read their own processes."""
+    """Nothing to do: a user may always read their own processes."""
 
 
 def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
