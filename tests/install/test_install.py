@@ -89,7 +89,8 @@ def test_it_follows_into_spawned_children_until_it_is_undone(tmp_path):
         import concurrent.futures, multiprocessing
 
         def tell(depth):
-            print(hasattr(concurrent.futures.ProcessPoolExecutor(), "_unstuck_twin"), flush=True)
+            executor = concurrent.futures.ProcessPoolExecutor()
+            print(hasattr(executor, "_unstuck_delegate"), flush=True)
             if depth:
                 spawn(depth - 1)
 

@@ -148,3 +148,14 @@ def test_cancel_futures_spares_what_a_worker_is_free_for(tmp_path, method):
     assert [future.cancelled() for future in futures] == [False] * 2 + [True] * 4
     gate.touch()
     assert futures[0].result() and futures[1].result()
+
+
+def is_daemon():
+    return multiprocessing.current_process().daemon
+
+
+def test_handles_say_whether_their_workers_are_daemons():
+    with CONTEXT.Pool(1) as pool, ProcessPoolExecutor(1, CONTEXT) as executor:
+        inside = [pool.apply(is_daemon), executor.submit(is_daemon).result()]
+        outside = [handle.daemon for handle in (*pool._pool, *executor._processes.values())]
+    assert outside == inside == [True, False]

@@ -74,7 +74,7 @@ def run_here(report, names):
 
     from test.support import script_helper
 
-    assert "_unstuck_twin" in vars(ProcessPoolExecutor()), "the engine is not in place"
+    assert "_unstuck_delegate" in vars(ProcessPoolExecutor()), "the engine is not in place"
     # Or the scripts that tests start would get -I, and run on stock.
     vars(script_helper)["__cached_interp_requires_environment"] = True
     result = Result()

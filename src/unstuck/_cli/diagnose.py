@@ -10,8 +10,8 @@ from typing import Any
 
 from unstuck._cli import screen
 from unstuck._diagnose.job_watch import JobWatch
-from unstuck._diagnose.probes import family, machine, pyspy
-from unstuck._diagnose.render import checkup, jobs
+from unstuck._diagnose.probes import machine, process_tree, pyspy
+from unstuck._diagnose.render import doctor, jobs
 from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.conclusion import conclude
 from unstuck._diagnose.rules.job import Job
@@ -52,11 +52,11 @@ def _seconds(text: str) -> float:
 def _why(options: argparse.Namespace) -> int:
     if options.pid is None:
         return _list_candidates(options.json)
-    pid = family.past_launcher(options.pid)
-    if refusal := family.refusal(pid):
-        below = family.relatives(pid)[1:] if refusal == "not python" else []
-        python = next((r.pid for r in below if not r.dead and family.is_python(r.pid)), None)
-        command = family.short_command(pid) if refusal == "not python" else ""
+    pid = process_tree.past_launcher(options.pid)
+    if refusal := process_tree.refusal(pid):
+        below = process_tree.entries(pid)[1:] if refusal == "not python" else []
+        python = next((r.pid for r in below if not r.dead and process_tree.is_python(r.pid)), None)
+        command = process_tree.short_command(pid) if refusal == "not python" else ""
         screen.write(f"unstuck: {jobs.refused(pid, refusal, command, python)}", sys.stderr)
         return 1
     watch, answered = JobWatch(pid, options.seconds), False
@@ -75,7 +75,7 @@ def _why(options: argparse.Namespace) -> int:
 
 
 def _list_candidates(as_json: bool) -> int:
-    candidates = family.candidates(_LISTING_SECONDS)
+    candidates = process_tree.candidates(_LISTING_SECONDS)
     if as_json:
         screen.write(json.dumps({"candidates": list(map(asdict, candidates))}), sys.stdout)
     else:
@@ -100,10 +100,10 @@ def register_doctor(subcommands: Any) -> None:
 
 def _doctor(options: argparse.Namespace) -> int:
     facts = machine.examine()
-    checks = checkup.checks(facts)
+    checks = doctor.checks(facts)
     if options.json:
         data = {**asdict(facts), "checks": [asdict(check) for check in checks]}
         screen.write(json.dumps(data), sys.stdout)
     else:
-        screen.show(checkup.table(checks))
+        screen.show(doctor.table(checks))
     return 0

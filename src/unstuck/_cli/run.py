@@ -92,18 +92,18 @@ def _set_variables(options: argparse.Namespace) -> None:
 
 def _command(options: argparse.Namespace) -> list[str]:
     # At a "--", argparse ends the arguments of -m or -c and gives the rest to `program`.
-    words: list[str] = options.program
+    arguments: list[str] = options.program
     if options.m is not None or options.c is not None:
         flag, first = ("-m", options.m) if options.m is not None else ("-c", options.c)
         if not first:
             raise OptionError(f"{flag} needs a value")
-        return [*_python(), flag, *first, *words]
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
+        return [*_python(), flag, *first, *arguments]
+    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
+    if not arguments:
         raise OptionError("give a script, a module or a command to run")
-    if _is_for_python(words[0]) or not (found := shutil.which(words[0])):
-        return [*_python(), *words]  # Python itself reports a file that does not exist.
-    return [found, *words[1:]]
+    if _is_for_python(arguments[0]) or not (found := shutil.which(arguments[0])):
+        return [*_python(), *arguments]  # Python itself reports a file that does not exist.
+    return [found, *arguments[1:]]
 
 
 def _is_for_python(name: str) -> bool:

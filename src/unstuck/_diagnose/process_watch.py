@@ -29,8 +29,8 @@ from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_li
 
 _RECENT_SECONDS = 5.0
 _STEP = 0.09
-_PATIENCE = 1.5
-_REST = 0.6
+_FINDING_TIMEOUT = 1.5
+_UNCHANGED_PAUSE = 0.6
 # Drawing from the `random` module's generator would change the user's random numbers.
 _jitter = random.SystemRandom()
 
@@ -45,7 +45,7 @@ class Watch:
 
     `sample`, `deadlocked` and `finding` are enough for one process. To watch many at once, call
     `read_stacks`, `look` and `conclude`, which `finding` is made of. A verdict rests on the last
-    `memory` seconds.
+    `window` seconds.
     """
 
     def __init__(
@@ -53,12 +53,12 @@ class Watch:
         pid: int,
         ask_stack: Callable[[], str] | None = None,
         *,
-        memory: float = _RECENT_SECONDS,
+        window: float = _RECENT_SECONDS,
     ) -> None:
         self.pid = pid
         self.gone = False
         self._ask_stack = ask_stack
-        self._memory = max(memory, PROOF_SECONDS)
+        self._window = max(window, PROOF_SECONDS)
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
         self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
@@ -80,7 +80,7 @@ class Watch:
                 return
             slept = bool(self._samples) and sample.slept_since(self._samples[-1])
             self._samples.append(sample)
-            while len(self._samples) > 2 and sample.time - self._samples[1].time >= self._memory:
+            while len(self._samples) > 2 and sample.time - self._samples[1].time >= self._window:
                 del self._samples[0]
             self._follow_loops(sample, slept)
 
@@ -91,7 +91,7 @@ class Watch:
             # Where threads do not show that they slept, read less often while nothing changes:
             # under Wine, being read costs a process enough CPU time to look busy.
             if loops == self._last_loops and sample.threads[0].state == "unknown":
-                self._unread_until = sample.time + _REST
+                self._unread_until = sample.time + _UNCHANGED_PAUSE
             self._last_loops = loops
         if self._last_loops is not None:
             self._loops.see(sample.time, self._last_loops)
@@ -101,10 +101,10 @@ class Watch:
 
     def finding(self) -> Finding:
         try:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _FINDING_TIMEOUT
             self._dumps.clear()
             self.look()
-            self.read_stacks(timeout=_PATIENCE)
+            self.read_stacks(timeout=_FINDING_TIMEOUT)
             for step in range(READINGS_NEEDED + 1):
                 if self.gone or self.deadlocked() or time.monotonic() > deadline:
                     break

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Each module maps to the function of this package that patches it once it is imported.
-_TAKERS = {
-    "multiprocessing.process": "install.follow_children",
-    "concurrent.futures.process": "pools.take_executor",
-    "multiprocessing.pool": "pools.take_pool",
+_PATCHERS = {
+    "multiprocessing.process": "install.patch_children",
+    "concurrent.futures.process": "pools.patch_executor",
+    "multiprocessing.pool": "pools.patch_pool",
     # Torch is patched in two steps, since it may be our own module that is importing it.
     "torch": "loaders.load_private",
-    "unstuck._loader.private": "loaders.take_loader",
-    "fastai.data.load": "loaders.take_fastai",
+    "unstuck._loader.private": "loaders.patch_loader",
+    "fastai.data.load": "loaders.patch_fastai",
     "joblib": "pools.offer_joblib_backend",
 }
 _lock = RLock()
@@ -43,11 +43,11 @@ def install() -> None:
             return
         _patches = patches = Patches()
 
-    def take(name: str, module: object) -> None:
-        home, function = _TAKERS[name].split(".")
-        getattr(importlib.import_module(f"unstuck._install.{home}"), function)(module, patches)
+    def patch(name: str, module: object) -> None:
+        file, function = _PATCHERS[name].split(".")
+        getattr(importlib.import_module(f"unstuck._install.{file}"), function)(module, patches)
 
-    hooks = ImportHooks(list(_TAKERS), take)
+    hooks = ImportHooks(list(_PATCHERS), patch)
     patches.on_undo(hooks.stop)
     hooks.start()
 
@@ -63,7 +63,7 @@ def uninstall() -> None:
         os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]
 
 
-class _Passenger:
+class _InstallOnUnpickle:
     """Calls install() in the child process that unpickles it.
 
     It is kept in multiprocessing's `_config`, which each Process copies from its parent and is
@@ -71,14 +71,14 @@ class _Passenger:
     """
 
     def __reduce__(self) -> Any:
-        return _arrive, ()
+        return _install_in_child, ()
 
 
-def _arrive() -> _Passenger:
+def _install_in_child() -> _InstallOnUnpickle:
     install()
-    return _Passenger()
+    return _InstallOnUnpickle()
 
 
-def follow_children(process: Any, patches: Patches) -> None:
-    process.current_process()._config["unstuck"] = _Passenger()
+def patch_children(process: Any, patches: Patches) -> None:
+    process.current_process()._config["unstuck"] = _InstallOnUnpickle()
     patches.on_undo(lambda: process.current_process()._config.pop("unstuck", None))

@@ -24,7 +24,7 @@ def load_private(torch: Any, patches: Patches) -> None:
         importlib.import_module(_PRIVATE)
 
 
-def take_loader(private: Any, patches: Patches) -> None:
+def patch_loader(private: Any, patches: Patches) -> None:
     loader_class = private.DataLoader
     if private.MISSING:
         patches.set(loader_class, "__iter__", _warning_first(loader_class.__iter__, private))
@@ -34,7 +34,7 @@ def take_loader(private: Any, patches: Patches) -> None:
         private.watch_foreign_iterators(patches.set, _note_foreign)
 
 
-def take_fastai(module: Any, patches: Patches) -> None:
+def patch_fastai(module: Any, patches: Patches) -> None:
     """Fastai's loader is no subclass of torch's: it picks torch's iterators from a tuple."""
     private = importlib.import_module(_PRIVATE)
     if not private.MISSING and len(getattr(module, "_loaders", ())) == 2:

@@ -6,14 +6,12 @@ import inspect
 import multiprocessing
 import os
 import sys
-import traceback
 import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from unstuck import _settings as settings
-from unstuck._core.frames import Frame
-from unstuck._os.stacks import users_frame
+from unstuck._os.stacks import users_running_frame
 
 _RUNS_A_PROCESS = {"__init__", "start", "run", "_bootstrap", "_Popen"}
 
@@ -78,10 +76,7 @@ def tell(job: str, kind: type, obstacle: str | None) -> None:
     """With `verbose`, report the decision, once for each line of the user's that starts workers."""
     if not settings.setting("verbose"):
         return
-    where = users_frame(
-        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_stack(sys._getframe())
-    )
+    where = users_running_frame(sys._getframe())
     name = f"{kind.__module__}.{kind.__qualname__}"
     place = f" at {os.path.basename(where.file)}:{where.line}" if where else ""
     line = f"left to stock: {name}{place}: {obstacle}" if obstacle else f"taken over: {name}{place}"

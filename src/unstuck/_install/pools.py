@@ -13,32 +13,32 @@ from typing import Any
 
 from unstuck._install.patches import Patches
 
-_TWIN = "_unstuck_twin"
+_DELEGATE = "_unstuck_delegate"
 _Method = Callable[..., Any]
 
 
-class _Takeover:
+class _PoolPatcher:
     """Patches one pool class. It imports lazily, since our own modules may be half imported."""
 
     job: str
     arguments: tuple[str, ...]
     context_argument: str
-    passed_on: tuple[str, ...]  # methods that are forwarded to the delegate
+    forwarded: tuple[str, ...]  # methods that are forwarded to the delegate
     adapted: dict[str, str]  # methods that are replaced by a method of this class
     mirrored: tuple[str, ...]  # private attributes that programs are known to read
 
     def __init__(self) -> None:
-        self._twins: set[int] = set()
+        self._delegates: set[int] = set()
         self._installed = Patches()
         self._routes: Patches | None = None
 
-    def make_twin(self, arguments: dict[str, Any]) -> Any:
+    def make_delegate(self, arguments: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def obstacle(self, kind: type, stock: type, context: object) -> str | None:
         from unstuck._install import obstacles
 
-        provided = (*self.passed_on, *self.mirrored)
+        provided = (*self.forwarded, *self.mirrored)
         return obstacles.in_class(kind, stock, provided) or obstacles.in_context(context)
 
     def apply(self, stock: Any, patches: Patches) -> None:
@@ -46,7 +46,7 @@ class _Takeover:
 
         @functools.wraps(stock_init)
         def init(pool: Any, /, *args: Any, **kwargs: Any) -> None:
-            vars(pool).pop(_TWIN, None)
+            vars(pool).pop(_DELEGATE, None)
             if not (patches.active and self._adopt(pool, stock, stock_init, args, kwargs)):
                 stock_init(pool, *args, **kwargs)
 
@@ -62,7 +62,7 @@ class _Takeover:
 
         from unstuck._install import obstacles
 
-        vars(pool)[_TWIN] = _Unmade()
+        vars(pool)[_DELEGATE] = _NoDelegate()
         try:
             bound = inspect.signature(init).bind(pool, *args, **kwargs)
         except TypeError:  # Stock will raise its own error.
@@ -74,34 +74,34 @@ class _Takeover:
                 obstacle = obstacle or f"its argument {unknown} is new to unstuck"
         obstacles.tell(self.job, type(pool), obstacle)
         if obstacle:
-            del vars(pool)[_TWIN]
+            del vars(pool)[_DELEGATE]
             return False
-        vars(pool)[_TWIN] = twin = self.make_twin(arguments)
-        self._twins.add(id(twin))
-        self.follow(twin)
+        vars(pool)[_DELEGATE] = delegate = self.make_delegate(arguments)
+        self._delegates.add(id(delegate))
+        self.forget_when_collected(delegate)
         return True
 
-    def follow(self, twin: Any) -> None:
-        weakref.finalize(twin, self.forget, id(twin)).atexit = False
+    def forget_when_collected(self, delegate: Any) -> None:
+        weakref.finalize(delegate, self.forget, id(delegate)).atexit = False
 
-    def forget(self, twin: int) -> None:
-        self._twins.discard(twin)
+    def forget(self, delegate: int) -> None:
+        self._delegates.discard(delegate)
         self._unroute()
 
     def _route(self, stock: type) -> Patches:
         routes = Patches()
-        for name in self.passed_on:
+        for name in self.forwarded:
             if hasattr(stock, name):
-                routes.set(stock, name, _passing_on(getattr(stock, name), name))
+                routes.set(stock, name, _forwarding(getattr(stock, name), name))
         for name, ours in self.adapted.items():
             routes.set(stock, name, _adapting(getattr(stock, name), getattr(self, ours)))
 
         def mirror(pool: Any, name: str) -> Any:
-            kind, twin = type(pool).__name__, vars(pool).get(_TWIN)
-            if twin is None or name[0] != "_" or name[-1] == "_":
+            kind, delegate = type(pool).__name__, vars(pool).get(_DELEGATE)
+            if delegate is None or name[0] != "_" or name[-1] == "_":
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
             if name in self.mirrored:
-                return getattr(twin, name)
+                return getattr(delegate, name)
             from unstuck._install import obstacles
 
             raise AttributeError(obstacles.not_provided(kind, name))
@@ -111,41 +111,45 @@ class _Takeover:
 
     def _unroute(self) -> None:
         # The patched methods must stay for as long as any delegate lives.
-        if (routes := self._routes) and not (self._twins or self._installed.active):
+        if (routes := self._routes) and not (self._delegates or self._installed.active):
             self._routes = None
             routes.undo()
 
 
-class _Unmade:
+class _NoDelegate:
     """Stands in for a delegate whose constructor raised, so that __del__ has nothing to do."""
 
 
-def _passing_on(stock: _Method, name: str) -> _Method:
+def _forwarding(stock: _Method, name: str) -> _Method:
     @functools.wraps(stock)
     def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        twin = pool.__dict__.get(_TWIN)
-        if twin is None:
+        delegate = pool.__dict__.get(_DELEGATE)
+        if delegate is None:
             return stock(pool, *args, **kwargs)
-        return getattr(twin, name)(*args, **kwargs)
+        return getattr(delegate, name)(*args, **kwargs)
 
     return method
 
 
-def _adapting(stock: _Method, ours: _Method, key: str = _TWIN) -> _Method:
+def _adapting(stock: _Method, ours: _Method, key: str = _DELEGATE) -> _Method:
     @functools.wraps(stock)
     def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The key is a default argument, since __del__ may run after globals are cleared.
-        twin = pool.__dict__.get(key)
-        return stock(pool, *args, **kwargs) if twin is None else ours(pool, twin, *args, **kwargs)
+        delegate = pool.__dict__.get(key)
+        return (
+            stock(pool, *args, **kwargs)
+            if delegate is None
+            else ours(pool, delegate, *args, **kwargs)
+        )
 
     return method
 
 
-class _Executors(_Takeover):
+class _ExecutorPatcher(_PoolPatcher):
     job, context_argument = "ProcessPoolExecutor", "mp_context"
     arguments = ("max_workers", "mp_context", "initializer", "initargs", "max_tasks_per_child")
-    passed_on = ("submit", "shutdown", "terminate_workers", "kill_workers")
-    adapted = {"map": "map", "__exit__": "leave"}  # noqa: RUF012
+    forwarded = ("submit", "shutdown", "terminate_workers", "kill_workers")
+    adapted = {"map": "map", "__exit__": "exit"}  # noqa: RUF012
     mirrored = (
         "_broken",
         "_executor_manager_thread",
@@ -158,30 +162,33 @@ class _Executors(_Takeover):
         "_shutdown_thread",
     )
 
-    def make_twin(self, arguments: dict[str, Any]) -> Any:
+    def make_delegate(self, arguments: dict[str, Any]) -> Any:
         from unstuck._pools.executor import ProcessPoolExecutor
 
-        twin: Any = ProcessPoolExecutor(**arguments)
+        delegate: Any = ProcessPoolExecutor(**arguments)
         # Our executor allows this, but a program that relied on it would fail without unstuck.
-        if arguments.get("max_tasks_per_child") and twin._mp_context.get_start_method() == "fork":
+        if (
+            arguments.get("max_tasks_per_child")
+            and delegate._mp_context.get_start_method() == "fork"
+        ):
             raise ValueError("max_tasks_per_child cannot be used with the 'fork' start method")
-        return twin
+        return delegate
 
     # These two call the program's own submit() and shutdown(), which it may have replaced.
 
-    def map(self, executor: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return type(twin).map(executor, *args, **kwargs)
+    def map(self, executor: Any, delegate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return type(delegate).map(executor, *args, **kwargs)
 
-    def leave(self, executor: Any, twin: Any, kind: Any, error: Any, trace: Any) -> bool:
-        twin._heed_interrupt(error)
+    def exit(self, executor: Any, delegate: Any, kind: Any, error: Any, trace: Any) -> bool:
+        delegate._heed_interrupt(error)
         executor.shutdown(wait=True)
         return False
 
 
-class _Pools(_Takeover):
+class _MultiprocessingPoolPatcher(_PoolPatcher):
     job, context_argument = "Pool", "context"
     arguments = ("processes", "initializer", "initargs", "maxtasksperchild", "context")
-    passed_on = (
+    forwarded = (
         "apply_async",
         "_map_async",
         "imap",
@@ -210,27 +217,27 @@ class _Pools(_Takeover):
             return "it runs threads"
         return super().obstacle(kind, stock, context)
 
-    def make_twin(self, arguments: dict[str, Any]) -> Any:
+    def make_delegate(self, arguments: dict[str, Any]) -> Any:
         from unstuck._pools.pool import Pool
 
         return Pool(**arguments)
 
-    def follow(self, twin: Any) -> None:
+    def forget_when_collected(self, delegate: Any) -> None:
         """Left to drop(), since a weak reference in a cycle dies before the pool's __del__."""
 
-    def drop(self, pool: Any, twin: Any) -> None:
+    def drop(self, pool: Any, delegate: Any) -> None:
         """Replaces __del__. The delegate itself warns if it was left open."""
-        self.forget(id(twin))
+        self.forget(id(delegate))
 
 
-_executors, _pools = _Executors(), _Pools()
+_executors, _pools = _ExecutorPatcher(), _MultiprocessingPoolPatcher()
 
 
-def take_executor(module: Any, patches: Patches) -> None:
+def patch_executor(module: Any, patches: Patches) -> None:
     _executors.apply(module.ProcessPoolExecutor, patches)
 
 
-def take_pool(module: Any, patches: Patches) -> None:
+def patch_pool(module: Any, patches: Patches) -> None:
     _pools.apply(module.Pool, patches)
 
 

@@ -10,23 +10,23 @@ from typing import Any
 
 from unstuck._os.native import memory, pipes
 
-_arrived: list[int] = []
+_received: list[int] = []
 
 
-class _Arrival:
+class _SentDescriptor:
     """Refers to a descriptor by its index among those that were sent with the pickle."""
 
-    def __init__(self, place: int) -> None:
-        self._place = place
+    def __init__(self, index: int) -> None:
+        self._index = index
 
     def detach(self) -> int:
-        return memory.duplicate(_arrived[self._place])
+        return memory.duplicate(_received[self._index])
 
 
-class _Starter:
+class _PopenStandIn:
     """Stands in for the Popen that multiprocessing consults while it pickles for a new process."""
 
-    DupFd = _Arrival
+    DupFd = _SentDescriptor
 
     def __init__(self, handles: list[int], pipe: pipes.Pipe | None) -> None:
         self._handles, self._pipe = handles, pipe
@@ -45,8 +45,8 @@ class _Starter:
 def sending(handles: list[int], pipe: pipes.Pipe | None) -> Iterator[None]:
     """Wrap pickling in this. It adds to `handles` those that must be sent through `pipe`."""
     before: Any = context.get_spawning_popen()
-    starter: Any = _Starter(handles, pipe)
-    context.set_spawning_popen(starter)
+    stand_in: Any = _PopenStandIn(handles, pipe)
+    context.set_spawning_popen(stand_in)
     try:
         yield
     finally:
@@ -56,12 +56,12 @@ def sending(handles: list[int], pipe: pipes.Pipe | None) -> Iterator[None]:
 @contextlib.contextmanager
 def receiving(handles: list[int]) -> Iterator[None]:
     """Wrap unpickling in this. It closes `handles` afterwards."""
-    global _arrived
-    before, _arrived = _arrived, handles
+    global _received
+    before, _received = _received, handles
     try:
         yield
     finally:
-        _arrived = before
+        _received = before
         while handles:
             memory.close(handles.pop())
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 _pending = False
 
 
-def _note(*_: object) -> None:
+def _defer(*_: object) -> None:
     global _pending
     if _pending:  # A second Ctrl-C is raised at once.
         _pending = False
@@ -32,10 +32,10 @@ def held() -> Iterator[None]:
         yield
         return
     try:
-        signal.signal(signal.SIGINT, _note)
+        signal.signal(signal.SIGINT, _defer)
         yield
     finally:
-        if _let_go():
+        if _restore_handler():
             raise KeyboardInterrupt
 
 
@@ -43,19 +43,19 @@ def held() -> Iterator[None]:
 def allowed() -> Iterator[None]:
     """Allow Ctrl-C again inside `held`, for a long step that cannot leak anything."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not _note:
+    if not is_main or signal.getsignal(signal.SIGINT) is not _defer:
         yield
         return
-    if _let_go():
+    if _restore_handler():
         raise KeyboardInterrupt
     yield
-    signal.signal(signal.SIGINT, _note)
+    signal.signal(signal.SIGINT, _defer)
 
 
-def _let_go() -> bool:
+def _restore_handler() -> bool:
     global _pending
     try:
-        if signal.getsignal(signal.SIGINT) is _note:
+        if signal.getsignal(signal.SIGINT) is _defer:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         return _pending
     finally:
@@ -63,4 +63,4 @@ def _let_go() -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go)
+    os.register_at_fork(after_in_child=_restore_handler)

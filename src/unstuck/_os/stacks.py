@@ -7,7 +7,9 @@ import linecache
 import os
 import re
 import signal
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 
 from unstuck._core.frames import Frame
 
@@ -52,6 +54,12 @@ def users_frame(frames: Iterable[Frame]) -> Frame | None:
     ]
     own = (frame for frame in candidates if origin(frame.file) == "user")
     return next(own, candidates[0] if candidates else None)
+
+
+def users_running_frame(innermost: FrameType) -> Frame | None:
+    """Like users_frame(), for a running thread of this process."""
+    stack = traceback.walk_stack(innermost)
+    return users_frame(Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
 
 
 def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:

@@ -6,13 +6,13 @@ import threading
 
 # This many seconds are waited five times, so that a suspension of the process cannot use up the
 # whole wait.
-_PATIENCE = 2.0
+_START_WAIT = 2.0
 
 
 class _Started(threading.Event):
     def wait(self, timeout: float | None = None) -> bool:
         for _ in range(5):
-            if super().wait(_PATIENCE):
+            if super().wait(_START_WAIT):
                 return True
         raise RuntimeError("can't start new thread: it died at once, perhaps for lack of memory")
 

@@ -52,10 +52,10 @@ def _end(last_stage: int) -> None:
             # A reused worker goes on after its finalizers, so it must register them again.
             _hooked_in = 0
         if ending_by_interrupt():
-            _remind_of_interrupt()
+            _exit_by_interrupt()
 
 
-def _remind_of_interrupt() -> None:
+def _exit_by_interrupt() -> None:
     """Make Python exit by SIGINT, so that a shell loop around the program stops too.
 
     It does so only if the last source text that it ran raised KeyboardInterrupt, and an import

@@ -24,11 +24,11 @@ from unstuck._supervisor.watcher import MemoryWatch, Watcher, examine_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerError
 
-News = list[tuple[Worker, list[Message] | Death]]
+Arrivals = list[tuple[Worker, list[Message] | Death]]
 
 # Closing may block the caller for this many seconds. It is short, since the user may have pressed
 # Ctrl-C.
-_PROMPT = 0.4
+_QUICK_CLOSE = 0.4
 GRACE = 5.0  # seconds that a worker gets to finish its item, as in torch
 
 
@@ -73,12 +73,14 @@ class WorkerGroup:
         self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
         self.is_hurried = False  # Any thread may set this, to cut terminate() short.
-        exits.expect(self._abandon, exits.GROUPS)
+        exits.expect(self._close_at_exit, exits.GROUPS)
 
     @interrupts.held()
     def start_worker(self, name: str, identity: Identity) -> Worker:
         with explaining_limits():
-            return self.add(self.launcher.launch(identity), name)
+            worker = self.launcher.launch(identity)
+            worker.daemon = identity.config["daemon"]
+            return self.add(worker, name)
 
     def add(self, worker: Worker, name: str) -> Worker:
         worker.name, worker.stall = name, Stall(self._notice_after)
@@ -110,37 +112,37 @@ class WorkerGroup:
         """The first half of pump(). It changes nothing, so it is safe to interrupt."""
         return self._poller.wait(timeout, [pipe for pipe in self._by_pipe if pipe.unsent])
 
-    def pump(self, timeout: float | None) -> News:
+    def pump(self, timeout: float | None) -> Arrivals:
         return self.collect(self.wait(timeout))
 
-    def collect(self, ready: list[pipes.Pipe]) -> News:
-        news: News = []
+    def collect(self, ready: list[pipes.Pipe]) -> Arrivals:
+        arrivals: Arrivals = []
         try:
             for pipe in ready:
                 pipe.flush()
-                self._read(self._by_pipe[pipe], news)
+                self._read(self._by_pipe[pipe], arrivals)
         except OSError as error:
             raise explained(error) from error
         now = time.monotonic()
         if now >= self._next_tick:
             self._next_tick = now + self.tick * 0.9
-            self._look(now, news)
+            self._look(now, arrivals)
         if self.locks.suspects:
             self.locks.check()
-        return news
+        return arrivals
 
-    def _read(self, worker: Worker, news: News) -> bool:
+    def _read(self, worker: Worker, arrivals: Arrivals) -> bool:
         """Read the worker's messages, and return whether there may be more."""
         messages = worker.link.read()
         if messages is None:
-            news.append((worker, self._reap(worker)))
+            arrivals.append((worker, self._reap(worker)))
         elif messages:
             if not worker.ready:
                 worker.ready = isinstance(messages[0], Ready)
                 if isinstance(messages[0], StartFailed):
                     worker.failed = messages[0]
                     return True
-            news.append((worker, messages))
+            arrivals.append((worker, messages))
         return bool(messages)
 
     @interrupts.held()
@@ -159,29 +161,29 @@ class WorkerGroup:
         self.locks.note(worker, death)
         return death
 
-    def _look(self, now: float, news: News) -> None:
+    def _look(self, now: float, arrivals: Arrivals) -> None:
         self.ticks += 1
         keeper = self.launcher.keeper
         if keeper and keeper.is_lost() and not self._closed:
             raise WorkerError(paragraph(messages.lost_keeper(keeper.process.pid)))
         stalled, held_up = [], False
-        heard = {worker for worker, _ in news}
+        answered = {worker for worker, _ in arrivals}
         for worker in list(self.workers):
             if not keeper and worker.process.exit_code() is not None:
                 # It has died without its pipe closing, so some other process holds that end open.
-                while self._read(worker, news):
+                while self._read(worker, arrivals):
                     pass
                 if worker in self.workers:
-                    news.append((worker, self._reap(worker)))
+                    arrivals.append((worker, self._reap(worker)))
                 continue
             if worker.killed_by_us and worker.stall.seconds > 1.0:
                 worker.kill()
             expected = (
-                worker.killed_by_us or not worker.ready or worker in heard or self._doing(worker)
+                worker.killed_by_us or not worker.ready or worker in answered or self._doing(worker)
             )
             if not worker.stall.see(now, worker.progress() if expected else None):
                 held_up = True
-                if worker.pid and not worker.killed_by_us and worker not in heard:
+                if worker.pid and not worker.killed_by_us and worker not in answered:
                     stalled.append(worker)
         if self._closed:
             return
@@ -208,8 +210,8 @@ class WorkerGroup:
         if self._closed or os.getpid() != self._owner:
             return
         self._ask_to_finish(grace)
-        prompt = time.monotonic() + _PROMPT
-        if self._finish(None if patient or grace <= _PROMPT else prompt):
+        quick = time.monotonic() + _QUICK_CLOSE
+        if self._finish(None if patient or grace <= _QUICK_CLOSE else quick):
             return
         try:
             threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
@@ -227,13 +229,13 @@ class WorkerGroup:
                 while self.workers and self._deadline and not self.is_hurried:
                     self._drain()
                     waited.see(time.monotonic(), True)
-                    if waited.seconds > _PROMPT:
-                        self._press(waited)
+                    if waited.seconds > _QUICK_CLOSE:
+                        self._escalate(waited)
         finally:
             self._deadline = 0.0
             self._finish()
 
-    def _press(self, waited: Stall) -> None:
+    def _escalate(self, waited: Stall) -> None:
         for worker in self.workers:
             if worker.pid and processes.is_stopped(worker.pid):
                 worker.kill()
@@ -276,9 +278,9 @@ class WorkerGroup:
 
     def _drain(self) -> None:
         with contextlib.suppress(WorkerError):
-            for worker, news in self.pump(0.02):
+            for worker, arrival in self.pump(0.02):
                 # A worker's last message may still arrive after we have killed it.
-                last = None if isinstance(news, Death) or worker.killed_by_us else news[-1]
+                last = None if isinstance(arrival, Death) or worker.killed_by_us else arrival[-1]
                 if isinstance(last, Parked) and worker in self.workers:
                     self.remove(worker)
                     self.launcher.park(worker, last.files)
@@ -287,8 +289,8 @@ class WorkerGroup:
         try:
             for worker in self.workers:
                 worker.kill()
-            last_call = time.monotonic() + 1.0
-            while self.workers and time.monotonic() < last_call:
+            deadline = time.monotonic() + 1.0
+            while self.workers and time.monotonic() < deadline:
                 self._drain()
         finally:
             for worker in self.workers:
@@ -298,11 +300,11 @@ class WorkerGroup:
             self._poller.close()
             self.launcher.close()
             self._is_released = True
-            exits.cancel(self._abandon)
+            exits.cancel(self._close_at_exit)
 
-    def _abandon(self) -> None:
+    def _close_at_exit(self) -> None:
         """End the workers as the program exits, when stock does not wait for them at all."""
-        self.close(0.0 if exits.ending_by_interrupt() else _PROMPT)
+        self.close(0.0 if exits.ending_by_interrupt() else _QUICK_CLOSE)
         self._deadline = 0.0
         self._finish()
 
@@ -321,13 +323,13 @@ def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
         if deadline and time.monotonic() > deadline:
             importer.kill()
             return
-        for _, news in group.pump(group.tick):
-            if not isinstance(news, Death):
+        for _, arrival in group.pump(group.tick):
+            if not isinstance(arrival, Death):
                 if not importer.killed_by_us:
                     with interrupts.held():
                         group.remove(importer)
-                        launcher.adopt(importer, news[0])
+                        launcher.adopt(importer, arrival[0])
             elif launcher.is_served or importer.verdict or importer.failed:
-                raise start_error(importer, news)
+                raise start_error(importer, arrival)
             # Otherwise there is no keeper: each worker does its own imports, and reports their
             # errors.

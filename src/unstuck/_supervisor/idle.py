@@ -24,16 +24,16 @@ _MOST_KEEPERS = 2  # Training and validation need one each if their imports diff
 
 @dataclass
 class _Entry:
-    circumstances: object  # all that a fresh process would depend on, except for its files
+    conditions: object  # all that a fresh process would depend on, except for its files
     files: dict[str, int]
     since: float = field(default_factory=time.monotonic)
 
-    def fits(self, circumstances: object) -> bool:
+    def fits(self, conditions: object) -> bool:
         try:
             edited = any(os.stat(file).st_mtime_ns != stamp for file, stamp in self.files.items())
         except OSError:
             return False
-        return not edited and circumstances == self.circumstances
+        return not edited and conditions == self.conditions
 
     def is_recent(self) -> bool:
         return time.monotonic() - self.since < _USABLE_FOR
@@ -45,12 +45,12 @@ class SharedKeeper:
     def __init__(
         self,
         handle: KeeperHandle,
-        circumstances: object,
+        conditions: object,
         ran: list[Import],
         covered: set[Import],
         was_cut_short: bool,
     ) -> None:
-        self.handle, self.entry = handle, _Entry(circumstances, {})
+        self.handle, self.entry = handle, _Entry(conditions, {})
         self._ran, self._idle_imports, self._was_cut_short = ran, covered - set(ran), was_cut_short
         self.users: set[object] = set()
 
@@ -76,18 +76,18 @@ _servers: list[KeeperHandle] = []  # one, unless threads have raced to start it
 _server_setups: list[ServerSetup] = []
 
 
-def park(worker: Worker, circumstances: object, files: dict[str, int]) -> None:
+def park(worker: Worker, conditions: object, files: dict[str, int]) -> None:
     worker.link.drop_blocks()
-    _workers.append((_Entry(circumstances, files), worker))
+    _workers.append((_Entry(conditions, files), worker))
 
 
-def take_worker(circumstances: object) -> Worker | None:
+def take_worker(conditions: object) -> Worker | None:
     while True:
         try:
             entry, worker = _workers.pop()
         except IndexError:
             return None
-        if entry.is_recent() and entry.fits(circumstances) and worker.process.exit_code() is None:
+        if entry.is_recent() and entry.fits(conditions) and worker.process.exit_code() is None:
             return worker
         _end(worker)
 
@@ -104,11 +104,11 @@ def _end(worker: Worker) -> None:
     worker.process.release()
 
 
-def keeper_for(circumstances: object, imports: list[Import], user: object) -> SharedKeeper | None:
+def keeper_for(conditions: object, imports: list[Import], user: object) -> SharedKeeper | None:
     for keeper in _keepers.copy():
         awake = keeper.users or keeper.entry.is_recent()
         keeper.users.add(user)
-        if not awake or not keeper.entry.fits(circumstances) or keeper.handle.is_lost():
+        if not awake or not keeper.entry.fits(conditions) or keeper.handle.is_lost():
             _forget(keeper)
             keeper.leave(user)
         elif keeper.has_imported(imports):
@@ -169,7 +169,7 @@ def _end_servers() -> None:
 
 
 def end_all() -> None:
-    take_worker(circumstances=None)  # No worker fits this, so all are ended.
+    take_worker(conditions=None)  # No worker fits this, so all are ended.
     _end_keepers(_keepers.copy())
     _end_servers()
 

@@ -90,7 +90,7 @@ def fork_keeper(program: Program) -> KeeperHandle:
     flush_streams()
     parent = os.getpid()
 
-    def be_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
+    def run_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
         def work() -> None:
             unblock_signals()
             program.serve(port)
@@ -111,7 +111,7 @@ def fork_keeper(program: Program) -> KeeperHandle:
         if pid == 0:
             try:
                 control = Link(pipes.Pipe(far_end, blocking=True))
-                Keeper(control, parent, "fork", be_worker).run(mask)
+                Keeper(control, parent, "fork", run_worker).run(mask)
             finally:
                 os._exit(1)
         ours.pop_all()

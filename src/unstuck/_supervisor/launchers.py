@@ -115,10 +115,10 @@ class SpawnLauncher:
         )
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self._command = [os.fsdecode(spawn.get_executable()), *flags]
-        self._circumstances = self._command, self._environment, self._stock, processes.inherited()
+        self._conditions = self._command, self._environment, self._stock, processes.inherited()
 
     def park(self, worker: Worker, files: dict[str, int]) -> None:
-        idle.park(worker, (self._circumstances, self.keeper), files)
+        idle.park(worker, (self._conditions, self.keeper), files)
 
     def needs_keeper(self) -> bool:
         """Whether a keeper must be started. If a suitable one is running, this attaches to it."""
@@ -126,7 +126,7 @@ class SpawnLauncher:
             self.keeper = idle.server()
         elif self._shares_imports:
             self._libraries = leading_imports(self._stock, self._modules)
-            self._shared = idle.keeper_for(self._circumstances, self._libraries, self)
+            self._shared = idle.keeper_for(self._conditions, self._libraries, self)
             self.keeper = self._shared.handle if self._shared else None
         else:
             return False
@@ -148,7 +148,7 @@ class SpawnLauncher:
             idle.share_server(self.keeper)
         else:
             self._shared = idle.SharedKeeper(
-                self.keeper, self._circumstances, answer.ran, answer.covered, answer.is_standby
+                self.keeper, self._conditions, answer.ran, answer.covered, answer.is_standby
             )
             self._shared.users.add(self)
             idle.share_keeper(self._shared)
@@ -184,7 +184,7 @@ class SpawnLauncher:
         return worker
 
     def launch(self, identity: Identity) -> Worker:
-        if self.keeps_workers and (parked := idle.take_worker((self._circumstances, self.keeper))):
+        if self.keeps_workers and (parked := idle.take_worker((self._conditions, self.keeper))):
             parked.slot.reset()
             worker = Worker(parked.link, parked.slot, parked.process)
         else:

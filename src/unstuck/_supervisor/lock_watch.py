@@ -28,9 +28,9 @@ from unstuck._supervisor import messages, shared_locks
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerDied
 
-_PATIENCE = 2.0  # seconds
-_PATIENCE_IN_DOUBT = 15.0  # This applies if a process that we cannot inspect may hold the lock.
-_LONGEST_HOLD_UP = 20.0
+_LOST_AFTER = 2.0  # seconds
+_LOST_AFTER_IF_UNSURE = 15.0  # This applies if a process that we cannot inspect may hold the lock.
+_LONGEST_BLOCK = 20.0
 _STEP = 0.1
 
 _watches: list[LockWatch] = []
@@ -43,9 +43,9 @@ class _Suspect:
     death: Death
     since: float  # when it last may have been in normal use
     is_cleared: bool = False
-    is_told: bool = False
+    is_reported: bool = False
 
-    def queue_up(self) -> None:
+    def wait_until_free(self) -> None:
         with contextlib.suppress(Exception):  # For example, its Manager has ended.
             while not (self.is_cleared or self.lock.comes_free(0.5)):
                 pass
@@ -68,12 +68,12 @@ class LockWatch:
         self.thread = threading.current_thread()
         self._noted: set[int] = set()
         self._cpu: dict[int, float] = {}
-        self._looked = self._hold_up_until = 0.0
+        self._looked = self._block_until = 0.0
         self._is_checking = False
         self._error: WorkerDied | None = None
         _watches.append(self)
         if unattended and shared_locks.may_exist():
-            _hear_of_deaths()
+            _install_sigchld_handler()
 
     def close(self) -> None:
         for suspect in self.suspects:
@@ -82,7 +82,7 @@ class LockWatch:
         if self in _watches:
             _watches.remove(self)
         if not any(watch._unattended for watch in _watches):
-            _stop_hearing()
+            _remove_sigchld_handler()
 
     def note(self, worker: Worker, death: Death) -> None:
         at_rest = worker.fields.phase in (slot.IDLE, slot.STARTING)
@@ -92,12 +92,14 @@ class LockWatch:
             return
         self._noted.add(death.pid)
         now, known = time.monotonic(), [s.lock.lock for s in self.suspects if not s.is_cleared]
-        self._hold_up_until = now + _LONGEST_HOLD_UP * self._unattended
+        self._block_until = now + _LONGEST_BLOCK * self._unattended
         for lock in shared_locks.taken():
             if not any(lock.lock is other for other in known):
                 self.suspects.append(suspect := _Suspect(lock, worker.name, death, now))
                 if lock.reader is None:
-                    waiter = threading.Thread(None, suspect.queue_up, "unstuck-lock", daemon=True)
+                    waiter = threading.Thread(
+                        None, suspect.wait_until_free, "unstuck-lock", daemon=True
+                    )
                     with contextlib.suppress(RuntimeError):
                         threads.start(waiter)
 
@@ -106,11 +108,11 @@ class LockWatch:
         self._is_checking = True
         try:
             self._look()
-            while doubts := [s for s in self.suspects if s.lock.is_mutex and not s.is_told]:
+            while undecided := [s for s in self.suspects if s.lock.is_mutex and not s.is_reported]:
                 if not self._unattended:
                     break
-                if time.monotonic() > self._hold_up_until:
-                    self._tell(doubts[0])
+                if time.monotonic() > self._block_until:
+                    self._report(undecided[0])
                 time.sleep(0.01)
                 self._look()
         finally:
@@ -137,11 +139,11 @@ class LockWatch:
             except (OSError, ValueError):  # The queue has been closed.
                 suspect.is_cleared = True
                 continue
-            if suspect.is_cleared or now - suspect.since < _poll_timeout(lock):
+            if suspect.is_cleared or now - suspect.since < _lost_after(lock):
                 continue
             if is_needed:
                 raise self._give_up(suspect)
-            self._tell(suspect)
+            self._report(suspect)
         self._cpu = {worker.pid: sample.cpu for worker, sample in samples.items() if sample}
 
     def _give_up(self, suspect: _Suspect) -> WorkerDied:
@@ -149,7 +151,7 @@ class LockWatch:
         lock, is_open = suspect.lock, False
         self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
         error.exitcode, error.where = suspect.death.code, suspect.death.where
-        if _poll_timeout(lock) == _PATIENCE:
+        if _lost_after(lock) == _LOST_AFTER:
             # Kill the workers first, or the next one to get the lock would die holding it.
             for worker in self._workers:
                 worker.kill()
@@ -162,9 +164,9 @@ class LockWatch:
         self._reporter.say("death", [str(error)], shown=not is_open)
         return error
 
-    def _tell(self, suspect: _Suspect) -> None:
-        if not suspect.is_told:
-            suspect.is_told = True
+    def _report(self, suspect: _Suspect) -> None:
+        if not suspect.is_reported:
+            suspect.is_reported = True
             self._reporter.say("death", suspect.lines(is_sure=False))
 
     def _role(self, worker: Worker, sample: ProcessSample | None, is_remote: bool) -> str:
@@ -210,18 +212,18 @@ def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
     return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
 
 
-def _poll_timeout(lock: shared_locks.SharedLock) -> float:
+def _lost_after(lock: shared_locks.SharedLock) -> float:
     children = multiprocessing.process._children  # type: ignore[attr-defined]
-    has_company = children or multiprocessing.parent_process() or len(_watches) > 1
+    has_other_processes = children or multiprocessing.parent_process() or len(_watches) > 1
     is_plain = lock.is_mutex and not lock.is_remote and sys.platform == "linux"
-    return _PATIENCE if is_plain and not has_company else _PATIENCE_IN_DOUBT
+    return _LOST_AFTER if is_plain and not has_other_processes else _LOST_AFTER_IF_UNSURE
 
 
 # A SIGCHLD handler, like torch's, reaches the main thread even while that waits for the lost lock
 # somewhere outside the loader.
 
 
-class _OnChild:
+class _SigchldHandler:
     def __init__(self, before: Callable[..., object] | int) -> None:
         self.before = before
 
@@ -242,20 +244,20 @@ def _handler() -> Any:
     return signal.getsignal(signal.SIGCHLD) if is_main and sys.platform != "win32" else None
 
 
-def _hear_of_deaths() -> None:
+def _install_sigchld_handler() -> None:
     before = _handler()
-    if before not in (None, signal.SIG_IGN) and not isinstance(before, _OnChild):
-        signal.signal(signal.SIGCHLD, _OnChild(before))
+    if before not in (None, signal.SIG_IGN) and not isinstance(before, _SigchldHandler):
+        signal.signal(signal.SIGCHLD, _SigchldHandler(before))
 
 
-def _stop_hearing() -> None:
-    if isinstance(handler := _handler(), _OnChild):
+def _remove_sigchld_handler() -> None:
+    if isinstance(handler := _handler(), _SigchldHandler):
         signal.signal(signal.SIGCHLD, handler.before)
 
 
 def _forget_parents() -> None:
     _watches.clear()
-    _stop_hearing()
+    _remove_sigchld_handler()
 
 
 if hasattr(os, "register_at_fork"):

@@ -108,7 +108,7 @@ def out_of_descriptors(limit: int | None) -> list[str]:
 def stalled(name: str, doing: str, seconds: float, finding: Finding) -> list[str]:
     subject = f"{who(name, finding.pid)}, {duration(seconds)} {doing},"
     if finding.verdict == "working":
-        return [f"{subject} {findings.headline(finding)}", *findings.whereabouts(finding)[:1]]
+        return [f"{subject} {findings.headline(finding)}", *findings.location_lines(finding)[:1]]
     return [f"{subject} {findings.headline(finding)}", *findings.details(finding)]
 
 
@@ -116,13 +116,13 @@ def also_stalled(names: list[str]) -> str:
     return f"no progress either in {', '.join(names[:8])}{', ...' * (len(names) > 8)}"
 
 
-def deadlocked(name: str, doing: str, finding: Finding, forked_beside: list[str]) -> list[str]:
+def deadlocked(name: str, doing: str, finding: Finding, threads_at_fork: list[str]) -> list[str]:
     lines = [f"{who(name, finding.pid)}, {doing}, {findings.headline(finding)}"]
-    lines += findings.whereabouts(finding)
-    if forked_beside and finding.inherited != "OpenMP":
+    lines += findings.location_lines(finding)
+    if threads_at_fork and finding.inherited != "OpenMP":
         return [
             *lines,
-            f"threads alive when the workers were forked: {', '.join(forked_beside)}",
+            f"threads alive when the workers were forked: {', '.join(threads_at_fork)}",
             "help: fork copies a lock but not the thread that holds it: create the lock in the"
             " worker, start threads after the workers, or start workers with 'spawn'",
         ]
@@ -133,16 +133,16 @@ def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | Non
     return [
         f"the pool was terminated {duration(seconds)} ago, and waits for {who(name, pid)},"
         " which handles or ignores SIGTERM",
-        *(findings.whereabouts(finding) if finding else []),
+        *(findings.location_lines(finding) if finding else []),
         f"help: have the handler exit; to stop waiting, press Ctrl-C or `kill -KILL {pid}`",
     ]
 
 
 def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[str]:
-    sequel = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
+    outcome = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
     return [
         f"{who(name, death.pid)} {fate(death)}, and the shared lock {lock} has been taken ever"
-        f" since: {sequel}",
+        f" since: {outcome}",
         place_of(death),
         cause_advice(death),
         "help: a process that dies does not release multiprocessing's locks; a file lock is"
@@ -154,7 +154,7 @@ def timed_out(what: str, limit: float, option: str, finding: Finding | None) -> 
     lines = [f"{what} timed out after {limit:g} seconds ({option})"]
     if finding:
         lines[0] += f"; pid {finding.pid} {findings.headline(finding)}"
-        lines += findings.whereabouts(finding)
+        lines += findings.location_lines(finding)
     return lines
 
 

@@ -6,20 +6,18 @@ import math
 import sys
 import threading
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unstuck._core import sizing
-from unstuck._core.frames import Frame
 from unstuck._core.stalls import Stall
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._ipc import slot
 from unstuck._os import limits, threads
 from unstuck._os.native import processes
-from unstuck._os.stacks import users_frame
+from unstuck._os.stacks import users_running_frame
 from unstuck._report.output import Reporter, paragraph
 from unstuck._report.text import duration, place
 from unstuck._supervisor import messages
@@ -31,8 +29,8 @@ if TYPE_CHECKING:
 
 _SAMPLE_AFTER = 1.0 if processes.CAN_PROVE_DEADLOCK else math.inf  # seconds of stall
 _SAMPLE_EVERY = 0.5
-_EXAM_TAKES = 1.0
-_MOST_EXAMINED = 3
+_DIAGNOSIS_SECONDS = 1.0
+_MOST_AT_ONCE = 3
 
 
 def _watch(worker: Worker) -> Watch:
@@ -41,24 +39,24 @@ def _watch(worker: Worker) -> Watch:
     return Watch(worker.pid, worker.ask_stack)
 
 
-class _Case:
+class _Diagnosis:
     """The sampling and diagnosis of one stall of one worker."""
 
     def __init__(self, worker: Worker) -> None:
         self.watch = _watch(worker)
         self.sampled = 0.0
-        self.exam: threading.Thread | None = None
+        self.thread: threading.Thread | None = None
         self.finding: Finding | None = None
 
-    def examine(self) -> None:
+    def start(self) -> None:
         """Diagnose in a thread, since it takes a second and the other workers must be served."""
 
         def run() -> None:
             self.finding = self.watch.finding()
 
-        self.exam = threading.Thread(target=run, name="unstuck-watch", daemon=True)
+        self.thread = threading.Thread(target=run, name="unstuck-watch", daemon=True)
         try:
-            threads.start(self.exam)
+            threads.start(self.thread)
         except RuntimeError:  # No more threads can be started, or the interpreter is exiting.
             run()
 
@@ -66,41 +64,45 @@ class _Case:
 class Watcher:
     """Reports stalls of worker processes, and kills those that are deadlocked."""
 
-    def __init__(self, reporter: Reporter, forked_beside: list[str]) -> None:
-        self._reporter, self._forked_beside = reporter, forked_beside
-        self._cases: dict[Worker, _Case] = {}
+    def __init__(self, reporter: Reporter, threads_at_fork: list[str]) -> None:
+        self._reporter, self._threads_at_fork = reporter, threads_at_fork
+        self._diagnoses: dict[Worker, _Diagnosis] = {}
 
     def look(self, now: float, stalled: Sequence[Worker], doing: Callable[[Worker], str]) -> None:
         """`stalled` are those that have not moved since the last look."""
-        cases = self._cases = {w: self._cases[w] for w in stalled if w in self._cases}
-        due, unexamined = [], []
+        diagnoses = self._diagnoses = {
+            w: self._diagnoses[w] for w in stalled if w in self._diagnoses
+        }
+        due, undiagnosed = [], []
         for worker in stalled:
             seconds = worker.stall.seconds
-            soon = seconds >= max(worker.stall.due - _EXAM_TAKES, worker.stall.due / 3)
+            soon = seconds >= max(worker.stall.due - _DIAGNOSIS_SECONDS, worker.stall.due / 3)
             if not (soon or seconds >= _SAMPLE_AFTER):
                 continue
-            case = cases.get(worker) or cases.setdefault(worker, _Case(worker))
-            if case.finding and case.finding.verdict == "deadlocked":
-                self._end_deadlock(worker, doing(worker), case.finding)
-            elif case.finding and seconds >= worker.stall.due:
-                due.append((worker, case.finding))
-            elif case.finding and not soon:
-                case.exam = case.finding = None
-            elif case.exam is None:
-                if now - case.sampled >= _SAMPLE_EVERY:
-                    case.sampled = now
-                    case.watch.sample()
-                busy = sum(other.exam is not None for other in cases.values())
-                if (soon or case.watch.deadlocked()) and busy < _MOST_EXAMINED:
-                    case.examine()
+            diagnosis = diagnoses.get(worker) or diagnoses.setdefault(worker, _Diagnosis(worker))
+            if diagnosis.finding and diagnosis.finding.verdict == "deadlocked":
+                self._end_deadlock(worker, doing(worker), diagnosis.finding)
+            elif diagnosis.finding and seconds >= worker.stall.due:
+                due.append((worker, diagnosis.finding))
+            elif diagnosis.finding and not soon:
+                diagnosis.thread = diagnosis.finding = None
+            elif diagnosis.thread is None:
+                if now - diagnosis.sampled >= _SAMPLE_EVERY:
+                    diagnosis.sampled = now
+                    diagnosis.watch.sample()
+                busy = sum(other.thread is not None for other in diagnoses.values())
+                if (soon or diagnosis.watch.deadlocked()) and busy < _MOST_AT_ONCE:
+                    diagnosis.start()
                 elif seconds >= worker.stall.due:
-                    unexamined.append(worker)
+                    undiagnosed.append(worker)
         for worker, finding in due:
-            self._notice(worker, doing(worker), finding, unexamined if worker is due[-1][0] else [])
+            self._notice(
+                worker, doing(worker), finding, undiagnosed if worker is due[-1][0] else []
+            )
 
     def _notice(self, worker: Worker, doing: str, finding: Finding, others: list[Worker]) -> None:
-        case = self._cases[worker]
-        case.exam = case.finding = None
+        diagnosis = self._diagnoses[worker]
+        diagnosis.thread = diagnosis.finding = None
         if finding.obstacle == "gone":
             return
         lines = messages.stalled(worker.name, doing, worker.stall.seconds, finding)
@@ -118,7 +120,7 @@ class Watcher:
             noticed.stall.noticed()
 
     def _end_deadlock(self, worker: Worker, doing: str, finding: Finding) -> None:
-        lines = messages.deadlocked(worker.name, doing, finding, self._forked_beside)
+        lines = messages.deadlocked(worker.name, doing, finding, self._threads_at_fork)
         self._reporter.say("deadlock", lines, shown=False, **findings.as_data(finding))
         worker.verdict = Deadlock(paragraph(lines))
         worker.kill()
@@ -203,8 +205,5 @@ class ThreadWatch:
 
     def whereabouts(self, thread: threading.Thread) -> list[str]:
         innermost = sys._current_frames().get(thread.ident or 0)
-        stack = traceback.walk_stack(innermost) if innermost else ()
-        where = users_frame(
-            Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack
-        )
+        where = users_running_frame(innermost) if innermost else None
         return [place(where)] if where else []

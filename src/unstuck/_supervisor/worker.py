@@ -59,6 +59,7 @@ class Worker:
         self.link, self.slot, self.process = link, worker_slot, process
         self.fields = worker_slot.fields
         self.ready = False
+        self.daemon = False  # what its own `current_process().daemon` is
         self.killed_by_us = False  # whether we have killed it on purpose
         self.terminated = False  # whether it was sent SIGTERM, which it may handle
         self.verdict: BaseException | None = None  # the error to raise, if we killed it for a fault
@@ -132,6 +133,7 @@ class WorkerHandle:
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self.pid, self.name = worker, worker.pid, worker.name
+        self.daemon = worker.daemon
 
     @property
     def exitcode(self) -> int | None:

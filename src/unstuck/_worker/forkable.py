@@ -55,26 +55,26 @@ class Importer:
 
     def _try(self, step: Import) -> bool:
         flush_streams()
-        listen, tell = os.pipe()
+        read_end, write_end = os.pipe()
         standby = _fork()
         if standby == 0:
-            os.close(tell)
+            os.close(write_end)
             with contextlib.suppress(KeyboardInterrupt):
-                if os.read(listen, 1):
-                    os.close(listen)
+                if os.read(read_end, 1):
+                    os.close(read_end)
                     return False
             os._exit(0)
-        os.close(listen)
+        os.close(read_end)
         try:
             is_shared = self._import(step)
         except (Exception, SystemExit):
             # Each worker will get this error too, and handle or report it.
             is_shared = False
         if not is_shared:
-            os.write(tell, b".")
+            os.write(write_end, b".")
             _wait_for(standby)
         os.kill(standby, signal.SIGKILL)
-        os.close(tell)
+        os.close(write_end)
         with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
             os.waitpid(standby, 0)
         return True

@@ -67,9 +67,9 @@ class Keeper:
         try:
             self._mask = mask
             gc.freeze()  # A collection would finalize the parent's garbage and copy its pages.
-            self._bell, self._bell_push = os.pipe()
-            os.set_blocking(self._bell_push, False)
-            signal.set_wakeup_fd(self._bell_push, warn_on_full_buffer=False)
+            self._wakeup_read, self._wakeup_write = os.pipe()
+            os.set_blocking(self._wakeup_write, False)
+            signal.set_wakeup_fd(self._wakeup_write, warn_on_full_buffer=False)
             self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             self._serve()
@@ -87,12 +87,12 @@ class Keeper:
     def _serve(self) -> None:
         poll = select.poll()
         poll.register(self._control.pipe.handle, select.POLLIN)
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._wakeup_read, select.POLLIN)
         # A native fork can keep the parent's end open after its death, so look at the parent too.
         while os.getppid() == self._parent:
             ready = dict(poll.poll(1000))
-            if self._bell in ready:
-                os.read(self._bell, 4096)
+            if self._wakeup_read in ready:
+                os.read(self._wakeup_read, 4096)
                 self._reap()
             if self._control.pipe.handle in ready:
                 messages = self._control.read()
@@ -114,22 +114,22 @@ class Keeper:
             pid = processes.fork()
         except OSError as error:
             os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
-            self._announce(pipe, worker_slot, 1)
+            self._report_exit(pipe, worker_slot, 1)
         else:
             if pid == 0:
-                self._be_worker(keeper, pipe, slot_handle)
+                self._run_worker(keeper, pipe, slot_handle)
             worker_slot.fields.pid = pid
             self._workers[pid] = pipe, worker_slot
         os.close(slot_handle)
 
-    def _be_worker(self, keeper: int, pipe: int, slot_handle: int) -> NoReturn:
+    def _run_worker(self, keeper: int, pipe: int, slot_handle: int) -> NoReturn:
         code = 1
         try:
             processes.die_with_keeper(keeper)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
             others = [other for other, _ in self._workers.values()]
-            for handle in (self._bell, self._bell_push, *self._unstarted, *others):
+            for handle in (self._wakeup_read, self._wakeup_write, *self._unstarted, *others):
                 os.close(handle)
             self._workers.clear()
             port = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
@@ -154,9 +154,9 @@ class Keeper:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if worker := self._workers.pop(ended[0], None):
-                    self._announce(*worker, os.waitstatus_to_exitcode(ended[1]))
+                    self._report_exit(*worker, os.waitstatus_to_exitcode(ended[1]))
 
-    def _announce(self, pipe: int, worker_slot: Slot, code: int) -> None:
+    def _report_exit(self, pipe: int, worker_slot: Slot, code: int) -> None:
         worker_slot.fields.exit_code = code
         worker_slot.fields.ended = 1
         pipes.Pipe(pipe, blocking=False).hang_up()
@@ -170,7 +170,7 @@ class Keeper:
         for pid in self._workers:
             processes.kill_tree(pid)
         for pid, worker in self._workers.items():
-            self._announce(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            self._report_exit(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def _finalize() -> None:

@@ -76,14 +76,14 @@ def main() -> None:
     prepare_for_faults(port, preparation.parent)
     signal.signal(signal.SIGINT, interrupt)
     if preparation.role == "worker":
-        sys.exit(_be_worker(port, preparation, sentinel))
+        sys.exit(_run_worker(port, preparation, sentinel))
     elif preparation.role == "server":
-        _be_server(port, preparation, sentinel)
+        _run_server(port, preparation, sentinel)
     else:
-        _be_keeper(port, preparation, sentinel)
+        _run_keeper(port, preparation, sentinel)
 
 
-def _be_worker(port: ParentLink, preparation: Preparation, sentinel: int) -> int:
+def _run_worker(port: ParentLink, preparation: Preparation, sentinel: int) -> int:
     with _importing(port):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
@@ -123,7 +123,7 @@ def _stderr_in_log(port: ParentLink) -> Iterator[None]:
             os.write(2, printed.encode())
 
 
-def _be_server(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
+def _run_server(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
     with _importing(port):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
@@ -131,10 +131,10 @@ def _be_server(port: ParentLink, preparation: Preparation, sentinel: int) -> Non
                 importlib.import_module(name)
     port.ready()
     processes.outlive(sentinel)
-    _keep(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
+    _fork_on_request(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
 
 
-def _be_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
+def _run_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
     if sys.platform == "linux":
         from unstuck._os.native import pipes
         from unstuck._worker.forkable import Importer
@@ -152,22 +152,22 @@ def _be_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> Non
             os.close(spare)
             processes.outlive(sentinel)
         port.link.send(Imported(importer.ran, importer.covered(), importer.is_standby))
-        _keep(port, preparation, sentinel, importer.generators.reseed)
+        _fork_on_request(port, preparation, sentinel, importer.generators.reseed)
 
 
-def _keep(
+def _fork_on_request(
     port: ParentLink, own: Preparation, sentinel: int, after_fork: Callable[[], None]
 ) -> None:
     if sys.platform != "win32":
         from unstuck._worker.keeper import Keeper
 
-        def be_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
+        def run_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
             if not isinstance(preparation := port.receive(), Preparation):
                 return 0
             prepare_for_faults(port, preparation.parent)
             unblock_signals()
             after_fork()
-            return _be_worker(port, preparation, sentinel)
+            return _run_worker(port, preparation, sentinel)
 
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         # Import the workers' own code here too, so that they share it.
@@ -180,7 +180,7 @@ def _keep(
         flush_streams()
         memory.return_free_heap()
         method = "forkserver" if own.role == "server" else "spawn"
-        Keeper(port.link, own.parent, method, be_worker).run(mask)
+        Keeper(port.link, own.parent, method, run_worker).run(mask)
 
 
 def _work(port: ParentLink, preparation: Preparation) -> None:

@@ -133,14 +133,14 @@ def prepare_for_faults(port: ParentLink, owner: int) -> None:
     processes.allow_stack_reading(owner)
     real_exit, pid = getattr(os._exit, "__wrapped__", os._exit), os.getpid()
 
-    def exit_and_tell(status: int) -> NoReturn:
+    def record_and_exit(status: int) -> NoReturn:
         if os.getpid() == pid:
             port.record_exit(f"exit: os._exit({status})")
         real_exit(status)
         raise AssertionError
 
-    exit_and_tell.__wrapped__ = real_exit  # type: ignore[attr-defined]
-    os._exit = exit_and_tell
+    record_and_exit.__wrapped__ = real_exit  # type: ignore[attr-defined]
+    os._exit = record_and_exit
 
 
 def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
@@ -199,18 +199,18 @@ class MemoryCap:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._resident = 0
-        self._next_glance = self._next_count = 0.0
+        self._next_resident_check = self._next_private_check = 0.0
 
     def excess(self) -> int | None:
         """The worker's private memory if that is over the limit, or else None."""
         now = time.monotonic()
-        if now < self._next_glance:
+        if now < self._next_resident_check:
             return None
-        self._next_glance = now + 0.001
+        self._next_resident_check = now + 0.001
         resident = limits.resident_memory(os.getpid()) or 0
         grown = resident - self._resident > self._limit / 50
-        if resident <= self._limit or not (grown or now >= self._next_count):
+        if resident <= self._limit or not (grown or now >= self._next_private_check):
             return None
         private = limits.private_memory(os.getpid()) or resident
-        self._resident, self._next_count = resident, now + 100 * (time.monotonic() - now)
+        self._resident, self._next_private_check = resident, now + 100 * (time.monotonic() - now)
         return private if private > self._limit else None

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from unstuck._core.frames import Stack
-from unstuck._diagnose.probes.peek import Memory
+from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._os.stacks import starts_a_child
 
 _MOST_THREADS = 256

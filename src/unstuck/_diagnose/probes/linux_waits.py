@@ -8,7 +8,7 @@ import re
 import stat
 from dataclasses import replace
 
-from unstuck._diagnose.probes.peek import Memory
+from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._diagnose.rules.activity import Wait, WaitKind
 
 # Calls that wait in the same way share a name.

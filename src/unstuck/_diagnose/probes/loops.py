@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator
 
 from unstuck._diagnose.probes.cpython import LAYOUTS, Heap, Interpreter, LiveFrame
-from unstuck._diagnose.probes.peek import Memory
+from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._diagnose.rules.position import Loop
 from unstuck._os.stacks import COMPREHENSIONS, origin
 

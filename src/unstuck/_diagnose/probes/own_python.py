@@ -23,7 +23,7 @@ from unstuck._diagnose.probes.cpython import (
     LiveFrame,
     system_thread_id,
 )
-from unstuck._diagnose.probes.peek import Memory
+from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._os import cgroups
 from unstuck._os.stacks import own_frames
 

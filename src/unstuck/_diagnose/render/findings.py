@@ -47,10 +47,10 @@ def state(finding: Finding) -> str:
 
 
 def details(finding: Finding) -> list[str]:
-    return [*whereabouts(finding), *evidence(finding), *(f"help: {h}" for h in advice(finding))]
+    return [*location_lines(finding), *evidence(finding), *(f"help: {h}" for h in advice(finding))]
 
 
-def whereabouts(finding: Finding) -> list[str]:
+def location_lines(finding: Finding) -> list[str]:
     """The user's line first, then the library code below it, then the other threads."""
     if (stack := finding.stack) is None or not stack.frames:
         return []

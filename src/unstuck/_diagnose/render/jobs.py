@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from unstuck._diagnose.probes import pyspy
-from unstuck._diagnose.probes.family import Candidate, Refusal
+from unstuck._diagnose.probes.process_tree import Candidate, Refusal
 from unstuck._diagnose.render import findings, waits
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
@@ -153,7 +153,7 @@ def _block(job: Job, end: Conclusion, group: list[Member], variables: Variables)
     lines = [f"{name}: {finding.verdict if repeated else _state(job, group)}"]
     if first.idle:
         return lines
-    body = findings.whereabouts(finding)
+    body = findings.location_lines(finding)
     if _only_waits_for_children(job, first):
         body = body[:1]
     elif repeated or not (decides and end.dead_end):
@@ -209,8 +209,8 @@ def _pids(group: Sequence[Member]) -> str:
     return _some([str(member.pid) for member in group])
 
 
-def _some(words: Sequence[str]) -> str:
-    return ", ".join([*words[:_MOST_PIDS], *(["..."] if len(words) > _MOST_PIDS else [])])
+def _some(items: Sequence[str]) -> str:
+    return ", ".join([*items[:_MOST_PIDS], *(["..."] if len(items) > _MOST_PIDS else [])])
 
 
 def refused(pid: int, refusal: Refusal, command: str, python_below: int | None) -> str:

@@ -148,7 +148,7 @@ def proves_deadlock(samples: Sequence[ProcessSample]) -> bool:
     One sample is not proof: threads are read one after another, so healthy ones that hand a
     lock back and forth can each be caught asleep. Unchanged switch counts rule that out.
     """
-    if not samples or not _all_parked(last := samples[-1]):
+    if not samples or not _all_on_untimed_locks(last := samples[-1]):
         return False
     for sample in reversed(samples):
         if sample.threads != last.threads or sample.wakers or sample.frozen:
@@ -170,7 +170,7 @@ def signal_is_harmless(samples: Sequence[ProcessSample]) -> bool:
     )
 
 
-def _all_parked(sample: ProcessSample) -> bool:
+def _all_on_untimed_locks(sample: ProcessSample) -> bool:
     return bool(sample.threads) and all(
         thread.state == "sleeping"
         and thread.wakeups is not None

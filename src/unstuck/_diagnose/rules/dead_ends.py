@@ -34,7 +34,7 @@ class DeadEnd:
 
 def find_dead_end(job: Job) -> DeadEnd | None:
     standstills = (_lost_task, _child_died_starting, _child_died, _unread_pipe)
-    for rule in (_respawning, *(() if job.newcomers else standstills)):
+    for rule in (_respawning, *(() if job.new_processes else standstills)):
         for owner in job.members:
             if owner.finding.stacks and (dead_end := rule(job, owner)):
                 return dead_end
@@ -48,13 +48,15 @@ def _respawning(job: Job, owner: Member) -> DeadEnd | None:
     collectors = [s for s in finding.stacks if s.runs(stock.POOL, "_handle_results")]
     # Workers are also replaced under maxtasksperchild, but those deliver a result and exit with 0.
     if finding.activity.wakeups:
-        fruitless = all(finding.wakeups_of(stack) == 0 for stack in collectors)
+        no_results = all(finding.wakeups_of(stack) == 0 for stack in collectors)
     else:
-        fruitless = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
+        no_results = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
     # If any descendant has lived throughout, the exits are taken to be of the program's own
     # short-lived children.
-    stayers = [m for m in job.descendants(owner) if m.finding.activity.seconds > job.seconds * 0.8]
-    if collectors and fruitless and len(exits) >= _FEWEST_RESPAWNS and not stayers:
+    long_lived = [
+        m for m in job.descendants(owner) if m.finding.activity.seconds > job.seconds * 0.8
+    ]
+    if collectors and no_results and len(exits) >= _FEWEST_RESPAWNS and not long_lived:
         return DeadEnd("respawning", "busy", (owner,), exits)
     return None
 
@@ -98,14 +100,14 @@ def _child_died_starting(job: Job, owner: Member) -> DeadEnd | None:
         stacks = child.finding.stacks
         if not stacks or not stacks[0].runs("multiprocessing/process.py", "_bootstrap"):
             return None  # This child may be the reader, and still be importing.
-    return DeadEnd("child died starting", _certainty(finding, main), (owner,), _corpses(job, owner))
+    return DeadEnd("child died starting", _certainty(finding, main), (owner,), _zombies(job, owner))
 
 
 def _child_died(job: Job, owner: Member) -> DeadEnd | None:
     """The process blocks on a pipe to a dead child, because it holds both ends itself."""
     finding, (main, *others) = owner.finding, owner.finding.stacks
-    wait, corpses = finding.wait, _corpses(job, owner)
-    if not corpses or any(job.descendants(owner)) or finding.verdict != "waiting":
+    wait, zombies = finding.wait, _zombies(job, owner)
+    if not zombies or any(job.descendants(owner)) or finding.verdict != "waiting":
         return None
     if not main.is_at(_CONNECTION) or not _slept(finding, main) or wait is None or wait.peers:
         return None
@@ -113,11 +115,11 @@ def _child_died(job: Job, owner: Member) -> DeadEnd | None:
         return None
     if not all(stack.runs("multiprocessing/queues.py", "_feed") for stack in others):
         return None
-    if not any(exit.code for exit in corpses):
+    if not any(exit.code for exit in zombies):
         return None
     # A worker's other end may be with its parent or a sibling, which we did not watch.
     alone = not main.runs("multiprocessing/process.py", "_bootstrap")
-    return DeadEnd("child died", _certainty(finding, main), (owner,), corpses) if alone else None
+    return DeadEnd("child died", _certainty(finding, main), (owner,), zombies) if alone else None
 
 
 def _unread_pipe(job: Job, owner: Member) -> DeadEnd | None:
@@ -163,7 +165,7 @@ def _all_asleep(job: Job, owner: Member) -> bool:
     )
 
 
-def _corpses(job: Job, owner: Member) -> tuple[Exit, ...]:
+def _zombies(job: Job, owner: Member) -> tuple[Exit, ...]:
     return tuple(exit for exit in job.exits if exit.unreaped and exit.parent == owner.pid)
 
 

@@ -72,7 +72,7 @@ class Exit:
 class Job:
     members: tuple[Member, ...]  # the root first, parents before their children
     exits: tuple[Exit, ...] = ()
-    newcomers: int = 0  # descendants that started too late to be judged
+    new_processes: int = 0  # descendants that started too late to be judged
     seconds: float = 0.0
     oom_kills: int = 0
 
@@ -82,17 +82,17 @@ class Job:
 
     def descendants(self, ancestor: Member) -> Iterator[Member]:
         """The descendants, without helpers such as resource trackers and keepers."""
-        family = {ancestor.pid}
+        tree = {ancestor.pid}
         for member in self.members:
-            if member.parent in family and member is not ancestor:
-                family.add(member.pid)
+            if member.parent in tree and member is not ancestor:
+                tree.add(member.pid)
                 if member.role != "helper":
                     yield member
 
 
 def with_shared_evidence(job: Job) -> Job:
     """Mark processes as working if results are arriving, even when no loop is seen to advance."""
-    fed = {
+    with_results = {
         worker.pid
         for owner in job.members
         if stock.results_arrive(owner.finding)
@@ -113,7 +113,9 @@ def with_shared_evidence(job: Job) -> Job:
         elif member.role == "loader worker":
             delivers = stock.sends_batches(finding)
         else:
-            delivers = member.is_worker and member.pid in fed and finding.activity.written > 0
+            delivers = (
+                member.is_worker and member.pid in with_results and finding.activity.written > 0
+            )
             # Under maxtasksperchild no worker lives long enough to be watched.
             recycles = any(not exit.unreaped for exit in job.exits) and not finding.position
             delivers = delivers or (recycles and stock.results_arrive(finding))

@@ -52,7 +52,7 @@ def time_left(left: int, moved: int, seconds: float) -> tuple[float, float]:
 
 
 @dataclass
-class _Track:
+class _LoopHistory:
     first: Loop
     last: Loop
     since: float
@@ -85,53 +85,55 @@ def _count(loop: Loop) -> int:
 
 class LoopTracker:
     def __init__(self) -> None:
-        self._tracks: dict[Hashable, _Track] = {}
+        self._histories: dict[Hashable, _LoopHistory] = {}
         self._times = (0.0, 0.0)  # of the last two readings
 
     def see(self, now: float, loops: Iterable[Loop]) -> None:
         self._times = (self._times[1], now)
         for loop in loops:
-            track = self._tracks.get(loop.site)
-            if track is None or track.last.run != loop.run or track.advance(loop) < 0:
-                self._tracks[loop.site] = _Track(loop, loop, now, now, now, track is not None)
+            history = self._histories.get(loop.site)
+            if history is None or history.last.run != loop.run or history.advance(loop) < 0:
+                self._histories[loop.site] = _LoopHistory(
+                    loop, loop, now, now, now, history is not None
+                )
                 continue
-            if track.advance(loop):
-                track.moved_at = now
-            track.last, track.until = loop, now
-            track.readings += 1
-        if len(self._tracks) > _MOST_SITES:
-            self._tracks = {site: t for site, t in self._tracks.items() if t.until == now}
+            if history.advance(loop):
+                history.moved_at = now
+            history.last, history.until = loop, now
+            history.readings += 1
+        if len(self._histories) > _MOST_SITES:
+            self._histories = {site: t for site, t in self._histories.items() if t.until == now}
 
     def moving(self, threads: Container[int | None]) -> Position | None:
         """The outermost loop that advances in these threads, preferring one of known length."""
-        tracks = [track for track in self._established(threads) if self._advances(track)]
-        tracks.sort(key=lambda track: (track.last.left is None, track.last.depth))
-        return tracks[0].position() if tracks else None
+        histories = [history for history in self._established(threads) if self._advances(history)]
+        histories.sort(key=lambda history: (history.last.left is None, history.last.depth))
+        return histories[0].position() if histories else None
 
     def standing(self, threads: Container[int | None]) -> list[Position]:
         """The loops that are under way but do not advance, outermost first."""
-        tracks = sorted(self._established(threads), key=lambda track: track.last.depth)
-        still = (t for t in tracks if not t.moved or t.until - t.moved_at > _STALE_AFTER)
-        return [track.position() for track in still if not self._advances(track)]
+        histories = sorted(self._established(threads), key=lambda history: history.last.depth)
+        still = (t for t in histories if not t.moved or t.until - t.moved_at > _STALE_AFTER)
+        return [history.position() for history in still if not self._advances(history)]
 
-    def _established(self, threads: Container[int | None]) -> list[_Track]:
+    def _established(self, threads: Container[int | None]) -> list[_LoopHistory]:
         return [
-            track
-            for track in self._tracks.values()
-            if track.last.thread in threads
-            and track.until >= self._times[0]  # A single reading of a running process may fail.
-            and track.readings >= READINGS_NEEDED
+            history
+            for history in self._histories.values()
+            if history.last.thread in threads
+            and history.until >= self._times[0]  # A single reading of a running process may fail.
+            and history.readings >= READINGS_NEEDED
             # The inner loop of an endless `while` advances too, for a while.
-            and (not track.restarted or track.until - track.since >= _TRUST_AFTER_RESTART)
+            and (not history.restarted or history.until - history.since >= _TRUST_AFTER_RESTART)
         ]
 
     @staticmethod
-    def _advances(track: _Track) -> bool:
-        if not track.moved:
+    def _advances(history: _LoopHistory) -> bool:
+        if not history.moved:
             return False
-        usual_step = (track.moved_at - track.since) / track.moved
+        usual_step = (history.moved_at - history.since) / history.moved
         # A short loop that is about to end may just as well be one round of an endless retry.
-        position = track.position()
+        position = history.position()
         if position.seconds_left and (position.total or 0) < 10 and position.seconds_left[0] < 5:
             return False
-        return track.until - track.moved_at <= max(_STALE_AFTER, 3 * usual_step)
+        return history.until - history.moved_at <= max(_STALE_AFTER, 3 * usual_step)

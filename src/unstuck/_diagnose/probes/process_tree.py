@@ -13,8 +13,8 @@ from typing import Literal
 
 import psutil
 
-from unstuck._diagnose.probes.peek import Memory
 from unstuck._diagnose.probes.probe import threads_tell_cpu_time
+from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._os import cgroups
 
 _PYTHON = re.compile(r"(?i)(lib)?python[\d.]*[a-z]?(\.exe|\.dll|\.dylib|\.so[\d.]*)?")
@@ -25,7 +25,7 @@ Refusal = Literal["gone", "not ours", "not python"]
 
 
 @dataclass(frozen=True)
-class Relative:
+class Entry:
     pid: int
     parent: int
     dead: bool = False  # ended, and not yet reaped
@@ -42,7 +42,7 @@ class Candidate:
     command: str
 
 
-class Obituary:
+class ExitCodeReader:
     """Holds a handle on a process, since Windows gives the exit code only to those who hold one."""
 
     def __init__(self, pid: int) -> None:
@@ -98,7 +98,7 @@ def _readable(pid: int) -> bool:
 def is_python(pid: int) -> bool:
     """Whether the process's name, executable or loaded libraries show it to be Python."""
     # Any one of these may be unreadable, or may have been changed by the program.
-    for ask in (_first_word, psutil.Process.name, psutil.Process.exe):
+    for ask in (_program_path, psutil.Process.name, psutil.Process.exe):
         with contextlib.suppress(psutil.Error, OSError):
             name = os.path.basename(ask(psutil.Process(pid)))
             if _PYTHON.fullmatch(name.removesuffix(" (deleted)")):
@@ -108,13 +108,13 @@ def is_python(pid: int) -> bool:
     return False
 
 
-def _first_word(process: psutil.Process) -> str:
+def _program_path(process: psutil.Process) -> str:
     return next(iter(process.cmdline()), "")
 
 
-def relatives(pid: int) -> list[Relative]:
+def entries(pid: int) -> list[Entry]:
     """The process, then its descendants, parents first. Never ourselves or our children."""
-    found: dict[int, Relative] = {}
+    found: dict[int, Entry] = {}
     with contextlib.suppress(psutil.Error, OSError):
         root = psutil.Process(pid)
         for process in [root, *_descendants(root)]:
@@ -123,7 +123,7 @@ def relatives(pid: int) -> list[Relative]:
                 if process is root or (parent in found and process.pid != os.getpid()):
                     dead = process.status() == psutil.STATUS_ZOMBIE
                     code = _exit_code(process.pid) if dead else None
-                    found[process.pid] = Relative(process.pid, parent, dead, code)
+                    found[process.pid] = Entry(process.pid, parent, dead, code)
     return list(found.values())
 
 
@@ -170,38 +170,38 @@ def short_command(pid: int) -> str:
         program, *arguments = process.cmdline() or [process.name()]
     except (psutil.Error, OSError):
         return "?"
-    words = [os.path.basename(program)]
-    if _PYTHON.fullmatch(words[0]):
+    name = os.path.basename(program)
+    if _PYTHON.fullmatch(name):
         rest = iter(arguments)
         for argument in rest:
             if argument in ("-X", "-W"):
                 next(rest, None)
             elif argument.startswith("-c"):
-                return f"{words[0]} -c ..."
+                return f"{name} -c ..."
             elif argument == "-m":
-                return f"{words[0]} -m {next(rest, '')}"
+                return f"{name} -m {next(rest, '')}"
             elif not argument.startswith("-"):
-                return f"{words[0]} {os.path.basename(argument)}"
-    return words[0]
+                return f"{name} {os.path.basename(argument)}"
+    return name
 
 
 def candidates(seconds: float) -> list[Candidate]:
     """Python programs without their workers, the busiest first."""
     programs = [p for p in psutil.process_iter() if p.pid != os.getpid() and _is_program(p)]
-    families = {program: [r.pid for r in relatives(program.pid)] for program in programs}
-    everyone = {pid for family in families.values() for pid in family}
-    before, start = {pid: _cpu_seconds(pid) for pid in everyone}, time.monotonic()
+    trees = {program: [r.pid for r in entries(program.pid)] for program in programs}
+    all_pids = {pid for tree in trees.values() for pid in tree}
+    before, start = {pid: _cpu_seconds(pid) for pid in all_pids}, time.monotonic()
     time.sleep(seconds)
-    used = {pid: max(0.0, _cpu_seconds(pid) - before[pid]) for pid in everyone}
+    used = {pid: max(0.0, _cpu_seconds(pid) - before[pid]) for pid in all_pids}
     elapsed = time.monotonic() - start
     found = []
-    for program, family in families.items():
+    for program, tree in trees.items():
         with contextlib.suppress(psutil.Error, OSError):
             age = max(0.0, time.time() - program.create_time())
-            cores = sum(used[pid] for pid in family) / elapsed
+            cores = sum(used[pid] for pid in tree) / elapsed
             command = short_command(program.pid)
             found.append(
-                Candidate(program.pid, program.username(), age, cores, len(family) - 1, command)
+                Candidate(program.pid, program.username(), age, cores, len(tree) - 1, command)
             )
     return sorted(found, key=lambda candidate: (-candidate.cores, candidate.age))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from unstuck._diagnose.probes.machine import Machine, TorchImport
-from unstuck._diagnose.render.checkup import checks
+from unstuck._diagnose.render.doctor import checks
 from unstuck._os.limits import MemoryRoom
 
 GB = 10**9
