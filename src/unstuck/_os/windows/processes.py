@@ -143,3 +143,8 @@ def kill_tree(pid: int) -> None:
 
 def descriptor_limit() -> int | None:
     return None
+
+
+def is_stopped(pid: int) -> bool:
+    """Always False, since kill() ends even a suspended process on Windows."""
+    return False
