@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 _LOW_SHARE = 0.4
-_HORIZON = 120.0  # seconds
-_LEAST_GROWTH = 20e6
+_HORIZON = 120.0  # seconds ahead that a warning looks
+_LEAST_GROWTH = 20e6  # bytes
 
 
 def processes_that_fit(wanted: int, running: int, available: int, cost: int) -> int:
@@ -33,6 +33,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Climb:
+    """The memory growth of one worker."""
+
     private: int
     rate: float  # bytes a second
     seconds_left: float
@@ -118,6 +120,8 @@ _MOST_ITEMS = 8192
 
 
 class ChunkSizer:
+    """Sizes the chunks of `map` from the time and bytes that earlier ones took."""
+
     def __init__(self) -> None:
         self._size = 1
         self._reading = 0.0

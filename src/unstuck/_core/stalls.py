@@ -27,4 +27,5 @@ class Stall:
         return moved
 
     def noticed(self) -> None:
+        """Put off the next notice. The gaps double, up to a limit."""
         self.due = self.seconds + max(self._notice_after, min(self.seconds, _LONGEST_GAP))

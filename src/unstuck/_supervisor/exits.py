@@ -25,6 +25,7 @@ def ending_by_interrupt() -> bool:
 
 
 def expect(end: Callable[[], None], stage: int) -> None:
+    """Call `end` in this stage of the exit, unless it is cancelled before."""
     global _hooked_in
     if _hooked_in != os.getpid():
         _hooked_in = os.getpid()

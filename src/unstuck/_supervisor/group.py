@@ -113,6 +113,7 @@ class WorkerGroup:
         return self._poller.wait(timeout, [pipe for pipe in self._by_pipe if pipe.unsent])
 
     def pump(self, timeout: float | None) -> Arrivals:
+        """Wait for the workers, and return their new messages and deaths."""
         return self.collect(self.wait(timeout))
 
     def collect(self, ready: list[pipes.Pipe]) -> Arrivals:
@@ -162,6 +163,7 @@ class WorkerGroup:
         return death
 
     def _look(self, now: float, arrivals: Arrivals) -> None:
+        """The periodic check for deaths, stalls and growing memory."""
         self.ticks += 1
         keeper = self.launcher.keeper
         if keeper and keeper.is_lost() and not self._closed:
@@ -236,6 +238,7 @@ class WorkerGroup:
             self._finish()
 
     def _escalate(self, waited: Stall) -> None:
+        """Kill stopped workers, signal the idle ones, and report any that outlive SIGTERM."""
         for worker in self.workers:
             if worker.pid and processes.is_stopped(worker.pid):
                 worker.kill()

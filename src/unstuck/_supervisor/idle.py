@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from unstuck._ipc.protocol import SetIdle
-from unstuck._os.native import processes
 from unstuck._supervisor.launchers import ServerSetup, server_setup
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.libraries import Import
@@ -89,19 +88,11 @@ def take_worker(conditions: object) -> Worker | None:
             return None
         if entry.is_recent() and entry.fits(conditions) and worker.process.exit_code() is None:
             return worker
-        _end(worker)
+        worker.discard()  # Its finalizers have run, so killing it loses nothing.
 
 
 def worker_count() -> int:
     return len(_workers)
-
-
-def _end(worker: Worker) -> None:
-    worker.link.close()
-    if worker.process.exit_code() is None:  # Killing it is safe, since its finalizers have run.
-        processes.kill(worker.pid)
-    worker.process.wait(5.0)
-    worker.process.release()
 
 
 def keeper_for(conditions: object, imports: list[Import], user: object) -> SharedKeeper | None:

@@ -54,6 +54,8 @@ def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
 
 
 class ForkLauncher:
+    """Forks each worker from a keeper, so that a replacement starts from the same state."""
+
     keeper: KeeperHandle | None
     keeps_workers = False
 
@@ -218,6 +220,8 @@ def launcher_for(
 
 @dataclass(eq=False)
 class ServerSetup:
+    """What stock's fork server would be started with."""
+
     environment: dict[str, str]
     stock: dict[str, Any]  # the part of multiprocessing's preparation that the server gets
     preloads: list[str]

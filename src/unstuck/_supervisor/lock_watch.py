@@ -38,6 +38,8 @@ _watches: list[LockWatch] = []
 
 @dataclass(eq=False)
 class _Suspect:
+    """A lock that was held when a worker died."""
+
     lock: shared_locks.SharedLock
     worker: str
     death: Death
@@ -170,6 +172,7 @@ class LockWatch:
             self._reporter.say("death", suspect.lines(is_sure=False))
 
     def _role(self, worker: Worker, sample: ProcessSample | None, is_remote: bool) -> str:
+        """Whether the worker "may hold" the lock, "waits" for it, or neither ("")."""
         if sample is None:
             return "may hold"
         at_work = worker.fields.phase not in (slot.IDLE, slot.SENDING)
@@ -207,7 +210,7 @@ def _living(workers: list[Worker]) -> list[Worker]:
 
 
 def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
-    from unstuck._diagnose.probes.probe import open_probe  # a healthy run need not load it
+    from unstuck._diagnose.probes.probe import open_probe  # A healthy run does not need it.
 
     return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
 

@@ -66,6 +66,7 @@ class SharedLock:
 
 
 def taken() -> list[SharedLock]:
+    """The shared locks of this process that another process may be holding."""
     locks = _classes(_SYNCHRONIZE, "SemLock") + _classes(_MANAGERS, "AcquirerProxy")
     if not locks:
         return []

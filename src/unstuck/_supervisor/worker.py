@@ -88,17 +88,21 @@ class Worker:
             self.terminated = True
             processes.kill(self.pid, gently=True)
 
+    def discard(self) -> None:
+        """Kill and reap a worker that belongs to no group."""
+        self.link.close()
+        if self.pid and self.process.exit_code() is None:
+            processes.kill(self.pid)
+        self.process.wait(5.0)
+        self.process.release()
+
     @contextlib.contextmanager
     def ended_on_failure(self) -> Iterator[None]:
-        """End the worker if the block raises. This is for before it has joined a group."""
+        """Discard the worker if the block raises."""
         try:
             yield
         except BaseException:
-            self.link.close()
-            if self.pid:
-                processes.kill(self.pid)
-            self.process.wait(5.0)
-            self.process.release()
+            self.discard()
             raise
 
     def ask_stack(self) -> str:

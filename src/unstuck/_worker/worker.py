@@ -174,6 +174,8 @@ def flush_streams() -> None:
 
 @contextlib.contextmanager
 def noting_lines(worker_slot: Slot) -> Iterator[None]:
+    """Record each line of the user's in the slot, where it survives even SIGKILL."""
+
     def trace(frame: FrameType, event: str, _: object) -> Any:
         if origin(frame.f_code.co_filename) != "user":
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,8 +13,9 @@ from unstuck._diagnose.render import findings, waits
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
 from unstuck._diagnose.rules.dead_ends import DeadEnd
-from unstuck._diagnose.rules.job import Exit, Job, Member
+from unstuck._diagnose.rules.job import Job, Member
 from unstuck._diagnose.rules.verdict import Finding
+from unstuck._os.native import processes
 from unstuck._report.text import duration, harmless, plural
 
 LIVE_HINT = "Ctrl-C ends this view, not the job."
@@ -309,13 +309,8 @@ def _dead_end_advice(dead_end: DeadEnd, job: Job) -> list[str]:
 
 
 def _deaths(dead_end: DeadEnd) -> str:
-    failed = [exit for exit in dead_end.exits if exit.code]
-    return f" ({_death(failed[0])})" if failed else ""
-
-
-def _death(exit: Exit) -> str:
-    code = exit.code or 0
-    if code > 0:
-        return f"pid {exit.pid}, exit code {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"pid {exit.pid}, {names.get(-code, f'signal {-code}')}"
+    for exit in dead_end.exits:
+        if exit.code:
+            how = f"exit code {exit.code}" if exit.code > 0 else processes.exit_name(exit.code)
+            return f" (pid {exit.pid}, {how})"
+    return ""

@@ -170,6 +170,7 @@ def _zombies(job: Job, owner: Member) -> tuple[Exit, ...]:
 
 
 def _slept(finding: Finding, stack: Stack | None) -> bool:
+    """Whether the thread stayed asleep for as long as it was watched."""
     wakeups = finding.wakeups_of(stack) if stack else None
     if finding.activity.wakeups:
         return wakeups == 0

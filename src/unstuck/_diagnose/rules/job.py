@@ -37,6 +37,8 @@ class Published:
 
 @dataclass(frozen=True)
 class Member:
+    """One process of a job."""
+
     finding: Finding
     parent: int
     command: str
@@ -134,6 +136,8 @@ def with_shared_evidence(job: Job) -> Job:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """What a worker of ours publishes in its slot."""
+
     job: str  # "DataLoader", "map", "Pool" or "ProcessPoolExecutor"
     owner: int  # the pid of the process that the worker serves
     phase: str  # "starting", "idle", "working", "collating" or "sending"

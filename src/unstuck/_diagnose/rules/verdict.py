@@ -19,6 +19,8 @@ _OPENMP = ("libgomp", "libomp", "libiomp")
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict on one process, with its evidence."""
+
     pid: int
     verdict: Verdict
     where: Frame | None = None  # the user's line
