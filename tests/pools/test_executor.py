@@ -104,7 +104,7 @@ def test_retries_run_a_killed_task_again_and_say_so(tmp_path, capfd):
 
 
 def test_task_timeout_ends_one_task_and_says_where_it_was():
-    with ProcessPoolExecutor(1, task_timeout=2) as pool:
+    with ProcessPoolExecutor(1, task_timeout=1) as pool:
         stuck, later = pool.submit(chores.hang), pool.submit(chores.square, 4)
         with pytest.raises(
             unstuck.Timeout, match=r"(?s)task 0 \(hang\) timed out.*time.sleep\(3600\)"

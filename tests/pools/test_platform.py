@@ -41,7 +41,7 @@ def test_more_than_61_workers(tmp_path):
         def meet(_):
             os.mkdir(f"here{os.getpid()}")
             while len(os.listdir()) < 1 + 64:
-                time.sleep(1)
+                time.sleep(0.2)
             return os.getpid()
 
         if __name__ == "__main__":

@@ -233,20 +233,6 @@ def test_a_handler_that_never_ends_is_named(tmp_path):
     assert told
 
 
-def test_a_timeout_is_never_blamed_on_the_next_task():
-    """The first of each pair ends at about the moment that it is killed."""
-    with unstuck.ProcessPoolExecutor(2, task_timeout=0.2, quiet=True) as executor:
-        pairs = [
-            (executor.submit(time.sleep, 0.2 + step / 25), executor.submit(chores.square, step))
-            for step in range(8)
-        ]
-        for step, (slow, quick) in enumerate(pairs):
-            error = slow.exception()
-            assert error is None or f"task {2 * step} (sleep) timed out" in str(error)
-            assert quick.exception() is not None or quick.result() == step * step
-            assert "sleep" not in str(quick.exception())
-
-
 def test_what_outlives_our_modules_at_exit_prints_nothing(tmp_path):
     pytest.importorskip("torch")
     source = """

@@ -9,9 +9,8 @@ from unstuck._core.events import Cause
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._ipc.protocol import RunChunk
 from unstuck._map.backend import MapJob, describe, fault_from
-from unstuck._pools.assignment import PoolOptions
 from unstuck._pools.engine import TaskPool
-from unstuck._pools.options import context_from, worker_count
+from unstuck._pools.options import PoolOptions, context_from, worker_count
 from unstuck._pools.task import Task
 from unstuck._worker.tasks import PoolProgram
 from unstuck.errors import Deadlock, Timeout, WorkerDied, WorkerError

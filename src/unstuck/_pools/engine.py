@@ -1,4 +1,4 @@
-"""The engine of every pool: one thread that turns the group's pump and hands out tasks."""
+"""The engine of every pool: what any thread may ask of it, and the thread that does the work."""
 
 from __future__ import annotations
 
@@ -9,24 +9,21 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from unstuck import _settings as settings
-from unstuck._core import pool_scheduler
-from unstuck._core.events import Death
+from unstuck._core import pool_scheduler as core
 from unstuck._ipc.protocol import Call
 from unstuck._os import threads
-from unstuck._pools.assignment import PoolOptions
-from unstuck._pools.pickler import TaskPickler
-from unstuck._pools.roster import Roster
-from unstuck._pools.sender import TaskSender
+from unstuck._pools.options import PoolOptions
+from unstuck._pools.processes import PoolProcesses
 from unstuck._pools.task import Task
 from unstuck._supervisor import exits
-from unstuck._supervisor.group import WorkerGroup, start_keeper
-from unstuck._supervisor.launchers import launcher_for
+from unstuck._supervisor.group import start_keeper
 from unstuck._supervisor.worker import Worker, WorkerHandle
-from unstuck._worker.tasks import TERMINATED, PoolProgram
+from unstuck._worker.tasks import PoolProgram
 from unstuck.errors import WorkerError
 
 
@@ -35,34 +32,24 @@ class TaskPool:
         """Forks here, on the caller's thread, as stock does."""
         self._options, size = options, settings.worker_count(options.size)
         self.broken: BaseException | None = None
+        self.accepts_work = True
+        self.counts_tasks = True  # If not, the front end numbers them and sets `done` and `total`.
         self.done = 0
         self.total: int | None = None
-        self.counts_tasks = True  # else its front end numbers them, and sets `done` and `total`
-        self._dispatch = pool_scheduler.Dispatch[Task]()
+        rules = core.Rules(options.retries, options.timeout, options.max_tasks, options.on_demand)
+        self._scheduler = core.PoolScheduler(size, rules)
+        self._queue: deque[Task] = self._scheduler.queue
         self._numbers, self._lock = itertools.count(), threading.RLock()
         self._is_deciding = self._wants_work = False
         self._abort: tuple[BaseException, str] | None = None
         self._ticks = 0
         self._pid = os.getpid()
-        self._group = WorkerGroup(
-            lambda: launcher_for(options.context, program, reusable=False),
-            options.reporter,
-            options.notice_after,
-            self._doing,
-            wakeable=True,
-        )
-        # Stock's executor pickles one more task than it has workers, and its Pool a pipeful.
-        ahead = size + 1 if options.finish_at_exit else 1024
-        self._pickler = TaskPickler(self._group.launcher.definitions, ahead)
-        self._sender = TaskSender(self._group, self._dispatch, self._pickler, options.retries)
-        self._roster = Roster(
-            self._group, self._dispatch, self._sender, options, size, program.initializer
-        )
-        self._assignments = self._roster.assignments
+        self._processes = PoolProcesses(self._scheduler, program, options)
+        self._group, self._pickler = self._processes.group, self._processes.pickler
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
         try:
             start_keeper(self._group)
-            self._roster.start_worker()
+            self._processes.handle(core.ShareOut())
             exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
             threads.start(self._thread)
         except BaseException:
@@ -74,22 +61,18 @@ class TaskPool:
 
     @property
     def size(self) -> int:
-        return self._roster.size
-
-    @property
-    def accepts_work(self) -> bool:
-        return self._roster.accepts_work
+        return self._scheduler.lifecycle.size
 
     def submit(self, task: Task) -> None:
         if self.counts_tasks:
             task.number = next(self._numbers)
-        self._dispatch.queue.append(task)
+        self._queue.append(task)
         if task.packed is None and task.kind is Call:
             self._pickler.unpickled.append(task)
         if self._wants_work:
             self._wants_work = False
             self._group.wake()
-        if self.broken is not None:  # its thread may have gone before it saw this one
+        if self.broken is not None:  # The pool's thread may have ended without seeing this task.
             self._fail_queued(self.broken)
 
     def feed(self, task: Task) -> None:
@@ -109,7 +92,7 @@ class TaskPool:
                 pickler.room.wait(0.5)
 
     def when_dropped(self, owner: object, action: Callable[[TaskPool], None]) -> None:
-        """Weakly both ways: the error that broke this pool may hold a frame that holds `owner`."""
+        """Holds the pool weakly, since the error that broke it may refer to `owner` by a frame."""
         reference = weakref.ref(self)
 
         def act() -> None:
@@ -121,37 +104,37 @@ class TaskPool:
     def withdraw(self, task: Task, cancel: Callable[[], bool]) -> bool:
         """Call `cancel` if the task has not started, even if it has been sent ahead."""
         with self._lock:
-            if task.assignment is not None and not self._is_deciding:
-                self._sender.take_back(task.assignment)
+            # A finalizer may cancel from inside the pool's own turn, which must not be disturbed.
+            if not self._is_deciding:
+                self._processes.handle(core.Withdraw(task))
             cancelled = task.assignment is None and cancel()
         self._group.wake()
         return cancelled
 
     def has_started(self, task: Task) -> bool:
-        assignment = task.assignment
-        return assignment is not None and task.serial <= assignment.worker.fields.task
+        if (assignment := task.assignment) is None:
+            return False
+        view = self._processes.views.get(assignment.worker)
+        return view is None or task.serial <= view.worker.fields.task
 
     def unstarted(self) -> list[Task]:
         with self._lock:
-            held = [task for assignment in self._assignments.values() for task in assignment.held]
-            return held + list(self._dispatch.queue.copy())
+            held = [task for each in self._scheduler.assignments.values() for task in each.held]
+            return held + list(self._queue.copy())
 
     def workers(self) -> list[Worker]:
-        return [
-            worker
-            for worker, assignment in self._assignments.copy().items()
-            if not assignment.leaving
-        ]
+        views = self._processes.views.copy().values()
+        return [view.worker for view in views if view.assignment.stopped_at is None]
 
     def handles(self) -> list[WorkerHandle]:
         deadline = time.monotonic() + 2.0
         while any(not worker.pid for worker in self.workers()) and time.monotonic() < deadline:
-            time.sleep(0.001)  # the keeper is about to fork it
+            time.sleep(0.001)  # The keeper is about to fork it.
         return [WorkerHandle(worker) for worker in self.workers() if worker.pid]
 
     def close(self) -> None:
         """End once every task is done."""
-        self._roster.accepts_work = False
+        self.accepts_work = False
         self._group.wake()
 
     def abort(self, error: BaseException, how: str) -> None:
@@ -164,7 +147,7 @@ class TaskPool:
         if os.getpid() == self._pid and threading.current_thread() is not self._thread:
             try:
                 while self._thread.is_alive():
-                    self._thread.join(0.5)  # on Windows, a wait without end is deaf to Ctrl-C
+                    self._thread.join(0.5)  # On Windows, Ctrl-C cannot end an unlimited wait.
             except KeyboardInterrupt:
                 self.interrupt()
                 raise
@@ -196,16 +179,10 @@ class TaskPool:
                         self._turn(ready)
                     finally:
                         self._is_deciding = False
-                self._sender.tell_front_ends()
-                busy = any(assignment.held for assignment in self._assignments.values())
-                if not self.accepts_work and not busy and not self._dispatch.queue:
-                    if not self._assignments:
-                        return
-                    for (
-                        assignment
-                    ) in self._assignments.values():  # still watched: an exit can hang too
-                        self._roster.stop(assignment)
-                ready = self._group.wait(self._poll_timeout(busy))
+                self._processes.tell_front_ends()
+                if self._scheduler.is_finished():
+                    return
+                ready = self._group.wait(self._poll_timeout())
             self.broken, how = self._abort
         except BaseException as error:
             self.broken, how = error, "kill"
@@ -213,74 +190,39 @@ class TaskPool:
             self._shut(how)
 
     def _turn(self, ready: Any) -> None:
-        news = self._group.collect(ready)
-        now = time.monotonic()
-        for worker, heard in news:
-            if isinstance(heard, Death):
-                self._roster.on_death(worker, heard)
-            else:
-                answered = self._sender.hear(self._assignments[worker], heard, now)
-                self.done += answered * self.counts_tasks
-                self._roster.heard(self._assignments[worker], answered)
+        self._processes.collect(ready)
         if self._group.ticks != self._ticks:
             self._ticks = self._group.ticks
-            self._look(now)
-        for assignment in self._dispatch.crowded(now):
-            self._sender.take_back(assignment)
-        self._roster.start_worker()
-        for assignment, count in self._dispatch.offers():
-            self._sender.send(assignment, count, now)
-        for assignment in self._assignments.values():
-            self._sender.let_go(assignment)
-        self._pickler.pickle_ahead()
+            self._publish()
+            self._processes.look()
+        if not self.accepts_work:
+            self._processes.handle(core.Close())
+        self._processes.share_out()
 
-    def _poll_timeout(self, busy: bool) -> float | None:
-        assignments = self._assignments.values()
-        has_room = any(self._dispatch.room(assignment) > 0 for assignment in assignments)
+    def _poll_timeout(self) -> float | None:
         may_pickle = self._pickler.has_room()
-        self._wants_work = has_room or may_pickle or len(self.workers()) < self.size
+        # This is set before the queue is read, so a task that comes in between wakes the thread.
+        self._wants_work = may_pickle or self._scheduler.wants_tasks()
         if may_pickle and self._pickler.unpickled:
             return 0
-        if self._dispatch.queue and (has_room or self._roster.is_short_handed()):
-            return 0
-        if any(len(assignment.held) > 1 for assignment in assignments):
-            some_idle = any(assignment.open and not assignment.held for assignment in assignments)
-            return pool_scheduler.LONG_BESIDE_IDLE if some_idle else pool_scheduler.LONG / 2
-        is_watching = busy or self._roster.unseen or self._group.locks.suspects
-        if is_watching or any(not s.open or s.worker.link.holds_blocks() for s in assignments):
+        timeout = self._scheduler.poll_timeout(time.monotonic())
+        if timeout is None and self._processes.needs_ticks():
             return min(self._group.tick, (self._options.timeout or math.inf) / 8)
-        return None
+        return timeout
 
-    def _look(self, now: float) -> None:
-        submitted = (
-            self.done
-            + len(self._dispatch.queue)
-            + sum(len(s.held) for s in self._assignments.values())
-        )
-        self._group.publish(self.done, submitted if self.counts_tasks else self.total)
-        self._roster.tell_unseen(now)
-        for assignment in self._assignments.values():
-            if assignment.look(now):
-                self._sender.take_back(assignment)
-                assignment.end_overdue()
-
-    def _doing(self, worker: Worker) -> str | None:
-        return self._assignments[worker].doing() if worker in self._assignments else None
+    def _publish(self) -> None:
+        if self.counts_tasks:
+            held = sum(len(each.held) for each in self._scheduler.assignments.values())
+            self.done = self._processes.answered
+            self.total = self.done + held + len(self._queue)
+        self._group.publish(self.done, self.total)
 
     def _shut(self, how: str) -> None:
-        self._roster.accepts_work = False
+        self.accepts_work = False
         try:
             with self._lock:
-                assignments = self._assignments.copy()
-                self._assignments.clear()
-                for worker, assignment in assignments.items():
-                    worker.fields.stop = 1
-                    if how == "terminate" and (assignment.held or not worker.ready):
-                        worker.terminate()
-                    elif how == "terminate":
-                        worker.fields.revoked = TERMINATED
-                    self._dispatch.take_back(assignment, 0)
-            self._sender.tell_front_ends()
+                self._processes.abort(terminate=how == "terminate")
+            self._processes.tell_front_ends()
             if self.broken is not None:
                 self._fail_queued(self.broken)
         finally:
@@ -288,14 +230,14 @@ class TaskPool:
             self._pickler.room.set()
             if how == "terminate":
                 self._group.terminate()
-            else:  # a task that Ctrl-C has reached gets a moment for its own clean-up
+            else:  # A task that Ctrl-C has reached gets a moment for its own clean-up.
                 self._group.close(0.0 if how == "kill" else 0.3, patient=True)
             exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                task = self._dispatch.queue.popleft()
+                task = self._queue.popleft()
                 task.packed = None
                 if not task.is_cancelled():
                     task.fail(error)

@@ -32,7 +32,7 @@ _Result = TypeVar("_Result")
 
 
 class _NotUnpickled(TransferError, process.BrokenProcessPool):
-    """Stock's pool breaks at this, so that is the type which its users catch."""
+    """Stock's pool breaks when something will not unpickle, so programs catch that type."""
 
 
 class _Future(QuickFuture):
@@ -46,7 +46,7 @@ class _Future(QuickFuture):
         if not sent.pool.withdraw(sent, self._reserve):
             return False
         try:
-            return super().cancel()  # outside the pool's lock, since it runs callbacks
+            return super().cancel()  # It runs callbacks, so the pool's lock must not be held.
         finally:
             self.set_running_or_notify_cancel()
 
@@ -57,7 +57,7 @@ class _Future(QuickFuture):
         return bool(sent)
 
     def _invoke_callbacks(self) -> None:
-        """SystemExit in one would end the pool's thread, and strand every other future."""
+        """SystemExit in a callback would end the pool's thread, and strand every other future."""
         for callback in self._done_callbacks:
             try:
                 callback(self)
@@ -86,14 +86,13 @@ class _Call(Task):
         self.request = future._sent = None
         try:  # noqa: SIM105 (suppress() costs as much as all the rest)
             future.set_result(value)
-        except futures.InvalidStateError:  # cancelled, or set by its owner, at this very moment
+        except futures.InvalidStateError:  # Its owner has just cancelled it or set its result.
             pass
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         from_worker = isinstance(error.__cause__, process._RemoteTraceback)
-        if (
-            type(error) is TransferError and self.assignment and not from_worker
-        ):  # an unreadable result
+        # A task that has been sent gets this error only if its result could not be unpickled.
+        if type(error) is TransferError and self.assignment and not from_worker:
             error, cause = _NotUnpickled(*error.args), error.__cause__
             error.__cause__ = cause
         self.request = self.future._sent = None
@@ -109,7 +108,7 @@ class _Call(Task):
 
     def raised(self, failure: Failure) -> BaseException:
         error = failure.rebuild()
-        # Stock's own type, whose `tb` some programs read.
+        # The cause has stock's own type, since some programs read its `tb`.
         error.__cause__ = process._RemoteTraceback(str(error.__cause__))  # type: ignore[arg-type]
         return error
 
@@ -142,7 +141,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
                 raise TypeError("max_tasks_per_child must be an integer")
             if max_tasks_per_child < 1:
                 raise OptionError("max_tasks_per_child must be 1 or more")
-            mp_context = mp_context or multiprocessing.get_context("spawn")  # as stock does
+            mp_context = mp_context or multiprocessing.get_context("spawn")  # Stock does the same.
         self._max_workers = worker_count(max_workers, "max_workers")
         self._options = options = pool_options(
             "ProcessPoolExecutor",
@@ -212,7 +211,8 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         numbered, owner = zip(itertools.count(0, chunksize), chunks), weakref.ref(self)
 
         def submit(count: int | None) -> list[futures.Future[list[_Result]]]:
-            executor = owner()  # self.submit, which tqdm and others replace to count progress
+            # This goes through submit(), since tqdm and others replace that to count progress.
+            executor = owner()
             if executor is None:
                 return []
             wanted = itertools.islice(numbered, count)
@@ -292,7 +292,8 @@ def _cancel_waiting(pool: TaskPool, workers: int) -> None:
     calls = [call for call in pool.unstarted() if not call.is_cancelled()]
     waiting = sorted((c for c in calls if not pool.has_started(c)), key=lambda call: call.number)
     free = max(0, workers - (len(calls) - len(waiting)))
-    for call in reversed(waiting[free:]):  # last first, or one freed would start the next
+    # The last is cancelled first, since a worker that loses its task would start the next one.
+    for call in reversed(waiting[free:]):
         if isinstance(call, _Call):
             call.future.cancel()
 
@@ -309,7 +310,7 @@ def _in_order(
             results = pending[0].result(None if deadline is None else deadline - time.monotonic())
             pending.popleft()
             results.reverse()
-            while results:  # keeps no reference to what it has yielded
+            while results:  # Popping leaves no reference to a result that has been yielded.
                 yield results.pop()
     finally:
         while pending:

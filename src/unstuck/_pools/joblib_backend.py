@@ -63,16 +63,16 @@ class Backend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type
         self._key = self._count, self._initializer, {**os.environ, **threads}, os.getcwd()
         self._executor = _spare.take(self._key)
         if self._executor is None:
-            context = multiprocessing.get_context("spawn")  # OpenMP does not survive a fork
+            context = multiprocessing.get_context("spawn")  # OpenMP does not survive a fork.
             self._executor = ProcessPoolExecutor(self._count, context, *self._initializer)
-            with _environment(threads):  # libraries size their thread pools as they load
+            with _environment(threads):  # Libraries size their thread pools as they load.
                 self._executor._open()
 
     def submit(self, func: Any, callback: Any = None) -> Future[bytes]:
         assert self._executor
         try:
             future = self._executor.submit(_run_batch, _dump(func, self._reducers))
-        except Exception as error:  # this may be a callback's thread, where nobody would hear
+        except Exception as error:  # On a callback's thread, nobody would see it raised.
             future = Future()
             future.set_exception(error)
         if callback:
@@ -110,7 +110,7 @@ class _Spare:
         timer = threading.Timer(_IDLE_LIFE, self.discard)
         timer.name, timer.daemon = "unstuck-joblib", True
         self._kept.append(((os.getpid(), key), executor, timer))
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+        with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
             timer.start()
 
     def take(self, key: object) -> ProcessPoolExecutor | None:
@@ -119,10 +119,10 @@ class _Spare:
         except IndexError:
             return None
         timer.cancel()
-        with contextlib.suppress(ValueError):  # arrays among the initializer's arguments
+        with contextlib.suppress(ValueError):  # Arrays in `initargs` cannot be compared.
             if kept_key == (os.getpid(), key) and not executor._broken:
                 return executor
-        return None  # an executor ends when it is dropped
+        return None  # An executor ends when it is dropped.
 
     def discard(self) -> None:
         self.take(None)
@@ -146,7 +146,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _dump(thing: object, reducers: _Reducers) -> bytes:
-    """By value each time, so that a worker from an earlier call sees today's globals."""
+    """Pickle by value each time, so that a worker from an earlier call sees today's globals."""
     table = ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,17 +1,31 @@
-"""Checks the arguments that the pools have in common."""
+"""A pool's settings, and the checks of the arguments that the pools have in common."""
 
 from __future__ import annotations
 
 import multiprocessing
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from unstuck import _settings as settings
 from unstuck._os import limits
-from unstuck._pools.assignment import PoolOptions
-from unstuck._report.output import Event
+from unstuck._report.output import Event, Reporter
 from unstuck.errors import OptionError
+
+
+@dataclass
+class PoolOptions:
+    size: int
+    context: Any
+    reporter: Reporter
+    notice_after: float
+    retries: int = 0
+    timeout: float | None = None  # for a task, or for each item of one of map's chunks
+    max_tasks: int | None = None
+    daemon: bool = False
+    on_demand: bool = False  # whether a worker is started only when a task finds none free
+    finish_at_exit: bool = False
 
 
 def worker_count(given: int | None, name: str) -> int:

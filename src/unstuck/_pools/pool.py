@@ -27,7 +27,7 @@ from unstuck.errors import OptionError, TransferError, WorkerError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_Stock: Any = stock  # its result classes are used as they are, through their private setters
+_Stock: Any = stock  # Its result classes are used as they are, through their private setters.
 _OnError = Callable[[BaseException], object] | None
 
 
@@ -56,7 +56,7 @@ class _Part(Task):
         self._set(True, value)
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
-        if isinstance(error, _Terminated):  # stock calls no callback then
+        if isinstance(error, _Terminated):  # Stock calls no callback after terminate().
             self.result._error_callback = None
         self._set(False, error)
 
@@ -68,7 +68,7 @@ class _Part(Task):
 
     def raised(self, failure: Failure) -> BaseException:
         error = made_safe(failure, self.describe(), isinstance(self.result, stock.IMapIterator))
-        if isinstance(error.__cause__, RemoteTraceback):  # some programs read stock's `tb`
+        if isinstance(error.__cause__, RemoteTraceback):  # Some programs read stock's `tb`.
             error.__cause__ = _Stock.RemoteTraceback(str(error.__cause__))
         return error
 
@@ -171,7 +171,8 @@ class Pool(stock.Pool):
         """Stock's map, starmap and their async forms all come here."""
         self._check_running()
         items = iterable if hasattr(iterable, "__len__") else list(iterable)
-        if chunksize is None:  # the asked-for count, so that a cap leaves the chunks as they were
+        if chunksize is None:
+            # This uses the count that was asked for, so a cap on workers changes no chunk.
             chunksize = max(1, -(-len(items) // (4 * self._processes)))
         if chunksize < 1 and len(items):
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
@@ -186,7 +187,7 @@ class Pool(stock.Pool):
         )
         spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
         if type(items) in (list, tuple, range):
-            if type(items) is range and chunksize < 64:  # a range is slow to pickle
+            if type(items) is range and chunksize < 64:  # A range is slow to pickle.
                 items = list(items)
             for index, first in enumerate(firsts):
                 arguments = func, items[first : first + chunksize], spread, first
@@ -284,7 +285,7 @@ def _terminate(engine: TaskPool) -> None:
 def _calls(function: Any, iterable: Iterable[Any]) -> Iterator[Any]:
     for item in iterable:
         yield function, (item,), {}
-        del item  # or it would live on while the next is made
+        del item  # Otherwise it would stay in memory while the next is made.
 
 
 def _chunks(

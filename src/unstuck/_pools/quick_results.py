@@ -35,7 +35,7 @@ class QuickFuture(Future[Any]):
             return vars(self).setdefault(name, _LAZY[name]())
 
     def set_result(self, result: Any) -> None:
-        # All that waits, cancels or adds a callback takes the condition first.
+        # Whatever waits, cancels or adds a callback takes the condition first, which is noticed.
         with _first_touch:
             if not self._is_watched and self._state is PENDING:
                 self._result, self._state = result, FINISHED
@@ -47,11 +47,11 @@ class QuickFuture(Future[Any]):
             return self._result
         try:
             result = super().result(timeout)
-            if self._exception is not None:  # before Python 3.13, a falsy one passes for none
+            if self._exception is not None:  # Before Python 3.13, stock overlooks a falsy one.
                 raise self._exception
             return result
         finally:
-            del self  # or the exception's traceback would form a cycle with it
+            del self  # Otherwise the exception's traceback would form a cycle with it.
 
 
 _job_numbers = pool.job_counter  # type: ignore[attr-defined]
@@ -77,7 +77,7 @@ class _Latch:
         if self._is_set:
             return True
         if timeout is None:
-            with self._shut:  # each waiter lets the next one through
+            with self._shut:  # Each waiter lets the next one through.
                 return True
         if self._shut.acquire(timeout=max(0, timeout)):
             self._shut.release()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from unstuck._core.pool_scheduler import Assignment
 from unstuck._ipc import blame
 from unstuck._ipc.failure import Failure, RemoteTraceback
 from unstuck._ipc.parcel import Packed
@@ -15,7 +16,7 @@ from unstuck.errors import RemoteError, TransferError
 
 
 class Task:
-    """Front ends say what becomes of it. The pool's thread calls them, with no lock held."""
+    """Each front end has a subclass. succeed() and fail() are called with no lock held."""
 
     __slots__ = (
         *("attempts", "function_name", "item", "number", "packed", "refusal"),
@@ -24,11 +25,11 @@ class Task:
     kind: type[Call | RunChunk] = Call
 
     def __init__(self, request: Any) -> None:
-        self.request = request  # for a CALL: function, arguments, keywords
-        self.assignment: Any = None
+        self.request = request  # for a Call: the function, the arguments and the keywords
+        self.assignment: Assignment | None = None
         self.number = self.serial = self.attempts = self.size = self.result_size = self.weight = 0
         self.item = -1  # its place in the input, if it is one item of a map
-        self.function_name = b""  # if set, `packed` leaves the function out
+        self.function_name = b""  # If this is set, `packed` leaves the function out.
         self.packed: Packed | None = None
         self.refusal: BaseException | None = None  # why it could not be pickled
 
@@ -62,7 +63,7 @@ class Task:
         return f"on item {first + max(0, offset)} ({name})"
 
     def drop_arguments(self) -> None:
-        """Keep only what describes it."""
+        """Free the arguments, and keep only what describe() needs."""
         function, arguments, _ = self.request
         is_chunk = function is tasks.run_all
         outline = (arguments[0], range(len(arguments[1])), *arguments[2:]) if is_chunk else ()
@@ -107,10 +108,10 @@ class _Parts:
 
 
 def made_safe(failure: Failure, doing: str, in_iterator: bool) -> BaseException:
-    """Raised as they are, these would end the user's program or loop as if all were well."""
+    """Wrap SystemExit and StopIteration, which would end a program or loop as if all were well."""
     error = failure.rebuild()
     if isinstance(error, SystemExit):
-        # Not error.code, which tblib's way of pickling drops. Dask installs that.
+        # error.code is lost when tblib pickles the error, and Dask installs tblib.
         code = error.args[0] if error.args else None
         text = paragraph(messages.exited(doing, code, failure.where))
     elif in_iterator and isinstance(error, StopIteration):
