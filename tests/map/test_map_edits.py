@@ -31,7 +31,7 @@ def defined(source):
 
 EDITS = [
     "class C:\n @property\n def k(self): return VALUE\nc = C()\ndef f(x): return c.k",
-    "class C:\n @functools.cached_property\n def k(self): return VALUE\nc = C()\nf = lambda x: c.k",
+    "class C:\n @functools.cached_property\n def k(self): return VALUE\nf = lambda x: C().k",
     "class C:\n k = VALUE\n def __call__(self, x): return self.k\nf = C()",
     "class C:\n __slots__ = 'k',\n def g(self, x): return self.k\nc = C(); c.k = VALUE; f = c.g",
     "class C(dict):\n def get(self, x): return self[0]\nf = C({0: VALUE}).get",
@@ -43,7 +43,7 @@ EDITS = [
     "def f(x): return f.k\nf.k = VALUE",
     "def f(x, *, k=VALUE): return k",
     "def plus(k): return lambda g: functools.wraps(g)(lambda x: g(k))\nf = plus(VALUE)(abs)",
-    "k = VALUE\ndef f(x): return globals()['k']",
+    "__k__ = VALUE\ndef f(x): return __k__",
     "k = io.StringIO('VALUE')\ndef f(x): return int(k.getvalue())",
 ]
 
@@ -56,6 +56,35 @@ def test_an_edit_is_seen_and_a_warm_cache_is_not(tmp_path, capfd, source):
     assert "other code" in capfd.readouterr().err
     assert run(function, [0], tmp_path / "job.db") == [2]
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "k_0 = VALUE\ndef f(x): return globals()[f'k_{x}']",
+        "k = VALUE\ndef f(x): return eval('k')",
+        "class B: pass\nclass S(B): k = VALUE\ndef f(x): return B.__subclasses__()[0].k",
+        "class C:\n k = functools.cached_property(id)\nc = C(); c.k = VALUE\nf = lambda x: c.k",
+    ],
+)
+def test_what_the_digest_cannot_follow_is_sampled(tmp_path, capfd, source):
+    for value in (1, 2, 2):
+        assert run(defined(source.replace("VALUE", str(value))), [0], tmp_path / "a.db") == [value]
+    assert "gave the same results again" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "calls"),
+    [("loguru._logger", "Logger", 20), ("filelock", "BaseFileLock", 20), ("other", "Lock", 32)],
+)
+def test_a_librarys_lock_or_logger_is_no_edit(tmp_path, monkeypatch, module, name, calls):
+    library, tally = types.ModuleType(module), support.Tally(tmp_path)
+    setattr(library, name, type(name, (), {"__module__": module}))
+    monkeypatch.setitem(sys.modules, module, library)
+    held = getattr(library, name)()
+    for held.pid in (1, 2):
+        run(lambda n: held and tally.add(n), range(20), tmp_path / "job.db", quiet=True)
+    assert len(tally.lines()) == calls
 
 
 @pytest.fixture
@@ -118,13 +147,19 @@ def test_the_results_of_a_function_that_does_not_repeat_itself_are_kept(
     [
         "def f(x):\n from edited_conf import k\n return k",
         "import edited_conf\ndef f(x): return getattr(edited_conf, chr(107))",
+        "import importlib\ndef f(x): return importlib.import_module('edited_conf').k",
+        "import importlib\ndef f(x): return importlib.import_module('edited_conf'[x:]).k",
+        "import sys\ndef f(x): return sys.modules['edited_conf'].k",
+        "def f(x):\n import edited_helper\n return edited_helper.get()",
     ],
 )
 def test_a_value_that_the_program_sets_in_a_module_counts(tmp_path, write_conf, source):
+    (tmp_path / "edited_helper.py").write_text("import edited_conf\nget = lambda: edited_conf.k")
     write_conf("k = 0")
     for value in (1, 2):
         importlib.import_module("edited_conf").k = value
         assert run(defined(source), [0], tmp_path / "job.db") == [value]
+        sys.modules.pop("edited_helper", None)
 
 
 def test_what_cannot_be_compared_is_never_taken_for_equal(tmp_path, capfd):

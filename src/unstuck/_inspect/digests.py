@@ -48,7 +48,7 @@ class _CountingVisits(dict[int, int]):
 class _Digester:
     def __init__(self, open_: dict[int, int] | None = None) -> None:
         self.hash = hashlib.sha256()
-        # What is being digested, by depth: meeting it again is a cycle.
+        # These are being digested, by depth, so meeting one again is a cycle.
         self._open = {} if open_ is None else open_
         self._code_seen: dict[int, object] = {}
 
@@ -149,11 +149,13 @@ class _Digester:
         owner = getattr(thing, "__self__", thing) if kind is types.BuiltinMethodType else thing
         is_live = family(kind) == "handle" and not kind.__module__.startswith("unstuck.")
         if is_live or kind.__name__ == "_Environ" or _is_global_generator(owner):
-            return  # these differ in every run
+            # These differ in every run.
+            return
         try:
             reducer = copyreg.dispatch_table.get(kind)
             recipe = reducer(thing) if reducer else thing.__reduce_ex__(5)
-        except Exception:  # such as a lock or a file: the type and the attributes are all we see
+        except Exception:
+            # Of a lock or a file, only the type and the attributes can be seen.
             recipe = (getattr(thing, "__dict__", None),) if is_users(kind) else ()
         if isinstance(recipe, str):
             self._word(recipe)

@@ -82,7 +82,8 @@ class Freezer(pickle.Pickler):
         try:
             self.dump(item)
             return Frozen(b"".join(self._written), self._kept)
-        except Exception:  # sending it fails too, and names the part at fault
+        except Exception:
+            # Sending it will fail too, and name the part at fault.
             return item
         finally:
             self._written.clear()

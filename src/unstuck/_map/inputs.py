@@ -13,7 +13,7 @@ import psutil
 from unstuck._ipc.frozen import FLAT, Freezer, thaw
 from unstuck._map.resume.matching import Resume
 
-# How far an input that cannot be indexed is read ahead, for a sample of the saved results.
+# An input that cannot be indexed is read this far ahead, for a sample of the saved results.
 _AHEAD_SECONDS = 2.0
 _AHEAD_BYTES = 64 << 20
 
@@ -56,7 +56,7 @@ class Input:
         self._drawn = first + len(items)
 
     def look_ahead(self, runs: list[tuple[int, int]]) -> int:
-        """Before the first read. Returns how many items `peek` can give."""
+        """Call it before the first read. Returns how many items `peek` can give."""
         if self.sequence is not None:
             return len(self.sequence)
         process, items = psutil.Process(), list[Any]()
@@ -83,7 +83,7 @@ class Input:
         return items
 
     def spare(self, item: Any) -> Any:
-        """For an extra call, which on a thread must not change the item that is still to run."""
+        """Copies an item for an extra call on a thread, which must not change the original."""
         try:
             return thaw(Freezer(shares_tensors=False).freeze(item)) if self._is_shared else item
         except Exception:

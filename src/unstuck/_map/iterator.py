@@ -13,7 +13,7 @@ from unstuck._core import map_scheduler as core
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._map.backend import MapJob, Runner
 from unstuck._map.inputs import Input
-from unstuck._map.resume.sample import check_sample
+from unstuck._map.resume.matching import check_sample
 from unstuck._os import interrupts
 from unstuck._pools import messages
 from unstuck._report.progress import Progress

@@ -24,7 +24,8 @@ class _Thread(threading.Thread):
         super().__init__(name=f"worker {number}", daemon=True)
         self._job, self._chunks = job, chunks
         self.fields = slot.Fields()
-        self.current: list[Chunk] = []  # whoever pops it answers for it
+        # Popping is atomic, so either the thread or its timeout delivers the outcome, never both.
+        self.current: list[Chunk] = []
 
     def run(self) -> None:
         fields, job = self.fields, self._job

@@ -25,7 +25,7 @@ _ANSWER_WITHIN = 3.0  # seconds
 
 @dataclass
 class Sighting:
-    answered: bool = False  # a worker does not while it is stopped, or an item holds the GIL
+    answered: bool = False  # false while the worker is stopped, or an item holds the GIL
     ended: bool = False  # the chunk is no longer running
     offset: int | None = None
     where: Frame | None = None
@@ -41,7 +41,7 @@ async def locate(client: Client, name: str, key: str, claim: Claim) -> Sighting:
 
 
 async def restart(client: Client, claim: Claim) -> bool:
-    """False if it has no nanny to start it again; it is then left alone."""
+    """Returns False, and leaves the worker alone, if it has no nanny to start it again."""
     return bool(await _ask(client, claim, _kill, claim.pid, nanny=True))
 
 
@@ -52,7 +52,8 @@ async def abandon(client: Client, name: str, key: str, claim: Claim) -> None:
 async def _ask(
     client: Client, claim: Claim, function: Callable[..., Any], *arguments: Any, nanny: bool = False
 ) -> Any:
-    with contextlib.suppress(Exception):  # whatever goes wrong here must not cost the job
+    # Whatever goes wrong here must not fail the job.
+    with contextlib.suppress(Exception):
         asking = client.run(function, *arguments, workers=[claim.address], nanny=nanny)
         answers = await asyncio.wait_for(asking, _ANSWER_WITHIN * (3 if nanny else 1))
         return answers[claim.address]
@@ -78,6 +79,7 @@ async def _from_outside(pid: int, thread: int) -> bytes:
 
 
 def _kill(pid: int, dask_worker: Nanny) -> bool:
-    if dask_worker.pid == pid:  # else it has been replaced already
+    # Another pid means that the worker has been replaced already.
+    if dask_worker.pid == pid:
         processes.kill(pid)
     return True

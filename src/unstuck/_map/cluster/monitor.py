@@ -42,10 +42,10 @@ class ChunkMonitor:
         self.any_running = any(not claim.finished for claim in claims.values())
         return claims
 
-    def judge(self, key: str, claim: Claim) -> PendingChunk | None:
+    def check(self, key: str, claim: Claim) -> PendingChunk | None:
         """Acts on a death, or returns the chunk if it is slow enough to be examined."""
         sent = self._pending.get(key)
-        if sent is None or sent.examined or sent.condemned or claim.finished:
+        if sent is None or sent.examined or sent.timed_out or claim.finished:
             return None
         if claim.lost:
             self._on_death(key, sent, claim)
@@ -57,7 +57,7 @@ class ChunkMonitor:
     async def explain(self, key: str, sent: PendingChunk) -> None:
         """Fails a chunk that came back without an answer, unless it may just be sent again."""
         claim, start = (await self.survey()).get(key), sent.chunk.start
-        if sent.condemned:
+        if sent.timed_out:
             return
         # Losses add up only while no chunk begins, which suggests that this one kills on arrival.
         begun, losses = self._dropped.get(start, (-1, 0))
@@ -81,7 +81,7 @@ class ChunkMonitor:
             return
         doing = describe(sent.chunk, -1 if seen.offset is None else seen.offset, job.fn)
         if job.timeout and self._is_overdue(latest):
-            sent.condemned = True
+            sent.timed_out = True
             restarted = await inspect_chunk.restart(self._client, claim)
             if not restarted:
                 await inspect_chunk.abandon(self._client, self._name, key, claim)

@@ -23,7 +23,7 @@ class PendingChunk:
     due: float  # the age of its claim at which it deserves a notice
     task: asyncio.Task[None] | None = None
     examined: bool = False  # at this moment
-    condemned: bool = False  # it has timed out, and the death that follows is no news
+    timed_out: bool = False  # which makes the death that follows expected
 
 
 class PendingChunks:
@@ -31,13 +31,12 @@ class PendingChunks:
 
     def __init__(self, deliver: Callable[[Outcome], None]) -> None:
         self._deliver = deliver
-        self._out: dict[str, PendingChunk] = {}  # whoever pops one answers for it
+        # Popping is atomic, so only the thread that pops a chunk delivers its outcome.
+        self._out: dict[str, PendingChunk] = {}
         self.broken: BaseException | None = None
-        # Not a ThreadPoolExecutor, which takes no more work once the main thread has ended.
-        self._errands = queue.SimpleQueue[Callable[[], object] | None]()
-        threads.start(
-            threading.Thread(target=self._run_errands, name="unstuck-cluster", daemon=True)
-        )
+        # A ThreadPoolExecutor would take no more work once the main thread has ended.
+        self._calls = queue.SimpleQueue[Callable[[], object] | None]()
+        threads.start(threading.Thread(target=self._run_calls, name="unstuck-cluster", daemon=True))
 
     def __bool__(self) -> bool:
         return bool(self._out)
@@ -50,21 +49,22 @@ class PendingChunks:
         if self.broken is not None:
             self.fail_all(self.broken)
 
-    def land(self, key: str, unpack: Callable[[Chunk], Outcome]) -> None:
-        def errand(chunk: Chunk) -> None:
+    def complete(self, key: str, unpack: Callable[[Chunk], Outcome]) -> None:
+        def call(chunk: Chunk) -> None:
             try:
                 self._deliver(unpack(chunk))
             except BaseException as error:
                 self._deliver(Outcome(chunk, fault=Fault("fatal", error)))
 
         if sent := self._out.pop(key, None):
-            self.later(lambda: errand(sent.chunk))
+            self.later(lambda: call(sent.chunk))
 
     def fail(self, key: str, fault: Fault) -> None:
         if sent := self._out.pop(key, None):
             self.later(lambda: self._deliver(Outcome(sent.chunk, fault=fault)))
             if sent.task:
-                with contextlib.suppress(RuntimeError):  # the client has been closed
+                # The loop refuses calls once the client has been closed.
+                with contextlib.suppress(RuntimeError):
                     sent.task.get_loop().call_soon_threadsafe(sent.task.cancel)
 
     def fail_all(self, error: BaseException) -> None:
@@ -73,17 +73,18 @@ class PendingChunks:
         for key in list(self._out):
             self.fail(key, Fault("fatal", self.broken))
 
-    def later(self, errand: Callable[[], object]) -> None:
-        self._errands.put(errand)
+    def later(self, call: Callable[[], object]) -> None:
+        self._calls.put(call)
 
     def close(self) -> None:
         self._out.clear()
-        self._errands.put(None)
+        self._calls.put(None)
 
-    def _run_errands(self) -> None:
-        while errand := self._errands.get():
+    def _run_calls(self) -> None:
+        while call := self._calls.get():
             try:
-                errand()
+                call()
             except BaseException as error:
                 self.fail_all(error)
-            del errand  # it holds a chunk's items and results
+            # The call holds a chunk's items and results, which must not wait for the next.
+            del call

@@ -17,7 +17,8 @@ from unstuck._ipc.parcel import Packed
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
-        if type(thing) is types.CodeType:  # cloudpickle would leave out its file's name
+        # cloudpickle would leave out the name of the code's file.
+        if type(thing) is types.CodeType:
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, BaseException):
             # Dask has tblib reduce exceptions, which skips __init__ and so loses SystemExit's code.

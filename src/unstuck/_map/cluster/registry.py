@@ -27,10 +27,10 @@ class Claim:
     thread: int
     alone: bool  # whether no other chunk could run in that process
     offset: int | None  # the item that it is on, if it is claimed item by item
-    loading: bool  # the function, which no timeout covers
+    loading: bool  # still unpickling the function, which no timeout covers
     number: int = 0  # among its map's claims
     seconds: float = 0.0  # since it was made
-    finished: bool = False  # but its results are still on the worker
+    finished: bool = False  # with its results still on the worker
     lost: bool = False  # the worker is gone
     repeats_left: int = 0
 
@@ -65,7 +65,8 @@ class Registry(SchedulerPlugin):
         self._jobs = {name: job for name, job in self._jobs.items() if job.client != client}
 
     def open(self, job: str, client: str, function: bytes, may_repeat: bool) -> None:
-        if client in self._scheduler.clients:  # it may have gone while the function was on its way
+        # The client may have gone while the function was on its way.
+        if client in self._scheduler.clients:
             self._jobs[job] = _Job(client, function, may_repeat)
 
     def jobs(self) -> list[str]:
@@ -78,11 +79,14 @@ class Registry(SchedulerPlugin):
         return self._jobs[job].function if job in self._jobs else None
 
     async def claim(self, job: str, key: str, facts: dict[str, Any], finished: list[str]) -> bool:
-        """Whether it may go on. The worker's own news of what it has `finished` is batched, and
-        would die with it."""
+        """Returns whether the worker may run the chunk.
+
+        The worker names what it has `finished`, since Dask batches that news and a death loses it.
+        """
         new = Claim(**facts)
         while (found := self._jobs.get(job)) and key in self._scheduler.tasks:
-            if self._worker(new) is None:  # it died while it waited here, and so began nothing
+            # A worker that died while it waited here has begun nothing.
+            if self._worker(new) is None:
                 return False
             claims = self._claims(found)
             own = {name: claim for name, claim in claims.items() if claim.worker == new.worker}
@@ -118,7 +122,7 @@ class Registry(SchedulerPlugin):
         return worker if worker and worker.server_id == claim.worker else None
 
     def _claims(self, job: _Job) -> dict[str, Claim]:
-        """Brought up to date."""
+        """Brings the claims up to date, and returns them."""
         tasks, now = self._scheduler.tasks, time.monotonic()
         job.claims = {key: entry for key, entry in job.claims.items() if key in tasks}
         for key, (claim, since) in job.claims.items():

@@ -33,8 +33,8 @@ from unstuck._report.output import paragraph
 from unstuck.errors import StartError, TransferError, WorkerError
 
 _Result = TypeVar("_Result")
-_PARTING = 1.0  # seconds that leaving waits for the scheduler to hear of it
-# Imported by the task, where failing is an error. A worker that cannot unpickle a task shuts down.
+_LEAVING = 1.0  # seconds that leaving waits for the scheduler to hear of it
+# The task imports our code when it runs, since a worker that cannot unpickle a task shuts down.
 _RUN_CHUNK = Task(None, pkgutil.resolve_name, f"{work.__name__}:{work.run_chunk.__name__}")
 
 
@@ -76,7 +76,7 @@ class ClusterRunner:
         key = f"{self._label}-{self._name}{self._submitted:08x}"
         self._pending.add(key, PendingChunk(chunk, self._job.notice_after))
         if self._pending.broken is None:
-            self._start(self._fly, key, data)
+            self._start(self._run_chunk, key, data)
 
     def look(self, done: int, total: int | None) -> None:
         if self._client.status != "running":
@@ -98,15 +98,16 @@ class ClusterRunner:
 
     def close(self, finished: bool) -> None:
         self._pending.close()
-        parting = self._part()
+        leaving = self._leave()
         try:
-            told = asyncio.run_coroutine_threadsafe(parting, self._loop)
-        except RuntimeError:  # the client has been closed
-            parting.close()
+            told = asyncio.run_coroutine_threadsafe(leaving, self._loop)
+        except RuntimeError:
+            # The client has been closed, and its loop with it.
+            leaving.close()
         else:
             if self._client.status == "running" and not self._client.asynchronous:
                 with contextlib.suppress(Exception):
-                    told.result(_PARTING)
+                    told.result(_LEAVING)
 
     # Any thread may call these.
 
@@ -153,15 +154,15 @@ class ClusterRunner:
                 job=self._name, client=client.id, function=function, may_repeat=job.may_repeat
             )
         )
-        await _spared(self._opening)
+        await _shielded(self._opening)
         while self._pending.broken is None:
             for key, claim in (await self._monitor.survey()).items():
-                if sent := self._monitor.judge(key, claim):
+                if sent := self._monitor.check(key, claim):
                     self._start(self._monitor.examine, key, sent, claim)
             self._opened.set()
             await asyncio.sleep(min(0.25, job.notice_after / 8, (job.timeout or 2) / 8))
 
-    async def _fly(self, key: str, data: bytes) -> None:
+    async def _run_chunk(self, key: str, data: bytes) -> None:
         await self._opened.wait()
         async with self._room:
             if (sent := self._pending.get(key)) is None:
@@ -174,7 +175,7 @@ class ClusterRunner:
             # Dask joins fetches into one request: cancelling ours would break the client's others.
             fetching = asyncio.ensure_future(self._fetch(future))
             try:
-                answer = await _spared(fetching)
+                answer = await _shielded(fetching)
                 if not answer:
                     await self._monitor.explain(key, sent)
             finally:
@@ -182,27 +183,28 @@ class ClusterRunner:
                 if future.status == "cancelled":
                     # A restart makes the client forget a task that may still reach the scheduler.
                     Future(key, self._client).release()  # type: ignore[no-untyped-call]
-                elif sent.condemned:
+                elif sent.timed_out:
                     # Dask would take its thread for free, and line up chunks behind it for good.
                     self._overdue.append(future)
                 elif future.status != "finished":
                     future.release()
-        if not sent.condemned:
+        if not sent.timed_out:
             unpack = functools.partial(_outcome_from, self._job.fn, answer, len(data))
-            self._pending.land(key, unpack)
+            self._pending.complete(key, unpack)
 
     async def _fetch(self, future: Any) -> bytes | None:
-        """None if a worker was lost with it."""
+        """Returns None if a worker was lost with the chunk."""
         try:
             answer: bytes | None = await future
         except KilledWorker:
             return None
-        except ImportError as error:  # the user's own come back inside the answer
+        except ImportError as error:
+            # This is about unstuck itself, since the user's errors come back inside the answer.
             self._pending.fail_all(StartError(paragraph(messages.not_installed("worker", error))))
             return None
         return answer
 
-    async def _part(self) -> None:
+    async def _leave(self) -> None:
         """Releasing a future cancels its task; ending the job stops those that are on their way."""
         tasks = list(self._tasks)
         for task in tasks:
@@ -211,12 +213,13 @@ class ClusterRunner:
         for future in self._overdue:
             future.release()
         if self._opening:
-            await self._opening  # it has its own connection, on which it could be overtaken
+            # The opening has its own connection, so the end could otherwise overtake it.
+            await self._opening
             if self._client.status == "running":
                 await self._scheduler.unstuck_end(job=self._name)
 
 
-async def _spared(future: asyncio.Future[_Result]) -> _Result:
+async def _shielded(future: asyncio.Future[_Result]) -> _Result:
     """Cancelling the waiter leaves it running. shield() would log its error, from Python 3.14."""
     await asyncio.wait([future])
     return future.result()
@@ -225,11 +228,12 @@ async def _spared(future: asyncio.Future[_Result]) -> _Result:
 def _release(future: Any, fetching: asyncio.Future[Any]) -> None:
     future.release()
     if not fetching.cancelled():
-        fetching.exception()  # or asyncio would log that nobody asked for it
+        # asyncio logs an exception that nobody has asked for.
+        fetching.exception()
 
 
 def _outcome_from(function: object, data: bytes | None, sent: int, chunk: Chunk) -> Outcome:
-    """With no `data`, it only stood in line on workers that were lost, and is handed back."""
+    """With no `data`, the chunk was only queued on workers that were lost, and is handed back."""
     try:
         answer = pickle.loads(data) if data else Answer([])
     except BaseException as error:

@@ -133,7 +133,8 @@ def _answer(
                 raise _Refused
             try:
                 job.function = pickle.loads(payload)
-            except BaseException as error:  # a SystemExit would end the worker
+            except BaseException as error:
+                # Even a SystemExit is caught, since it would end the worker.
                 return Answer([], failure_of(error), trouble="function")
     if loading:
         claim(first, False)
@@ -185,7 +186,7 @@ def _drop_idle_jobs() -> None:
 
 
 def _drop_ended_jobs(worker: Worker) -> None:
-    """Or maps that follow each other quickly would pile up their functions."""
+    """Drops the functions of ended maps, which would pile up when maps follow quickly."""
     with _jobs_lock:
         known = {name for address, name in _jobs if address == worker.address}
     for name in known.difference(sync(worker.loop, worker.scheduler.unstuck_jobs)):

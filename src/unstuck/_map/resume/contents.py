@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import copyreg
-import dis
 import enum
 import functools
 import hashlib
@@ -21,10 +20,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from unstuck._core.per_type import per_type
+from unstuck._inspect import kinds
 from unstuck._inspect.digests import is_freed
 from unstuck._inspect.generators import global_generators
 from unstuck._inspect.walk import family, is_filled, is_users
 from unstuck._map.resume.graph_digest import Contents, GraphDigest
+from unstuck._map.resume.sources import names_in, unloaded_code
 from unstuck._os.stacks import origin
 from unstuck._shared_list import SharedList
 
@@ -32,14 +33,22 @@ _FILE: type = io.IOBase.__mro__[1]
 _BUFFERS = io.BytesIO, io.StringIO
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
 _NOT_DATA = (*_LOCKS, logging.Logger, logging.Handler, type(os.environ))
+_FOREIGN_NOT_DATA = {"loguru.Logger", "filelock.BaseFileLock"}
 _WEAK = weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet
-_CONTAINERS = collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque
+_CONTAINERS = collections.OrderedDict, *kinds.CONTAINERS
 _METHODS = types.FunctionType, staticmethod, classmethod, property, functools.singledispatchmethod
 _CLASS_CACHES = "_abc_", "_value2member_map_"
 _PICKLING = {"__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
 _HOOKS = {*_PICKLING, "__getattr__", "__getattribute__", "__class__"}
 _STATELESS = {"abc", "collections.abc", "typing"}
 LOOKUPS = {"getattr", "vars", "__dict__"}  # with these, code may read any name of a module
+_IMPORT_DETAILS = {
+    *vars(types.ModuleType("")),
+    "__file__",
+    "__cached__",
+    "__path__",
+    "__builtins__",
+}
 _NUMBA = "py_func", "__wrapped__", "_dispatcher", "targetoptions", "locals"
 
 CodeDigests = dict[object, tuple[object, bytes]]  # by ids, whose owner each entry keeps alive
@@ -48,7 +57,7 @@ CodeDigests = dict[object, tuple[object, bytes]]  # by ids, whose owner each ent
 class Inspection:
     """The digest of one thing. `known` keeps the digests of code from one item to the next.
 
-    What `is_pickled` anyway is asked for its state as pickle asks, though that runs its methods.
+    A thing that `is_pickled` anyway is asked for its state as pickle asks, which runs its methods.
     """
 
     def __init__(
@@ -58,8 +67,9 @@ class Inspection:
         is_pickled: bool = False,
     ) -> None:
         self.unknown: set[str] = set()  # the types of what could not be looked into
+        self.unfollowed: set[str] = set()  # ways to values that the digest may lack, such as eval
         self.files: set[str] = set()  # of the user's functions
-        # The user's modules that it holds or imports, with the names that it may ask them for.
+        # These are the user's modules that it holds or imports, with the names that it may read.
         self.modules: dict[str, set[str]] = {}
         self._known, self._is_pickled = known, is_pickled
         self.graph = GraphDigest(thing, self._contents)
@@ -99,7 +109,7 @@ class Inspection:
         if issubclass(kind, type):
             return self._class(thing)
         if issubclass(kind, types.ModuleType):
-            name = _attributes(thing).get("__name__")
+            name = kinds.attributes(thing).get("__name__")
             if is_users(thing):
                 self.modules.setdefault(str(name), set())
             return Contents(("module", _public(name)))
@@ -122,9 +132,10 @@ class Inspection:
     def _function(self, function: types.FunctionType) -> Contents:
         code, attributes = function.__code__, vars(function)
         whose = origin(code.co_filename)
-        if whose == "stdlib" and "registry" in attributes:  # singledispatch, without its cache
+        # A singledispatch function counts by its registry, since its closure holds a cache.
+        if whose == "stdlib" and "registry" in attributes:
             return Contents("dispatch", (attributes["registry"],))
-        home = _attributes(sys.modules.get(function.__module__))
+        home = kinds.attributes(sys.modules.get(function.__module__))
         is_installed = whose != "user" and home.get(function.__name__) is function
         if is_installed and not is_users(sys.modules[function.__module__]):
             return Contents(("function", _public(function.__module__), function.__qualname__))
@@ -143,27 +154,39 @@ class Inspection:
         return Contents(function.__qualname__, [None if whose == "unstuck" else code, *parts])
 
     def _globals(self, function: types.FunctionType, held: list[Any]) -> list[Any]:
-        """The globals that it reads, and whatever it mentions in the user's modules among them."""
-        read, mentioned, imports = _names(function.__code__)
+        """Returns the globals that it reads, and what it mentions in the user's modules."""
+        read, mentioned, _, _ = names_in(function.__code__)
         namespace = function.__globals__
-        for name in imports:
-            dots = len(name) - len(name.lstrip("."))
-            package = str(namespace.get("__package__")).rsplit(".", dots - 1)[:1] if dots else []
-            name = ".".join(filter(None, [*package, name[dots:]]))
-            for module in (name, *(f"{name}.{word}" for word in mentioned)):
-                if module in sys.modules and is_users(sys.modules[module]):
-                    self.modules.setdefault(module, set()).update(mentioned)
-        parts = _pairs(_among(namespace, mentioned if "globals" in read else read))
+        self._follow_imports(function.__code__, str(namespace.get("__package__")))
+        parts = _flattened(module_values(namespace, read))
         waiting, seen = [*held, *parts], set()
         for value in waiting:
             if type(value) is types.ModuleType and id(value) not in seen and is_users(value):
                 seen.add(id(value))
                 asked = self.modules.setdefault(value.__name__, set())
                 asked.update(["__name__"], LOOKUPS.intersection(mentioned))
-                more = _pairs(_among(vars(value), mentioned))
+                more = _flattened(module_values(vars(value), mentioned))
                 waiting += more
                 parts += more
         return parts
+
+    def _follow_imports(self, code: types.CodeType, package: str) -> None:
+        """A module that only workers will import may read what the program has set in another."""
+        waiting, seen = [(code, package)], set()
+        for code, package in waiting:
+            _, mentioned, imports, unfollowed = names_in(code)
+            self.unfollowed.update(unfollowed)
+            for name in imports:
+                dots = len(name) - len(name.lstrip("."))
+                parent = package.rsplit(".", dots - 1)[:1] if dots else []
+                name = ".".join(filter(None, [*parent, name[dots:]]))
+                for module in (name, *(f"{name}.{word}" for word in mentioned)):
+                    if module in sys.modules and is_users(sys.modules[module]):
+                        self.modules.setdefault(module, set()).update(mentioned)
+                # An item is digested too often for a search of the disk, and has no sample.
+                if name not in sys.modules and name not in seen and self._known is None:
+                    seen.add(name)
+                    waiting += unloaded_code(name)
 
     def _class(self, kind: type) -> Contents:
         if not _is_users_class(kind):
@@ -175,7 +198,9 @@ class Inspection:
         parts = [type(kind), kind.__bases__]
         for name, member in list(vars(kind).items()):
             is_data = not name.startswith(("__", *_CLASS_CACHES))
-            is_method = issubclass(type(member), _METHODS) or "__wrapped__" in _attributes(member)
+            is_method = issubclass(type(member), _METHODS) or "__wrapped__" in kinds.attributes(
+                member
+            )
             # attrs writes a string's hash, which differs in every run, into __hash__.
             if (is_data or is_method) and name != "__hash__":
                 parts += name, member
@@ -186,14 +211,14 @@ class Inspection:
         if self._is_pickled and how in ("attributes", "partly") and _steers_pickle(kind):
             how = "reduce"
         if how == "attributes":
-            return Contents("object", (kind, *_state(thing)))
+            return Contents("object", (kind, *self._state(thing)))
         if how == "array":
             return _array(thing, kind)
         if how == "scalar":
             return Contents((repr(thing.dtype.descr), thing.tobytes()))
         if how == "tensor":
             return self._tensor(thing, kind)
-        if how == "numba" and (found := _among(_attributes(thing), _NUMBA)):
+        if how == "numba" and (found := _among(kinds.attributes(thing), _NUMBA)):
             return Contents("numba", (kind, *found.values()))
         if issubclass(kind, SharedList):
             return Contents("SharedList", (kind, thing._store.data))
@@ -205,41 +230,67 @@ class Inspection:
             return Contents("no data")
         if how == "live":
             return self._unknown(kind)
-        attributes = _attributes(thing)
+        attributes = kinds.attributes(thing)
         # Reducing what holds a stream, as an HTTP response does, may read that stream.
         holds_stream = any(_is_stream(type(value)) for value in attributes.values())
         if how == "partly" or (holds_stream and not self._is_pickled):
-            return self._unknown(kind, _state(thing))
+            return self._unknown(kind, self._state(thing))
         try:
             reducer = copyreg.dispatch_table.get(kind)
             recipe = reducer(thing) if reducer else kind.__reduce_ex__(thing, 4)
         except Exception:
-            return self._unknown(kind, _state(thing) if _is_users_class(kind) else ())
-        if isinstance(recipe, str):  # a name, as of a builtin or a cached function
+            return self._unknown(kind, self._state(thing) if _is_users_class(kind) else ())
+        # A builtin or a cached function is reduced to its name.
+        if isinstance(recipe, str):
             module = _public(getattr(thing, "__module__", None))
             return Contents((module, recipe), (kind, attributes.get("__wrapped__")))
         members = [list(part or ()) for part in recipe[3:5]]
         return Contents("reduced", (kind, *recipe[:3], *members, attributes.get("__wrapped__")))
 
+    def _state(self, thing: Any) -> list[Any]:
+        kind = type(thing)
+        if kinds.hides_its_attributes(kind):
+            self.unknown.add(kind.__name__)
+        values = kinds.attributes(thing).copy()
+        # A Flag caches its inverse here.
+        values.pop("_inverted_", None)
+        # A value in a cached property may have been computed, which is no change, or assigned.
+        for name in _cached_properties(kind) & values.keys() if self._known is None else ():
+            self.unfollowed.add(f"cached_property {name}")
+            del values[name]
+        parts = _flattened(values)
+        for name, member in kinds.slots(kind):
+            with contextlib.suppress(AttributeError):
+                parts += name, member.__get__(thing)
+        container = kinds.container_base(kind)
+        if container is dict:
+            base: Any = (
+                collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+            )
+            parts.append(list(base.items(thing)))
+        elif container:
+            parts.append(container(container.__iter__(thing)))
+        return parts
+
     def _tensor(self, tensor: Any, kind: Any) -> Contents:
         torch = sys.modules["torch"]
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return self._unknown(kind)
-        parts = kind, *_pairs(_attributes(tensor))
+        parts = kind, *_pairs(kinds.attributes(tensor))
         if kind is not torch.Tensor:
             tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
         tensor = tensor.detach()
         label = str(tensor.dtype), str(tensor.layout), tuple(tensor.shape)
         if tensor.is_sparse:
             return Contents(label, (*parts, tensor._indices(), tensor._values()))
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
-            return self._unknown(kind, label)
-        if is_freed(tensor):
+        is_plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
+        if not is_plain or is_freed(tensor):
             return self._unknown(kind, label)
         tensor = tensor.cpu().resolve_conj().resolve_neg()
-        if tensor.is_floating_point() and tensor.element_size() <= 2:  # numpy lacks some of these
+        # NumPy lacks some of the short float types.
+        if tensor.is_floating_point() and tensor.element_size() <= 2:
             tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-        # numpy makes it contiguous: torch would start OpenMP's threads just before a fork.
+        # NumPy makes it contiguous, since torch would start OpenMP's threads just before a fork.
         return Contents(label, (*parts, tensor.numpy()))
 
 
@@ -247,7 +298,7 @@ def _array(thing: Any, kind: type) -> Contents:
     numpy = sys.modules["numpy"]
     array = numpy.ndarray.view(thing, numpy.ndarray)
     label = str(array.dtype.descr if array.dtype.names else array.dtype.str), array.shape
-    parts = [kind] if kind is numpy.memmap else [kind, *_pairs(_attributes(thing))]
+    parts = [kind] if kind is numpy.memmap else [kind, *_pairs(kinds.attributes(thing))]
     if array.dtype.hasobject:
         return Contents(label, (*parts, array.tolist()))
     data = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
@@ -270,6 +321,11 @@ def _approach(kind: type) -> str:
         return "numba"
     if issubclass(kind, _NOT_DATA) or module == "multiprocessing.synchronize":
         return "no data"
+    if kinds.lineage(kind) & _FOREIGN_NOT_DATA:
+        return "no data"
+    # Other libraries' locks and loggers hold pids and times, which would pass for an edit.
+    if kind.__name__.endswith(("Lock", "Logger")) and not _is_users_class(kind):
+        return "live"
     if sort == "handle" or issubclass(kind, (_FILE, threading.Thread, *_WEAK)):
         return "live"
     if _public(module) == "unstuck":
@@ -302,45 +358,18 @@ def _is_users_class(kind: type) -> bool:
     home = sys.modules.get(kind.__module__)
     is_homeless = home is None or kind.__module__ in ("builtins", "types", "abc")
     is_python = any({"__weakref__", "__slots__"} & vars(base).keys() for base in kind.__mro__)
-    return is_homeless and is_python and _attributes(home).get(kind.__name__) is not kind
+    return is_homeless and is_python and kinds.attributes(home).get(kind.__name__) is not kind
 
 
 @per_type
-def _layout(kind: type) -> tuple[Any, list[tuple[str, Any]], set[str]]:
-    """The container that it extends, its slots, and the names of its cached properties."""
-    bases = [vars(base) for base in kind.__mro__]
-    slots = [
-        (name, member)
-        for members in bases
-        for name, member in members.items()
-        if "__slots__" in members and type(member) is types.MemberDescriptorType
-    ]
-    cached = {n for b in bases for n, m in b.items() if type(m) is functools.cached_property}
-    cached.add("_inverted_")  # of a Flag
-    return next((base for base in _CONTAINERS if issubclass(kind, base)), None), slots, cached
+def _cached_properties(kind: type) -> set[str]:
+    members = [pair for base in kinds.ancestors(kind) for pair in kinds.members(base).items()]
+    return {name for name, member in members if type(member) is functools.cached_property}
 
 
-def _state(thing: Any) -> list[Any]:
-    container, slots, cached = _layout(type(thing))
-    parts: list[Any] = []
-    for name, value in list(_attributes(thing).items()):
-        if name not in cached:
-            parts += name, value
-    for name, member in slots:
-        with contextlib.suppress(AttributeError):
-            parts += name, member.__get__(thing)
-    if container and issubclass(container, dict):
-        parts.append(list(container.items(thing)))
-    elif container:
-        parts.append(container(container.__iter__(thing)))
-    return parts
-
-
-def _attributes(thing: object) -> dict[str, Any]:
-    with contextlib.suppress(Exception):
-        if type(found := object.__getattribute__(thing, "__dict__")) is dict:
-            return found
-    return {}
+def module_values(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Leaves out what importing has set, which changes when the program is moved."""
+    return _among(namespace, [name for name in names if name not in _IMPORT_DETAILS])
 
 
 def _among(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -348,27 +377,14 @@ def _among(namespace: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def _pairs(values: dict[str, Any]) -> list[Any]:
-    pairs = [p for p in values.items() if not p[0].startswith("__") or p[0] == "__wrapped__"]
-    return [part for pair in pairs for part in pair]
+    return _flattened({n: v for n, v in values.items() if n[:2] != "__" or n == "__wrapped__"})
+
+
+def _flattened(values: dict[str, Any]) -> list[Any]:
+    return [part for pair in values.items() for part in pair]
 
 
 def _public(module: object) -> str:
     """Our private modules may be renamed, and the main module has two names."""
     name = module if isinstance(module, str) else ""
     return "unstuck" if name.startswith("unstuck.") else name.replace("__mp_main__", "__main__")
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
-    """The globals that code reads, every name and string in it, and the modules that it imports."""
-    read, mentioned, imports, waiting = set(), set[str](), set(), [code]
-    for inner in waiting:
-        waiting += [value for value in inner.co_consts if type(value) is types.CodeType]
-        mentioned.update(inner.co_names, [v for v in inner.co_consts if type(v) is str])
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-                read.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                imports.add("." * steps[at - 2].argval + step.argval)
-    return sorted(read), sorted(mentioned), sorted(imports)

@@ -34,7 +34,7 @@ CREATE TABLE IF NOT EXISTS jobs (
 );
 COMMIT;
 """
-# Weakly, so that one which Ctrl-C kept from being closed does not bar its file for ever.
+# The references are weak, so that a file is not barred for ever if Ctrl-C prevented its closing.
 _in_use: weakref.WeakValueDictionary[str, ResumeFile] = weakref.WeakValueDictionary()
 
 
@@ -50,9 +50,10 @@ class ResumeFile:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._db: sqlite3.Connection | None = None
-        # Checked apart: closing any descriptor of a file drops this process's locks on it.
+        # This comes before opening, since closing any descriptor drops this process's locks.
         if self.path in _in_use:
-            gc.collect()  # its map may have been dropped
+            # The map that uses it may be garbage already.
+            gc.collect()
         if self.path in _in_use:
             raise self._error(messages.USED_HERE)
         _in_use[self.path] = self
@@ -86,7 +87,7 @@ class ResumeFile:
         db.execute("PRAGMA synchronous = NORMAL")
 
     def _identify(self) -> None:
-        """Without the chance of a write: even opening a database can replay its journal."""
+        """Reads the header as plain bytes, since opening a database can replay its journal."""
         with open(self.path, "rb") as file:
             header = file.read(100)
         if header[:16] != b"SQLite format 3\0":

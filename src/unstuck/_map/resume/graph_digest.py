@@ -22,15 +22,17 @@ class Contents(NamedTuple):
 
 
 def hashed(*words: Any) -> bytes:
-    return hashlib.sha256(marshal.dumps(words, 2)).digest()[:16]  # version 2 ignores identity
+    # Version 2 of marshal writes equal values alike, whether or not they are one object.
+    return hashlib.sha256(marshal.dumps(words, 2)).digest()[:16]
 
 
 class _Node:
     __slots__ = ("digest", "is_set", "links", "own", "place", "thing")
 
     def __init__(self, thing: object) -> None:
-        self.thing = thing  # held, so that its id stays its own
-        self.digest: bytes | None = None  # stays None if it reaches a cycle
+        # Holding the object keeps its id from being reused.
+        self.thing = thing
+        self.digest: bytes | None = None  # None if it reaches a cycle
         self.own = b""  # the digest of all but its links
         self.links: Sequence[_Node] = ()  # the parts that reach a cycle
         self.place = 0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import io
+import itertools
 import math
 import os
 import pickle
@@ -11,21 +13,25 @@ import pkgutil
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from unstuck._core.map_scheduler import SavedRun
 from unstuck._inspect.digests import bounded_digest_of, digest_of
+from unstuck._inspect.kinds import attributes
 from unstuck._ipc.frozen import FLAT, thaw
 from unstuck._map.backend import MapJob
 from unstuck._map.resume import messages, sources
-from unstuck._map.resume.contents import LOOKUPS, CodeDigests, Inspection
+from unstuck._map.resume.contents import LOOKUPS, CodeDigests, Inspection, module_values
 from unstuck._map.resume.file import ResumeFile, Sources
 from unstuck._map.resume.graph_digest import hashed
 from unstuck._pools import messages as pool_messages
 from unstuck._shared_list import SharedList
+
+_SAMPLE_ITEMS = 12
+_SAMPLE_REPEATS = 4
 
 
 class Resume:
@@ -62,7 +68,7 @@ class Resume:
         self._job.reporter.say("resume", lines, path=self._resume_file.path)
 
     def _choose(self, call: object) -> bool:
-        """False if no saved results are this function's."""
+        """Picks the saved job to go on with. Returns False if none is this function's."""
         resume_file = self._resume_file
         if not resume_file.jobs and self._choose_format_1(call):
             return True
@@ -72,8 +78,7 @@ class Resume:
         known = {path for path, _ in self._sources.values()}
         files = set(map(os.path.abspath, filter(os.path.isfile, seen.files)))
         self._add_files({path: path for path in files - known})
-        for name, mentioned in seen.modules.items():
-            self._sources[f"{name}:values"] = name, _values_digest(name, mentioned)
+        unknown = self._add_values(seen)
         changes = {
             job: self._changes(recorded)
             for job, (function, recorded) in reversed(resume_file.jobs.items())
@@ -82,12 +87,25 @@ class Resume:
         if not changes:
             return bool(resume_file.jobs) and self._choose_format_1(call)
         self._id = min(changes, key=lambda job: bool(changes[job]))  # the newest of the best
-        self.doubt = messages.doubt(changes[self._id], sorted(seen.unknown))
+        self.doubt = messages.doubt(changes[self._id], sorted(unknown))
         return True
+
+    def _add_values(self, function: Inspection) -> set[str]:
+        """Digests the modules that the function may read. Returns what could not be compared."""
+        waiting, asked, unknown = [function], dict[str, set[str]](), set[str]()
+        for seen in waiting:
+            unknown |= seen.unknown | seen.unfollowed
+            for name, mentioned in seen.modules.items():
+                if name not in asked or not mentioned <= asked[name]:
+                    asked.setdefault(name, set()).update(mentioned)
+                    waiting.append(_inspect_values(name, asked[name]))
+                    self._sources[f"{name}:values"] = name, waiting[-1].digest.hex()
+        return unknown
 
     def _choose_format_1(self, call: object) -> bool:
         if released := self._resume_file.jobs_with_rows - self._resume_file.jobs.keys():
-            with contextlib.suppress(Exception, SystemExit):  # then the release saved nothing
+            # A function whose digest fails cannot have been saved in format 1.
+            with contextlib.suppress(Exception, SystemExit):
                 if (job := bounded_digest_of(call)) in released:
                     self._id, self.is_format_1 = job, True
         return self.is_format_1
@@ -129,7 +147,7 @@ class Resume:
                         self._add_files(result.files, self._began)
 
     def note(self, position: int, item: Any) -> None:
-        """Of an item that can change, as soon as it is drawn."""
+        """Digests a mutable item as soon as it is drawn, since it may change later."""
         if self.is_format_1:
             self._drawn[position] = item
             return
@@ -166,7 +184,8 @@ class Resume:
         """The results and their size; None if they were made from other items, or will not load."""
         inputs, data = self._resume_file.load(self._id, start)
         drawn = self._as_drawn(start, items)
-        with contextlib.suppress(Exception):  # a class has been renamed, say
+        # Loading fails if a result's class has been renamed, for example.
+        with contextlib.suppress(Exception):
             if self.is_format_1:
                 is_same = inputs == digest_of(drawn) or inputs == digest_of([*map(thaw, items)])
             else:
@@ -186,7 +205,7 @@ class Resume:
         self._resume_file.save(self._id, start, len(items), inputs, data)
 
     def are_equal(self, *results: Any) -> bool | None:
-        """As they would be loaded from the file. None if that is unknown."""
+        """Compares two results as they would be loaded from the file. None means unknown."""
         with contextlib.suppress(Exception):
             first, second = map(_dumps, results)
             if first == second:
@@ -200,12 +219,56 @@ class Resume:
         self._resume_file.close()
 
 
-def _values_digest(module: str, mentioned: set[str]) -> str:
-    """What the program may have set in a module, where no digest of the function finds it."""
-    values = getattr(sys.modules.get(module), "__dict__", {}).copy()
+def check_sample(
+    resume: Resume,
+    end: int,
+    items_at: Callable[[int, int], list[Any]],
+    compute: Callable[[list[tuple[int, Any]]], list[list[Any]]],
+) -> None:
+    """Computes a few saved results again, to see whether the function still gives them.
+
+    They lie before `end`. `compute` gives each item's result in a list, which is empty on a fault.
+    """
+    runs = [(start, count) for start, count in resume.runs() if start + count <= end]
+    picks, saved = [], []
+    for (start, count), offsets in _spread(runs).items():
+        items = items_at(start, count)
+        if loaded := resume.load(start, items):
+            picks += [(start + offset, items[offset]) for offset in offsets]
+            saved += [loaded[0][offset] for offset in offsets]
+    fresh = compute(picks)
+    if not picks or not all(fresh):
+        resume.settle(len(picks), "differ")
+        return
+    others = [at for at, (new,) in enumerate(fresh) if not resume.are_equal(new, saved[at])]
+    repeats = list(itertools.islice(itertools.cycle(others), _SAMPLE_REPEATS))
+    again = zip(repeats, compute([picks[at] for at in repeats]), strict=True)
+    if any(new and resume.are_equal(new, fresh[at]) is False for at, new in again):
+        resume.settle(len(picks), "vary")
+    else:
+        resume.settle(len(picks), "differ" if others else "agree")
+
+
+def _spread(runs: list[tuple[int, int]]) -> dict[tuple[int, int], list[int]]:
+    """Picks offsets in runs, from the first saved item to the last."""
+    firsts = [0, *itertools.accumulate(count for _, count in runs)]
+    total, offsets = firsts[-1], dict[tuple[int, int], list[int]]()
+    count = min(_SAMPLE_ITEMS, total)
+    for step in range(count):
+        # The shift keeps an even stride from meeting only even items, say.
+        shift = step % 2 if total >= 2 * _SAMPLE_ITEMS and step < count - 1 else 0
+        number = step * (total - 1) // max(1, count - 1) + shift
+        run = bisect.bisect_right(firsts, number) - 1
+        offsets.setdefault(runs[run], []).append(number - firsts[run])
+    return offsets
+
+
+def _inspect_values(module: str, mentioned: set[str]) -> Inspection:
+    """Looks at what the program may have set in a module, which the function's digest lacks."""
+    values = attributes(sys.modules.get(module)).copy()
     reads_any = not mentioned or LOOKUPS & mentioned
     names = [n for n, v in values.items() if n in mentioned or (reads_any and type(v) in FLAT)]
-    return Inspection({n: values[n] for n in sorted(names) if n[:2] != "__"}).digest.hex()
+    return Inspection(module_values(values, sorted(names)))
 
 
 def _by_public_name(thing: Any) -> Any:
