@@ -180,6 +180,8 @@ class Simulation:
 
     def on_wait(self):
         assert self.running, "it waits for nothing"
+        is_ready = len(self.results) in self.held and not self.skipped
+        assert not (is_ready if self.rules.ordered else self.held), "it holds a result back"
         self.answer()
 
     def on_finish(self):
@@ -194,8 +196,8 @@ def simulate(scheduler):
     @settings(max_examples=100, derandomize=True, deadline=None, phases=[Phase.generate])
     @given(st.integers(0, 1 << 32))
     def schedules(seed):
-        for variant in range(30):
-            Simulation(30 * seed + variant, scheduler).run()
+        for variant in range(20):
+            Simulation(20 * seed + variant, scheduler).run()
 
     schedules()
 

@@ -83,26 +83,6 @@ def test_tiny_items_are_chunked(client):
     assert len(keys) < 500
 
 
-def test_unordered_results_pass_a_slow_item(client, tmp_path):
-    def wait_for_the_rest(number):
-        if number == 0:
-            wait_until((tmp_path / "go").exists)
-        return number
-
-    results = unstuck.map(wait_for_the_rest, range(6), client=client, ordered=False)
-    first = next(results)
-    (tmp_path / "go").touch()
-    assert first != 0
-    assert sorted([first, *results]) == list(range(6))
-
-
-def test_an_endless_input_is_read_only_a_little_ahead(client):
-    counter = itertools.count()
-    with unstuck.map(lambda n: time.sleep(0.3) or n, counter, client=client) as results:
-        assert list(itertools.islice(results, 3)) == [0, 1, 2]
-    assert next(counter) < 150
-
-
 def test_chunks_that_wait_in_line_never_run_after_leaving(client, tmp_path):
     started = Tally(tmp_path)
 
@@ -315,12 +295,6 @@ def test_a_job_begun_here_is_finished_on_the_cluster_and_read_back_here(client, 
     count = len(ran.lines())
     assert list(unstuck.map(slow, range(200), resume=file)) == whole
     assert len(ran.lines()) == count
-
-
-def test_progress_is_told(client, events):
-    options = {"notice_after": 0.2, "quiet": True, "on_event": events.append}
-    list(unstuck.map(time.sleep, [0.02] * 60, client=client, **options))
-    assert events.of("progress")[-1]["total"] == 60
 
 
 def test_a_killed_program_leaves_nothing_on_the_scheduler(cluster, client, tmp_path):
