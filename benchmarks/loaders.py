@@ -96,6 +96,7 @@ def against_peers(title, dataset, batch_size, workers=2, waits=False):
     peers = {
         "torch": lambda: stock(num_workers=workers),
         "unstuck": lambda: ours(num_workers=workers),
+        "unstuck, read_ahead=True": lambda: ours(num_workers=workers, read_ahead=True),
         "torch, 0 workers": stock,
         "torch, prefetch_factor=8": lambda: stock(num_workers=workers, prefetch_factor=8),
         "torch, prefetch_factor=8, in_order=False": lambda: stock(

@@ -10,9 +10,11 @@ from statistics import median
 PACKAGES = ["torch", "torchdata", "spdl-core", "grain", "loky", "joblib", "mpire", "pebble"]
 CHARTED = ["fashion", "nine", "frames", "jpeg", "uneven", "threads", "submit", "arrays"]
 STARTS = {
-    "start": "on Linux; a dataset of 5,000 paths",
-    "start-large": "on Linux; 50,000 paths",
-    "start-wine": "under Wine; 5,000 paths",
+    "start": ("on Linux; a dataset of 5,000 paths", "start_up.py", "5000"),
+    "start-trainer": ("importing transformers; 5,000 paths", "start_up_trainer.py", "5000"),
+    # With so small a dataset, stock too starts its workers all at once.
+    "start-trainer-small": ("importing transformers; 10 paths", "start_up_trainer.py", "10"),
+    "start-wine": ("under Wine; 5,000 paths", "start_up.py", "5000"),
 }
 
 
@@ -139,7 +141,7 @@ def scale(result):
 
 def section(name, result):
     if name.startswith("start"):
-        return start(result, STARTS[name])
+        return start(result, STARTS[name][0])
     special = {"import": imports, "shared": shared, "scale": scale}
     return special.get(name, auto if name.startswith("auto") else against_peers)(result)
 

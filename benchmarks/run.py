@@ -52,11 +52,10 @@ def measure(name, arguments):
     if name in WORKS:  # in a process of its own, which holds only this work's data and imports
         return script("run.py", "--work", name, "--rounds", str(rounds))
     if name.startswith("start"):
-        paths = "50000" if name == "start-large" else "5000"
+        _, program, paths = page.STARTS[name]
         python = arguments.wine if name == "start-wine" else sys.executable
-        return interleaved(
-            ["torch", "unstuck"], rounds, lambda p: script("start_up.py", p, paths, python=python)
-        )
+        peers = ["torch", "unstuck", *["unstuck, reuse_workers=True"] * (name == "start-wine")]
+        return interleaved(peers, rounds, lambda peer: script(program, peer, paths, python=python))
     if name == "import":
         return interleaved(["concurrent.futures.process", "unstuck"], 5 * rounds, import_time)
     if name == "shared":
@@ -87,9 +86,7 @@ def main():
     results = json.loads(stored.read_text()) if stored.exists() else {}
     for name in [
         *WORKS,
-        "start",
-        "start-large",
-        *["start-wine"] * bool(arguments.wine),
+        *(name for name in page.STARTS if name != "start-wine" or arguments.wine),
         "import",
         "shared",
         "scale",

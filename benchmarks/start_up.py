@@ -1,16 +1,13 @@
 """Time to the first batches with 4 spawned workers and a new loader each epoch. Also on Windows.
 
-python start_up.py [ROUNDS [PATHS]]  stock against ours, for a script that imports transformers
-python start_up.py PEER PATHS        the figures of one peer, for a script that imports only torch
+python start_up.py PEER PATHS
 """
 
+import functools
 import json
-import statistics
-import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import psutil
 import torch
@@ -36,9 +33,11 @@ def memory():
 
 def main(peer, paths):
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    loader_class = (
-        __import__("unstuck").DataLoader if peer == "unstuck" else torch.utils.data.DataLoader
-    )
+    loader_class = torch.utils.data.DataLoader
+    if peer != "torch":
+        import unstuck
+
+        loader_class = functools.partial(unstuck.DataLoader, reuse_workers="reuse" in peer)
     figures = {}
     for epoch in ("first epoch", "later epoch"):
         started = time.perf_counter()
@@ -54,21 +53,5 @@ def main(peer, paths):
     print(json.dumps(figures))
 
 
-def compare(rounds=3, paths=5000):
-    runs = {"torch": [], "unstuck": []}
-    for _ in range(rounds):
-        for peer, figures in runs.items():
-            command = [sys.executable, Path(__file__).with_name("start_up_trainer.py"), peer]
-            figures.append(json.loads(subprocess.check_output([*command, str(paths)])))
-    for name in runs["torch"][0]:
-        stock, ours = (statistics.median(run[name] for run in peer) for peer in runs.values())
-        scale, unit = (1e6, "MB") if name == "memory" else (1, "s")
-        both = f"stock {stock / scale:7.2f} {unit:2}  ours {ours / scale:7.2f} {unit:2}"
-        print(f"{name:26} {both}  {stock / ours:5.1f}x")
-
-
 if __name__ == "__main__":
-    if len(sys.argv) > 2 and not sys.argv[1].isdigit():
-        main(sys.argv[1], int(sys.argv[2]))
-    else:
-        compare(*map(int, sys.argv[1:]))
+    main(sys.argv[1], int(sys.argv[2]))
