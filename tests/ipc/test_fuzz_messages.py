@@ -99,7 +99,7 @@ def test_a_parcel_arrives_whole_or_is_refused_wherever_it_is_cut(contents):
 @given(buffers, st.data())
 def test_a_parcel_with_a_damaged_table_is_refused_or_stays_inside_itself(contents, data):
     body = bytearray(body_of(contents))
-    place = data.draw(st.integers(0, 1 + 3 * (len(contents) + 1)))
+    place = data.draw(st.integers(0, 1 + 4 * (len(contents) + 1)))
     struct.pack_into("<q", body, 8 * place, data.draw(words | st.integers(-300, 300)))
     with contextlib.suppress(frames.Damaged):
         assert all(bytes(part) in body for part in parcel.Parcel(bytes(body))._parts)

@@ -1,6 +1,7 @@
 """What is received is the receiver's own: across forks, and in the memory that it keeps."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import threading
@@ -77,6 +78,43 @@ def test_arrays_are_private_across_forks_and_tensors_stay_shared():
     assert (large == 2).all()
 
 
+def tensors_of(sizes, value):
+    whole = tensor_of(50)
+    return [tensor.mul_(value) for tensor in (*map(tensor_of, sizes), whole)], whole[10:]
+
+
+def test_small_tensors_stay_shared_and_later_ones_never_take_their_place():
+    def write():
+        for tensor in kept:
+            tensor.numpy().fill(7)
+        return all((tensor == 2).all() for tensor in dropped)
+
+    sizes = [1, 8, 9, 500, 513, 3000]
+    with unstuck.Pool(1, context=FORK) as pool:
+        for _ in range(3):
+            kept, alias = pool.apply(tensors_of, [sizes, 1])
+            dropped = pool.apply(tensors_of, [sizes, 2])[0]
+        with forked(write):
+            dropped.clear()
+            later = [pool.apply(tensors_of, [sizes, 3])[0] for _ in range(10)]
+    assert all((tensor == 7).all() for tensor in [*kept, alias])
+    assert all((tensor == 3).all() for tensors in later for tensor in tensors)
+
+
+def test_small_tensors_hold_no_more_than_stocks_pages_and_are_freed():
+    def in_slabs():
+        return sum(m.rss for m in psutil.Process().memory_maps() if m.path.startswith("/dev/zero"))
+
+    with unstuck.Pool(1, context=FORK) as pool:
+        before = in_slabs()  # The fork has just dropped the free slots of earlier tests.
+        kept = [pool.apply(tensors_of, [[500] * 9, 1])[0][0] for _ in range(100)]
+        assert 100 * 4000 <= in_slabs() - before < 130 * 4096
+        kept = pool.map(tensor_of, [500] * 2000)
+    assert in_slabs() - before >= 2000 * 4000
+    del kept
+    assert in_slabs() - before < 300 * 4096
+
+
 def collated(collate, count=6):
     rows = [torch.full((LARGE // 10,), float(n)) for n in range(4 * count)]
     return unstuck.DataLoader(
@@ -142,6 +180,40 @@ def test_keeping_a_part_keeps_only_that_part(make, kept, dropped):
     on_heap = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert in_blocks() - before + on_heap < 1.3 * 20 * parts[0].nbytes + 80_000
+
+
+def test_an_array_that_is_rewritten_after_a_fork_is_held_once():
+    with unstuck.Pool(1, context=FORK) as pool:
+        array, worker = pool.apply(np.ones, [4 * LARGE]), pool.apply(os.getpid)
+        maps = psutil.Process(worker).memory_maps(grouped=False)
+        region = max((m for m in maps if "memfd:unstuck" in m.path), key=lambda m: m.size).addr
+        start = int(region.partition("-")[0], 16)
+        assert pool.apply(resident, [start, array.nbytes]) >= array.nbytes // 4096
+        with forked(lambda: (array == 1).all()):
+            array *= 2
+        assert pool.apply(resident, [start, array.nbytes]) < 10
+    assert (array == 2).all()
+
+
+def resident(address, size):
+    """Counts the pages of a shared mapping's file that are in memory."""
+    pages = (ctypes.c_char * (size // 4096 + 1))()
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), pages)
+    return sum(flags & 1 for flags in pages.raw)
+
+
+def blocks_in_worker(item):
+    maps = psutil.Process().memory_maps(grouped=False)
+    return sum(m.rss > 8 * LARGE for m in maps if "memfd:unstuck" in m.path)
+
+
+@pytest.mark.parametrize(("make", "blocks"), [(bytes, 0), (lambda n: np.ones(n, "u1"), 1)])
+def test_imap_keeps_no_block_beside_the_item_that_a_worker_runs(make, blocks):
+    with unstuck.Pool(1, context=FORK) as pool:
+        before = pool.apply(blocks_in_worker, [0])
+        held = pool.imap(blocks_in_worker, (make(10 * LARGE) for _ in range(4)))
+        assert min(held) == before + blocks
+        support.wait_until(lambda: pool.apply(blocks_in_worker, [0]) == before)
 
 
 def test_unused_blocks_are_freed_wherever_they_lie():

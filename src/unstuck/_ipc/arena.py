@@ -91,10 +91,13 @@ class Lease:
 
 
 def _keep_leased() -> None:
-    with _keeping:  # a second thread must not fork while the first is half way through a block
-        for block in list(_leased):
-            if _leased.pop(block, None):
-                block.keep()
+    with _keeping:  # A second thread must not fork while the first is half way through a block.
+        kept = [block for block in list(_leased) if _leased.pop(block, None)]
+        for block in kept:
+            block.keep()
+        # The slow part comes last, so that a Ctrl-C in it leaves no array shared.
+        for block in kept:
+            block.mapping.leave_file(HEADER + block.used)
 
 
 def _before_fork() -> None:
@@ -241,11 +244,11 @@ class Outbox:
             for block in old:
                 self._forget(block)
 
-    def discard(self, block: Block) -> None:
-        """For one that was taken, and could not be sent."""
+    def release(self, block: Block, is_unused: bool) -> None:
+        """Give up a block that was just taken. If it was sent, it goes with its last view."""
         if block in self.lent:
             self.lent.remove(block)
-            self._forget(block, is_unused=True)
+            self._forget(block, is_unused)
 
     def _forget(self, block: Block, is_unused: bool = False) -> None:
         block.words[_TAKEN] = _NEVER_AGAIN

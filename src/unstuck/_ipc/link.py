@@ -12,13 +12,13 @@ from unstuck._ipc import frames
 from unstuck._ipc.arena import Inbox, Outbox
 from unstuck._ipc.frames import BYTES, PARCEL, header
 from unstuck._ipc.parcel import INLINE_LIMIT, Parcel, lay_out
-from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record
+from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record, Wake
 from unstuck._os.native import pipes
 
 _RECORD = 1
 _KINDS = {kind: number for number, kind in enumerate(FREQUENT, _RECORD + 1)}
 _TYPES = {number: kind for kind, number in _KINDS.items()}
-_make = tuple.__new__  # in half the time that a NamedTuple's own constructor takes
+_make = tuple.__new__  # This takes half the time of a NamedTuple's own constructor.
 
 TRIM_EVERY = 0.5  # seconds
 
@@ -73,11 +73,13 @@ class Link:
             if self.pipe.send_at_once(new, frame):
                 for block in blocks:
                     block.close_handle()
-            else:  # no descriptor can go now, but bytes can
+                    if not packed.reuses_blocks:
+                        self.outbox.release(block, is_unused=False)
+            else:  # No descriptor can go now, but bytes can.
                 body = lay_out(packed, None)[0]
                 self._posted.append(frame())
                 for block in blocks:
-                    self.outbox.discard(block)
+                    self.outbox.release(block, is_unused=True)
         if self.outbox.copied:
             self.outbox.finish_message()
 
@@ -100,15 +102,15 @@ class Link:
             return [] if data is None else None
         messages: list[Message] = []
         for kind, form, tag, extra, body, handle_ids in self._decoder.feed(data):
-            handles = [*map(self.pipe.claim, handle_ids)] if handle_ids else None
+            handles = [*map(self.pipe.claim, handle_ids)] if handle_ids else []
             if kind != _RECORD:
                 content = Parcel(body, self.inbox, handles) if form == PARCEL else body
                 messages.append(_make(_TYPES[kind], (tag, extra, content)))
             elif isinstance(record := pickle.loads(body), ForgetBlocks):
                 for number in record.numbers:
                     self.inbox.forget(number)
-            else:
-                record.handles = handles or []
+            elif not isinstance(record, Wake):
+                record.handles = handles
                 messages.append(record)
         return messages
 
@@ -130,7 +132,7 @@ class Link:
                 self._send()
 
     def drop_blocks(self) -> None:
-        """When the peer sends no more. What is in use stays mapped until its last view dies."""
+        """Call when the peer sends no more. A block in use stays mapped until its views die."""
         self.outbox.clear()
         for number in list(self.inbox.blocks):
             self.inbox.forget(number)

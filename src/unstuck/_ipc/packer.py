@@ -17,7 +17,7 @@ from cloudpickle import cloudpickle
 
 from unstuck import _compat
 from unstuck._ipc import arrays, names
-from unstuck._ipc.parcel import Packed, Span
+from unstuck._ipc.parcel import INLINE_LIMIT, Packed, Pieces, Span
 
 CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
@@ -84,12 +84,13 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 class Packer(pickle.Pickler):
     """Reusable, by one thread at a time. Without `copy_tensors`, torch shares them as in stock."""
 
-    def __init__(self, peer: Peer, copy_tensors: bool) -> None:
+    def __init__(self, peer: Peer, copy_tensors: bool, join: bool = True) -> None:
+        """Without `join`, a large pickle is left in `Pieces`."""
         self._written: list[Any] = []
         super().__init__(
             types.SimpleNamespace(write=self._written.append), 5, buffer_callback=self._buffer
         )
-        self.peer, self._copy_tensors = peer, copy_tensors
+        self.peer, self._copy_tensors, self._join = peer, copy_tensors, join
         self._spans: list[Span] = []
         self._attached: Span | None = None
         self._by_name: dict[int, object] = {}
@@ -118,7 +119,12 @@ class Packer(pickle.Pickler):
         written, is_small = self._written, False
         try:
             self.dump(thing)
-            stream = written[0] if len(written) == 1 else b"".join(written)
+            if len(written) == 1:
+                stream = written[0]
+            elif self._join or sum(map(len, written)) <= INLINE_LIMIT:
+                stream = b"".join(written)
+            else:
+                stream = Pieces(written)
             is_small = len(stream) < _SMALL_PICKLE
             return Packed(stream, self._spans or ())
         finally:

@@ -2,7 +2,8 @@
 
 A body holds 64-bit integers and then the inline bytes. The integers are the count of blocks; the
 count of parts; (number, size if new or else 0, bytes used, whether it is private) for each block;
-and (block or -1 for inline, offset, length) for each part. The first part is the pickle.
+and (block or -1 for inline, offset, length, whether it is a tensor) for each part. The first part
+is the pickle.
 
 A large tensor or array has a block to itself. The rest lie behind the pickle, inline or in one
 block, and the receiver copies each out. Either way, keeping one part keeps no other.
@@ -13,22 +14,21 @@ from __future__ import annotations
 import pickle
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from unstuck._ipc import arena
+from unstuck._ipc.copies import ALIGN, private_copy, shared_copy
 from unstuck._ipc.frames import Damaged
 from unstuck._os.native import memory
-from unstuck._os.views import address_of
 
 INLINE_LIMIT = 24_000
-_LARGEST_COPIED_ARRAY = 1 << 18  # up to here a copy costs less than a mapping does
-_MOST_BLOCKS = 64  # in one message; each may need a descriptor
-_ALIGN = 64  # as torch aligns its own; some kernels round differently on other addresses
-_PADDING = bytes(_ALIGN)
+_LARGEST_COPIED_ARRAY = 1 << 18  # Up to here a copy costs less than a mapping does.
+_MOST_BLOCKS = 64  # Each block of a message may need a descriptor.
+_PADDING = [bytes(gap) for gap in range(ALIGN + 16)]
 _WHOLLY_DIGESTED = 4096
 _SAMPLED_WORDS = 256
-_COUNTS = struct.Struct("<qq")
+_COUNTS, _ROW = struct.Struct("<2q"), struct.Struct("<4q")
 
 
 class Span:
@@ -45,22 +45,37 @@ class Span:
         owner: object = None,
         address: int = 0,
         storage: int = 0,
-        volatile: bool = False,  # differs between runs, so it is left out of digests
+        volatile: bool = False,  # It differs between runs, so digests leave it out.
     ) -> None:
         self.view, self.owner, self.address, self.storage = view, owner, address, storage
         self.volatile = volatile
 
 
+class Pieces:
+    """A large pickle as the pickler wrote it. Joining it would hold it in memory twice."""
+
+    def __init__(self, written: list[Any]) -> None:
+        self.pieces = [bytes(piece) for piece in written]  # This copies only what is mutable.
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def __contains__(self, name: bytes) -> bool:
+        return any(name in piece for piece in self.pieces)
+
+
 class Packed:
     """An object that has been pickled, but not yet placed."""
 
-    __slots__ = ("spans", "stream")
+    __slots__ = ("reuses_blocks", "spans", "stream")
 
-    def __init__(self, stream: bytes, spans: Sequence[Span]) -> None:
+    def __init__(self, stream: Any, spans: Sequence[Span]) -> None:
+        """The `stream` is bytes, or `Pieces` if the packer was told not to join them."""
         self.stream, self.spans = stream, spans
+        self.reuses_blocks = True  # If not, its blocks are freed once the receiver is done.
 
     def digests(self) -> list[int]:
-        """One for each part. A large part is sampled: a full CRC would cost more than sending."""
+        """One for each part. A large part is sampled, since a full CRC costs more than sending."""
         return [digest(self.stream), *[digest(s.view) for s in self.spans if not s.volatile]]
 
     def size(self) -> int:
@@ -83,7 +98,7 @@ class _Layout:
     def __init__(self, part_count: int) -> None:
         self.blocks: list[arena.Block] = []
         self.table: list[int] = []
-        self.parts = [(-1, 0, 0)] * part_count
+        self.parts = [0] * (4 * part_count)
 
     def add(self, block: arena.Block, private: bool) -> int:
         new_size = 0 if block.handle is None else block.mapping.size
@@ -107,7 +122,7 @@ class _Layout:
             # An array is the receiver's own, so it shares its block with nothing.
             if not is_array or [len(span.view) for _, span in found] == [block.used]:
                 for _, span in found:
-                    span.owner = block  # which keeps the memory mapped, but is no view of it
+                    span.owner = block  # This keeps the memory mapped without being a view.
                 if outbox.reclaim(block):
                     where, start = self.add(block, is_array), block.mapping.address + arena.HEADER
                     self.place(where, found, {at: span.address - start for at, span in found})
@@ -138,7 +153,8 @@ class _Layout:
 
     def place(self, where: int, spans: _Spans, offsets: dict[int, int]) -> None:
         for place, span in spans:
-            self.parts[place] = (where, offsets[place], len(span.view))
+            part = where, offsets[place], len(span.view), span.storage != 0
+            self.parts[4 * place : 4 * place + 4] = part
 
 
 def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[arena.Block]]:
@@ -154,11 +170,9 @@ def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[ar
     pieces, offsets, size = arrange(packed.stream, rest)
     block = _filled(outbox, pieces, size) if outbox and size > INLINE_LIMIT else None
     where = layout.add(block, private=False) if block else -1
-    layout.parts[0] = (where, 0, len(packed.stream))
+    layout.parts[:3] = where, 0, len(packed.stream)
     layout.place(where, rest, offsets)
-    numbers = [len(layout.blocks), len(layout.parts), *layout.table]
-    for part in layout.parts:
-        numbers += part
+    numbers = [len(layout.blocks), len(packed.spans) + 1, *layout.table, *layout.parts]
     table = struct.pack(f"<{len(numbers)}q", *numbers)
     return table if block else b"".join([table, *pieces]), layout.blocks
 
@@ -168,15 +182,15 @@ def _filled(
 ) -> arena.Block | None:
     try:
         block = outbox.take(size)
-    except OSError:  # out of descriptors, or a limit on file sizes: the pipe still works
+    except OSError:  # Descriptors have run out, or file sizes are limited. The pipe still works.
         return None
     block.fill(pieces)
     return block
 
 
-def arrange(stream: bytes, spans: _Spans) -> tuple[list[bytes | memoryview], dict[int, int], int]:
+def arrange(stream: Any, spans: _Spans) -> tuple[list[bytes | memoryview], dict[int, int], int]:
     """The pieces to join, each span's offset in them, and their size."""
-    pieces: list[bytes | memoryview] = [stream]
+    pieces: list[bytes | memoryview] = [*stream.pieces] if type(stream) is Pieces else [stream]
     offsets = {}
     size = len(stream)
     storages = [span.storage for _, span in spans if span.storage]
@@ -191,8 +205,8 @@ def arrange(stream: bytes, spans: _Spans) -> tuple[list[bytes | memoryview], dic
             end += len(view)
         else:
             # Keeping an alias's own misalignment keeps those of wider types that follow aligned.
-            gap = (span.address % 16 if aliased and span.storage else 0) + -size % _ALIGN
-            pieces.append(_PADDING[:gap] if gap <= _ALIGN else bytes(gap))
+            gap = (span.address % 16 if aliased and span.storage else 0) + -size % ALIGN
+            pieces.append(_PADDING[gap])
             offsets[place] = size = size + gap
             storage, end = span.storage, span.address + len(view)
         pieces.append(view)
@@ -203,74 +217,74 @@ def arrange(stream: bytes, spans: _Spans) -> tuple[list[bytes | memoryview], dic
 class Parcel:
     """A received object, not yet unpickled. It holds its blocks until it is loaded or dropped."""
 
-    __slots__ = ("_copied", "_parts", "size")
+    __slots__ = ("_copied", "_overlaps", "_parts", "size")
 
     def __init__(
-        self, body: bytes, inbox: arena.Inbox | None = None, handles: list[int] | None = None
+        self, body: bytes, inbox: arena.Inbox | None = None, handles: Sequence[int] = ()
     ) -> None:
-        """Closes the `handles` of new blocks."""
+        """Closes the `handles` of new blocks. With no `inbox`, even tensors are private."""
         try:
-            self._read(body, inbox or arena.Inbox(), iter(handles or ()))
+            self._read(body, inbox, iter(handles))
         except (struct.error, LookupError, StopIteration, OverflowError) as error:
             raise Damaged(f"not a parcel: {error!r}") from None
         finally:
-            for handle in handles or ():
+            for handle in handles:
                 memory.close(handle)
 
-    def _read(self, body: bytes, inbox: arena.Inbox, handles: Any) -> None:
+    def _read(self, body: bytes, inbox: arena.Inbox | None, handles: Iterator[int]) -> None:
         block_count, part_count = _COUNTS.unpack_from(body)
-        if block_count < 0 or part_count < 1:
+        first_part = 16 + _ROW.size * block_count
+        inline = first_part + _ROW.size * part_count
+        if block_count < 0 or part_count < 1 or inline > len(body) or (block_count and not inbox):
             raise Damaged("not a parcel: impossible counts")
-        first_part, count = 4 * block_count, 4 * block_count + 3 * part_count
-        numbers = struct.unpack_from(f"<{count}q", body, 16)
-        areas = {-1: memoryview(body)[16 + 8 * count :]}
-        copied = {-1, numbers[first_part]}
-        self.size = len(body)
+        view, self.size = memoryview(body), len(body)
+        areas = {-1: view[inline:]}
+        copied_areas = {-1, _ROW.unpack_from(body, first_part)[0]}
         for where in range(block_count):
-            number, new_size, used, private = numbers[4 * where : 4 * where + 4]
+            assert inbox
+            number, new_size, used, private = _ROW.unpack_from(body, 16 + _ROW.size * where)
             if new_size:
                 inbox.add(number, new_size, used, next(handles))
             areas[where], must_copy = inbox.lease(number, used, bool(private))
             if must_copy:
-                copied.add(where)
+                copied_areas.add(where)
             self.size += used
-        self._parts: list[memoryview] = []
-        self._copied: list[tuple[int, int, int, int, memoryview]] = []
-        for place, at in enumerate(range(first_part, count, 3)):
-            where, offset, length = numbers[at : at + 3]
-            part = areas[where][offset : offset + length]
+        parts: list[memoryview] = []
+        copied: list[tuple[int, int, int, int, Any, memoryview]] = []
+        overlaps, end = False, 0
+        for where, offset, length, is_tensor in _ROW.iter_unpack(view[first_part:inline]):
+            area = areas[where]
+            part = area[offset : offset + length]
             if len(part) != length or offset < 0:
                 raise Damaged("not a parcel: a part lies outside it")
-            self._parts.append(part)
-            if place and where in copied:
-                self._copied.append((where, offset, offset + length, place, areas[where]))
+            if parts and where in copied_areas:
+                overlaps, end = overlaps or offset < end, offset + length
+                copy = shared_copy if is_tensor and inbox else private_copy
+                copied.append((where, offset, end, len(parts), copy, area))
+            parts.append(part)
+        self._parts, self._copied, self._overlaps = parts, copied, overlaps
 
     def load(self) -> Any:
         parts, copied = self._parts, self._copied
         self._parts, self._copied = [], []
+        if not self._overlaps:
+            for _, _, _, place, copy, _ in copied:
+                parts[place] = copy(parts[place])
+            return pickle.loads(parts[0], buffers=parts[1:])
+        # Parts that overlap are aliases, so they get one copy between them.
         copied.sort()
         at = 0
         while at < len(copied):
-            where, start, end, place, area = copied[at]
+            where, start, end, _, copy, area = copied[at]
             first, at = at, at + 1
             while at < len(copied) and copied[at][1] < end and copied[at][0] == where:
-                end, at = max(end, copied[at][2]), at + 1  # aliases share a copy
-            if at == first + 1:
-                parts[place] = own_copy(parts[place])
-                continue
-            start -= start % _ALIGN
-            copy = own_copy(area[start:end])
-            for _, low, high, place, _ in copied[first:at]:
-                parts[place] = copy[low - start : high - start]
+                end, at = max(end, copied[at][2]), at + 1
+            if at > first + 1:
+                start -= start % ALIGN
+            whole = copy(area[start:end])
+            for _, low, high, place, _, _ in copied[first:at]:
+                parts[place] = whole[low - start : high - start]
         return pickle.loads(parts[0], buffers=parts[1:])
-
-
-def own_copy(data: memoryview) -> memoryview:
-    room = bytearray(len(data) + _ALIGN)
-    start = -address_of(room) % _ALIGN
-    copy = memoryview(room)[start : start + len(data)]
-    copy[:] = data
-    return copy
 
 
 def load(body: bytes | Parcel) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from unstuck._core.per_type import per_type
-from unstuck._ipc import arena, arrays, parcel
+from unstuck._ipc import arena, arrays, copies, parcel
 from unstuck._ipc.link import Link
 from unstuck._ipc.packer import Packer, Peer
 from unstuck._ipc.protocol import Shipment
@@ -130,7 +130,7 @@ class Delivery:
         self._parts, inline, size = shipment.parts, shipment.inline, shipment.size
         self._descriptors = descriptors = shipment.handles
         if inline:
-            self._data = parcel.own_copy(memoryview(inline))
+            self._data = copies.private_copy(memoryview(inline))
             return
         block, size = descriptors.pop(), arena.capacity_for(size)
         try:

@@ -61,6 +61,10 @@ class ForgetBlocks(Record):
     numbers: list[int]
 
 
+class Wake(Record):
+    """Wakes the peer so that it looks at the slot. Its link passes no message on."""
+
+
 # From the parent to a keeper
 
 

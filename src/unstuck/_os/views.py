@@ -11,8 +11,8 @@ _LONG_COPY = 8 << 20
 
 
 @functools.cache
-def _array_type(size: int) -> Any:
-    # A subclass, because it takes attributes and weak references.
+def array_type(size: int) -> Any:
+    """Unlike a plain ctypes array, its subclass takes attributes and weak references."""
     return type("SharedBytes", (ctypes.c_char * size,), {})
 
 
@@ -21,7 +21,7 @@ def view_of(address: int, size: int, owner: object) -> memoryview:
 
     Each distinct size makes a class, so callers round their sizes.
     """
-    array = _array_type(size).from_address(address)
+    array = array_type(size).from_address(address)
     array.owner = owner
     return memoryview(array).cast("B")
 
@@ -30,7 +30,7 @@ def address_of(buffer: bytearray | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-# All of memory as one buffer. Slicing it costs a tenth of a call into ctypes.
+# This buffer spans all of memory. Slicing it costs a tenth of a call into ctypes.
 ALL_MEMORY = memoryview((ctypes.c_char * ((1 << 63) - 1)).from_address(0)).cast("B")
 
 
@@ -38,7 +38,7 @@ def copy_into(address: int, pieces: Sequence[bytes | memoryview]) -> None:
     for piece in pieces:
         end = address + len(piece)
         if len(piece) > _LONG_COPY and isinstance(piece, memoryview) and not piece.readonly:
-            ctypes.memmove(address, address_of(piece), len(piece))  # lets go of the GIL
+            ctypes.memmove(address, address_of(piece), len(piece))  # This releases the GIL.
         else:
             ALL_MEMORY[address:end] = piece
         address = end

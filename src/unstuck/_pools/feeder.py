@@ -20,7 +20,7 @@ _READER_AWAY = 1.0  # seconds
 class Feeder:
     def __init__(self, engine: TaskPool, result: Any) -> None:
         self._engine, self._result = engine, result
-        self._unread: Any = getattr(result, "_items", None)  # a map's results are read all at once
+        self._unread: Any = getattr(result, "_items", None)  # A map's result has no such queue.
         self._few = _UNREAD_RESULTS * engine.size
         self.sent = self._finished = 0
         self._result_size = _UNREAD_BYTES // _FIRST_AHEAD
@@ -33,6 +33,9 @@ class Feeder:
         for task in tasks:
             engine.feed(task)
             self.sent += 1
+            # Stock's pipe likewise holds up its input until a worker has read a large item.
+            while unread is not None and self._holds_large_pickle(task):
+                time.sleep(0.0005)
             del task
             while unread is not None and engine.broken is None:
                 if self._is_many(self.sent - self._finished):
@@ -42,7 +45,7 @@ class Feeder:
                     time.sleep(0.005)
                 else:
                     break
-            if engine.broken is not None:  # its loop must not take this for the end of the input
+            if engine.broken is not None:  # The reader must not take this for the input's end.
                 raise engine.broken
 
     def finished(self, result_size: int) -> None:
@@ -50,6 +53,12 @@ class Feeder:
         self._result_size = result_size + _RESULT_OVERHEAD
         if not (self._room.is_set() or self._is_many(2 * (self.sent - self._finished))):
             self._room.set()
+
+    def _holds_large_pickle(self, task: Task) -> bool:
+        packed, engine = task.packed, self._engine
+        if packed is None or packed.reuses_blocks:
+            return False
+        return engine.broken is None and not engine.has_started(task)
 
     def _is_many(self, results: int) -> bool:
         """Being faster than stock must not pile up more results."""

@@ -11,6 +11,7 @@ from unstuck._ipc.packer import Packer
 from unstuck._ipc.parcel import Packed, Span
 from unstuck._ipc.protocol import Call
 from unstuck._pools.task import Task
+from unstuck._worker.tasks import LARGE_TASK
 
 _ROOM = 512 << 10  # bytes of pickled tasks that may wait for a worker; stock's pipe takes 64 KB
 _NO_FUNCTION = object(), b""
@@ -19,7 +20,8 @@ _NO_FUNCTION = object(), b""
 class TaskPickler:
     def __init__(self, definitions: Definitions, tasks_ahead: int) -> None:
         """Between `tasks_ahead` and twice as many small tasks fit the room."""
-        self._definitions, self._packer = definitions, Packer(definitions, copy_tensors=False)
+        self._definitions = definitions
+        self._packer = Packer(definitions, copy_tensors=False, join=False)
         self._overhead = _ROOM // (2 * tasks_ahead)
         self.lock = threading.RLock()  # for the packer and the definitions
         self.unpickled: deque[Task] = deque()  # any thread appends here
@@ -47,10 +49,12 @@ class TaskPickler:
                 self._definitions.settle()
             if copy and packed.spans:
                 packed.spans = [Span(memoryview(bytes(span.view))) for span in packed.spans]
+            size = packed.size() if packed.spans else len(packed.stream)
+            # A spare block for each worker would hold more of a lazy input than stock holds.
+            if size > LARGE_TASK and task.item >= 0:
+                packed.reuses_blocks = False
             if waits:
-                task.weight = self._overhead + (
-                    packed.size() if packed.spans else len(packed.stream)
-                )
+                task.weight = self._overhead + size
                 self._entered += task.weight
         task.packed = packed
         return packed

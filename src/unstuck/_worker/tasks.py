@@ -22,11 +22,13 @@ from unstuck._ipc.protocol import (
     TaskDone,
     TaskFailed,
     UseFunction,
+    Wake,
 )
 from unstuck._worker.worker import MemoryCap, ParentLink
 
 RECEIVING, RUNNING, SENDING = Stage  # a lookup in the enum would slow each task
 CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take
+LARGE_TASK = 2 << 20  # bytes
 TERMINATED = 1 << 62  # in `revoked`: the pool is terminated, and has not signalled this idle worker
 
 _fields = slot.Fields()  # the running worker's
@@ -116,6 +118,8 @@ class _Runner:
                 del body
                 link.send(Declined(serial))
                 continue
+            if type(body) is not bytes and body.size > LARGE_TASK:
+                link.send(Wake())  # The parent drops its pickle when it sees the task begun.
             started = clock()
             fields.task_ticks, fields.first_item = fields.ticks, first_item
             fields.phase = slot.WORKING

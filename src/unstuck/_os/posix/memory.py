@@ -26,7 +26,7 @@ if sys.platform == "linux":
     _libc.mremap.restype = ctypes.c_ssize_t
     _libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _REMOVE, _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 9, 22, 23, 25
-_MOVE_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_MAY_MOVE, _MOVE_TO = 1, 3  # MREMAP_MAYMOVE, and that with MREMAP_FIXED
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's
 _HUGE_PAGE = 2 << 20
 _SLOW_HUGE_PAGE = 0.002  # seconds
@@ -155,7 +155,7 @@ def _map_aligned(handle: int, size: int) -> int:
 class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
-    address = _spare = 0
+    address = _spare = _original = 0
     can_be_private = False
     _unmap = _libc.munmap  # still here while the interpreter shuts down
 
@@ -181,12 +181,29 @@ class Mapping:
     def make_private(self) -> None:
         """Copy on write from now on. It is one step, so no other thread's write is lost."""
         size, writable = self.size, mmap.PROT_READ | mmap.PROT_WRITE
+        # An old size of 0 asks for a second mapping of the same shared pages.
+        original = _libc.mremap(self.address, 0, size, _MAY_MOVE, None)
+        self._original = 0 if original == -1 else original
         if (
             _libc.mprotect(self._spare, size, writable)
             or _libc.mremap(self._spare, size, size, _MOVE_TO, self.address) == -1
         ):
             raise _last_error()
         self._spare = 0
+
+    def leave_file(self, used: int) -> None:
+        """After make_private(), copy the pages and free the shared ones, which writes would not.
+
+        The kernel copies each page as it would for a write, so other threads may go on writing.
+        """
+        if not self._original:
+            return
+        for start in range(0, used, _HUGE_PAGE):
+            if _libc.madvise(self.address + start, min(_HUGE_PAGE, used - start), _POPULATE_WRITE):
+                break
+            _libc.madvise(self._original + start, min(_HUGE_PAGE, self.size - start), _REMOVE)
+        original, self._original = self._original, 0
+        self._unmap(original, self.size)
 
     def free_pages(self, start: int = 0) -> None:
         """In every process that maps them. Only Linux can; elsewhere all have to unmap them."""
@@ -216,7 +233,7 @@ class Mapping:
         return True
 
     def __del__(self) -> None:
-        for address in (self.address, self._spare):
+        for address in (self.address, self._spare, self._original):
             if address:
                 self._unmap(address, self.size)
         self.address = 0

@@ -101,6 +101,9 @@ class Mapping:
     def make_private(self) -> None:
         pass
 
+    def leave_file(self, used: int) -> None:
+        pass
+
     def free_pages(self, start: int = 0) -> None:
         """A section's pages go only when every process has unmapped it."""
 
