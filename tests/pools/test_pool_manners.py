@@ -126,6 +126,15 @@ def test_results_do_not_pile_up_before_a_slow_loop():
     assert next(numbers) < 300
 
 
+def test_few_large_results_are_ordered_ahead_of_a_slow_loop():
+    numbers = itertools.count()
+    with unstuck.Pool(1) as pool:
+        pool.apply(abs, [0])
+        for _ in itertools.islice(pool.imap(bytes, (5 << 20 for _ in numbers)), 10):
+            time.sleep(0.1)
+    assert next(numbers) < 26
+
+
 def own_item(_):
     return read_status(os.getpid()).item
 
