@@ -22,18 +22,18 @@ from unstuck._os.views import ALL_MEMORY, copy_into, view_of
 
 HEADER = 64
 _TAKEN, _RETURNED = 0, 1
-_NEVER_AGAIN = -1  # in either word: that side will not use the block again
+_NEVER_AGAIN = -1  # In either word, this says that its side will not use the block again.
 _LARGEST_REUSED = 512 << 20
 _FREE_LIFE = 2.0  # seconds that an unused block is kept
 _LENT_LIFE = 15.0  # seconds after which the sender leaves a block to the receiver
-_MOST_CHECKED = 32  # lent blocks, at each take: the receiver may be keeping thousands
-_MOST_LOCAL = 32
+_MOST_CHECKED = 32  # A take() looks at only this many lent blocks, of what may be thousands.
+_MOST_LOCAL = 32  # scratch blocks in use at once
 # Linux allows a process 65,530 mappings, and a lease takes two. Past this, data is copied out.
-MOST_LEASES = 16_000
+_MOST_LEASES = 16_000
 
 
 def capacity_for(size: int) -> int:
-    """Rounded up by at most an eighth, so that blocks of nearly the same size serve each other."""
+    """Round up by at most an eighth, so that a block can be reused for nearly the same size."""
     step = max(1 << 16, 1 << max(0, size.bit_length() - 4))
     return max(1, -(-size // step)) * step
 
@@ -63,8 +63,8 @@ class _Mapped:
 
 
 # Whoever takes a block out of here, its lease or a fork, decides what becomes of it.
-_leased: dict[_Mapped, int] = {}  # with the process that leased it
-_forking: set[int] = set()  # threads
+_leased: dict[_Mapped, int] = {}  # The values are the pids that leased them.
+_forking: set[int] = set()  # the threads that are in the middle of a fork
 _keeping = threading.RLock()
 
 
@@ -121,7 +121,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Block(_Mapped):
-    """The sender's."""
+    """A block as its sender has it."""
 
     def __init__(self, number: int, size: int) -> None:
         capacity = capacity_for(HEADER + size)
@@ -131,7 +131,7 @@ class Block(_Mapped):
         except BaseException:
             memory.close(handle)
             raise
-        self.handle: int | None = handle  # until the receiver has been given it
+        self.handle: int | None = handle  # It is closed once the receiver has it.
         self._is_new, self._is_mapped_in = True, self.mapping.take_huge_pages(HEADER + size)
         self.words[_TAKEN] = self.uses = 1
         self.used = size
@@ -156,21 +156,21 @@ class Block(_Mapped):
 
 
 class Outbox:
-    """The sender's side."""
+    """The blocks that one end of a link sends."""
 
     def __init__(self) -> None:
         self.free: list[Block] = []
         self.lent: deque[Block] = deque()
-        self.local: set[Block] = set()  # those that are lent to this process itself
-        self.copied: list[Block] = []
-        self.forgotten: list[int] = []  # for the receiver to unmap
+        self.local: set[Block] = set()  # the scratch blocks, lent to this process itself
+        self.copied: list[Block] = []  # scratch blocks that the current message is copied from
+        self.forgotten: list[int] = []  # the numbers of blocks for the receiver to unmap
         self._made, self._fence = 0, Fence()
 
     def take(self, size: int) -> Block:
-        """The block counts as lent from here on."""
+        """Find or make a block, which counts as lent from here on."""
         self._collect(_MOST_CHECKED)
         free, needed = self.free, HEADER + size
-        for place in range(len(free) - 1, -1, -1):  # the one used last is still in the cache
+        for place in range(len(free) - 1, -1, -1):  # The one used last is still in the cache.
             if needed <= free[place].mapping.size <= 2 * size + (1 << 16):
                 block = free.pop(place)
                 if self._retake(block):
@@ -184,7 +184,7 @@ class Outbox:
         return block
 
     def _retake(self, block: Block) -> bool:
-        """For a returned block. False if the receiver is freeing it just now."""
+        """Claim a returned block. Returns False if the receiver is freeing it just now."""
         # The receiver writes its word and then reads ours, so one of us sees the other's.
         block.words[_TAKEN] = block.uses + 1
         self._fence()
@@ -193,7 +193,7 @@ class Outbox:
         return is_ours
 
     def scratch(self, size: int) -> memoryview | None:
-        """Memory to build a result in, which is then sent without a copy. None if there is none."""
+        """Lend memory, if there is any, for building a result that is then sent without a copy."""
         if len(self.local) >= _MOST_LOCAL:
             self._collect(_MOST_CHECKED)
             return None
@@ -206,7 +206,7 @@ class Outbox:
         return block.view()
 
     def reclaim(self, block: Block) -> bool:
-        """Take a scratch block to send it. False if a view is left: it is to be copied from."""
+        """Claim a scratch block to send it. Returns False if a view is left, so it needs a copy."""
         self.local.discard(block)
         if block.is_returned() and self._retake(block):
             return True
@@ -229,7 +229,7 @@ class Outbox:
                 self.local.discard(block)
                 block.since = time.monotonic()
                 self.free.append(block)
-            elif returned == _NEVER_AGAIN or not block.words[_TAKEN]:  # freed pages read as zero
+            elif returned == _NEVER_AGAIN or not block.words[_TAKEN]:  # Freed pages read as zero.
                 self._forget(block)
             else:
                 lent.append(block)
@@ -254,7 +254,7 @@ class Outbox:
         block.words[_TAKEN] = _NEVER_AGAIN
         self._fence()
         if is_unused or block.is_returned():
-            block.mapping.free_pages()  # the receiver may not unmap it for a long time
+            block.mapping.free_pages()  # The receiver may not unmap it for a long time.
         block.close_handle()
         self.local.discard(block)
         self.forgotten.append(block.number)
@@ -299,10 +299,10 @@ class _Received(_Mapped):
 
 
 class Inbox:
-    """The receiver's side."""
+    """The blocks that one end of a link has received."""
 
     def __init__(self) -> None:
-        self.blocks: dict[int, _Received] = {}  # finalizers and forks remove some, on any thread
+        self.blocks: dict[int, _Received] = {}  # Finalizers and forks remove some, on any thread.
 
     def add(self, number: int, size: int, used: int, handle: int) -> None:
         mapping = memory.Mapping(handle, size)
@@ -311,14 +311,14 @@ class Inbox:
         self.blocks[number] = _Received(number, mapping, self.blocks)
 
     def lease(self, number: int, used: int, private: bool) -> tuple[memoryview, bool]:
-        """A view, and whether it must be copied. With `private`, a forked child gets its own."""
+        """Return a view, and whether it must be copied. A fork does not share a `private` one."""
         block = self.blocks[number]
         block.uses, block.used = block.words[_TAKEN], used
         block.is_private = private and block.mapping.can_be_private
-        return block.view(), block.is_private != private or Lease.count >= MOST_LEASES
+        return block.view(), block.is_private != private or Lease.count >= _MOST_LEASES
 
     def trim(self, now: float) -> None:
-        """Free what the sender does not, as while it runs a long task."""
+        """Free the unused blocks, which the sender cannot do while it runs a long task."""
         for block in list(self.blocks.values()):
             words, uses = block.words, block.uses
             if words[_TAKEN] == words[_RETURNED] == uses > 0 and now - block.since > _FREE_LIFE:
@@ -328,7 +328,7 @@ class Inbox:
                     block.drop()
 
     def forget(self, number: int) -> None:
-        """The sender has done with it. It stays mapped until its last view dies."""
+        """Drop a block that the sender has given up. It stays mapped until its last view dies."""
         block = self.blocks.pop(number, None)
         if block and block in _leased:
             block.shrink()

@@ -11,7 +11,7 @@ from unstuck import _compat
 from unstuck._ipc.parcel import Span
 from unstuck._os.views import ALL_MEMORY
 
-Attach = Callable[[Span], object]  # gives what stands for the span's bytes in a pickle
+Attach = Callable[[Span], object]  # It returns the span's stand-in for the pickle.
 _SMALL_ARRAY = 2048
 _NUMPY_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 
@@ -20,7 +20,7 @@ def reduce_array(array: Any, attach: Attach) -> Any:
     dtype = array.dtype
     is_plain = dtype.kind in "biufcmMSUV" and dtype.isnative and not dtype.hasobject
     if not is_plain or array.nbytes < _SMALL_ARRAY:
-        return array.__reduce__()  # unlike protocol 5, this gives a writable, native array
+        return array.__reduce__()  # Unlike protocol 5, this gives a writable, native array.
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     if not (array.flags.c_contiguous or order == "F"):
         array = array.copy()
@@ -30,8 +30,8 @@ def reduce_array(array: Any, attach: Attach) -> Any:
 
 
 def reduce_tensor(tensor: Any, attach: Attach) -> Any:
-    """Ordinary tensors, quickly. torch's own reducer takes the rest, down to their storages."""
-    if tensor.is_conj() or tensor.is_neg():  # torch's reducer would lose the sign
+    """Reduce an ordinary tensor quickly. Torch's reducer takes any other down to its storage."""
+    if tensor.is_conj() or tensor.is_neg():  # Torch's reducer would lose the sign.
         tensor = tensor.resolve_conj().resolve_neg()
     name, width = _dtypes().get(tensor.dtype, (None, 0))
     if (
@@ -48,7 +48,7 @@ def reduce_tensor(tensor: Any, attach: Attach) -> Any:
     if not tensor.is_contiguous():
         count = extent
         extent = 1 + sum([(n - 1) * stride for n, stride in zip(shape, strides, strict=True)])
-        if extent > 4 * count + (1 << 16):  # a column, say: its gaps are not worth sending
+        if extent > 4 * count + (1 << 16):  # The gaps in a column, say, are not worth sending.
             return reduce_tensor(tensor.contiguous(), attach)
     address = tensor.data_ptr()
     storage = address - tensor.storage_offset() * width
@@ -89,12 +89,18 @@ def _builder(name: str) -> Callable[[memoryview, Any, Any], Any]:
 
         kind = numpy.dtype(name)
         torch.from_numpy(numpy.zeros(1, kind))
-    except (ImportError, TypeError, RuntimeError):  # no numpy, no such type, or a mismatched build
+    except (ImportError, TypeError, RuntimeError):
+        # Numpy is missing, lacks this type, or does not match torch's build.
         return through_storage
     from_numpy, array, width = torch.from_numpy, numpy.ndarray, kind.itemsize
 
-    def through_numpy(buffer: memoryview, shape: Any, strides: Any) -> Any:  # four times as fast
-        return from_numpy(array(shape, kind, buffer, 0, [step * width for step in strides]))
+    @functools.lru_cache(maxsize=256)
+    def in_bytes(strides: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple([step * width for step in strides])
+
+    # This is four times as fast as going through a storage.
+    def through_numpy(buffer: memoryview, shape: Any, strides: Any) -> Any:
+        return from_numpy(array(shape, kind, buffer, 0, in_bytes(strides)))
 
     return through_numpy
 
@@ -121,7 +127,7 @@ def tensor_over(buffer: memoryview, dtype: Any, shape: tuple[int, ...]) -> Any:
     for length in reversed(shape):
         strides.append(step)
         step *= length
-    return _tensor(buffer, _dtypes()[dtype][0], shape, strides[::-1])
+    return _tensor(buffer, _dtypes()[dtype][0], shape, tuple(strides[::-1]))
 
 
 def has_plain_type(tensor: Any) -> bool:

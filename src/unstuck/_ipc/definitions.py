@@ -19,7 +19,7 @@ _ABSENT = object()
 
 
 def _remember(thing: object) -> Callable[[], object]:
-    """Weakly where possible: a model that the user deletes must go."""
+    """Refer to it weakly where possible, so that a model which the user deletes is freed."""
     try:
         return weakref.ref(thing)
     except TypeError:
@@ -54,7 +54,7 @@ class Definitions(Peer):
         return module not in self._partial
 
     def has(self, module: str, name: str, thing: object) -> bool:
-        """By name. What was sent by value goes on being sent so, since it is still to come."""
+        """What was once sent by value is never sent by name, since it may not have arrived."""
         return (module, name) not in self._sent and self._will_have(module, name, thing)
 
     def _will_have(self, module: str, name: str, thing: object) -> bool:
@@ -112,7 +112,7 @@ _PENDING: Any = (0, None)
 
 
 def _importing(module: object) -> bool:
-    # Only plain modules: looking at a lazy one would load it.
+    # Only plain modules are asked, since looking at a lazy one would load it.
     return type(module) is types.ModuleType and names.being_imported(module)
 
 
@@ -121,7 +121,7 @@ def _describe(label: object) -> str:
 
 
 class Received:
-    """The worker's side. Can be undone, so that the interpreter may serve another job."""
+    """The definitions that a worker was sent. They can be undone, for it to serve another job."""
 
     def __init__(self) -> None:
         self.pending: list[Delivery] = []
@@ -135,7 +135,7 @@ class Received:
             self.pending.append(delivery)
 
     def apply(self) -> None:
-        """Last first: what a definition needs was found after it."""
+        """Load the last first, since what a definition needs was found after it."""
         latest = {delivery.label: delivery for delivery in self.pending}
         self.pending = []
         for (module, name), delivery in reversed(latest.items()):

@@ -28,7 +28,7 @@ class Failure:
     message: str
     trace: str
     where: Frame | None
-    # Pickled one by one, so that whichever part can arrive does.
+    # These are pickled one by one, so that whichever part can arrive does.
     kind: bytes
     whole: bytes
     arguments: bytes
@@ -85,7 +85,7 @@ class Failure:
             bases: Any = self.error_type(), other
             kind = _blended(*bases)
             error = kind.__new__(kind)
-        except Exception:  # the type did not arrive, or allows no subclass
+        except Exception:  # The type did not arrive, or allows no subclass.
             return other(text if self.name in text else f"{self.name}: {text}")
         error.args = _load(self.arguments) or (text,)
         vars(error).update({name: _load(data) for name, data in self.attributes.items() if data})

@@ -9,9 +9,9 @@ _HEADER = struct.Struct("<BBHqqQ")  # kind, form, handles, tag, extra, length of
 _SIZE = _HEADER.size
 _LONGEST = 1 << 40
 
-_KINDS = 7  # a pickled record, each kind of frequent message, and 0, which is never sent
+_KINDS = 7  # Kind 0 is never sent, 1 is a pickled record, and the rest are the frequent messages.
 
-# How its body is to be read.
+# A frame's form says how its body is read. Neither value is ASCII, so stray text is refused.
 BYTES, PARCEL = 0xA0, 0xA1
 
 Frame = tuple[int, int, int, int, bytes, Sequence[int]]  # kind, form, tag, extra, body, handles
@@ -32,7 +32,7 @@ def encode(
 class Decoder:
     def __init__(self) -> None:
         self._parts: list[bytes] = []
-        self._missing = 0  # bytes that must still come before another look is worth it
+        self._missing = 0  # the bytes still needed to complete the next frame
 
     def feed(self, data: bytes) -> list[Frame]:
         if self._parts:

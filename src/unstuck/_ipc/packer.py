@@ -26,7 +26,7 @@ _FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ign
 
 
 class Peer:
-    """What the other process knows. This one, for a worker's results, knows every name."""
+    """What the other process knows. This base class, for a worker's results, knows every name."""
 
     def is_partial(self, module: str) -> bool:
         """Whether the peer may lack some names of this module, or have older objects under them."""
@@ -39,10 +39,10 @@ class Peer:
         return True
 
     def need_globals(self, module: str, values: dict[str, Any]) -> None:
-        """A function that is sent by value uses these."""
+        """Note the globals that a function which is sent by value uses."""
 
     def reduce_class(self, kind: type, attach: arrays.Attach) -> Any:
-        """For a class that cannot be found by name."""
+        """Reduce a class that cannot be found by name."""
         if kind in names.tokens:
             return names.class_for, (names.tokens[kind],)
         identity = Span(memoryview(_identify(kind)), volatile=True)
@@ -53,7 +53,7 @@ class Peer:
 def _identify(kind: type) -> bytes:
     try:
         copy = cloudpickle.dumps(kind)
-    except Exception:  # no matter, if the parent has the class itself
+    except Exception:  # The parent needs no copy if it has the class itself.
         copy = b""
     return pickle.dumps((id(kind), copy))
 
@@ -82,7 +82,7 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 
 class Packer(pickle.Pickler):
-    """Reusable, by one thread at a time. Without `copy_tensors`, torch shares them as in stock."""
+    """A pickler for one thread at a time. Without `copy_tensors`, torch shares them as in stock."""
 
     def __init__(self, peer: Peer, copy_tensors: bool, join: bool = True) -> None:
         """Without `join`, a large pickle is left in `Pieces`."""
@@ -101,7 +101,7 @@ class Packer(pickle.Pickler):
         """Take in the reducers that imports and users have registered."""
         self._registered = len(_FORKING_REDUCERS) + len(copyreg.dispatch_table)
         table = {**cloudpickle.Pickler._dispatch_table, **copyreg.dispatch_table}
-        del table[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text
+        del table[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text.
         table[types.CodeType] = _reduce_bytecode
         self.dispatch_table = {**table, **_FORKING_REDUCERS}
         self._own = {CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
@@ -131,7 +131,7 @@ class Packer(pickle.Pickler):
             written.clear()
             if is_small:
                 self.clear_memo()
-            else:  # clear_memo() would keep, and wipe each time, its largest table ever
+            else:  # clear_memo() would keep, and wipe each time, its largest table ever.
                 self.memo = {}
             if self._spans:
                 self._spans = []
@@ -163,7 +163,7 @@ class Packer(pickle.Pickler):
             return reduce(thing, self._attach)
         if kind is types.FunctionType or issubclass(kind, type):
             return NotImplemented if id(thing) in self._by_name else self._reduce_code(thing)
-        if kind.__name__ == "ndarray" and kind not in self._own:  # numpy was imported since
+        if kind.__name__ == "ndarray" and kind not in self._own:  # Numpy was imported since.
             self._refresh()
             return self._own[kind](thing, self._attach) if kind in self._own else NotImplemented
         return self.reduce_other(thing)
@@ -180,16 +180,16 @@ class Packer(pickle.Pickler):
         if not isinstance(thing, type):
             return self._reduce_function(thing)
         if not thing.__flags__ & _HEAP_TYPE:
-            return cloudpickle._class_reduce(thing)  # such as the type of None
+            return cloudpickle._class_reduce(thing)  # The type of None is one such.
         return self.reduce_class(thing)
 
     def reduce_class(self, kind: type) -> Any:
         return self.peer.reduce_class(kind, self._attach)
 
     def _reduce_named(self, thing: Any) -> Any:
-        """None if the peer would not find this very object under its name."""
+        """Returns None if the peer would not find this very object under its name."""
         module = getattr(thing, "__module__", None)
-        if not isinstance(module, str):  # pickle searches for it
+        if not isinstance(module, str):  # Pickle will search for its module.
             return NotImplemented
         name, qualname = names.module_name(module), thing.__qualname__
         if not names.is_at(name, qualname, thing):
@@ -205,7 +205,7 @@ class Packer(pickle.Pickler):
         return names.find, (name, qualname)
 
     def note_module(self, name: str) -> None:
-        """The peer will import this."""
+        """Note a module that the peer will import."""
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         make, arguments, state, *rest = cloudpickle.Pickler(io.BytesIO())._dynamic_function_reduce(

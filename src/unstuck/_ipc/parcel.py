@@ -97,12 +97,12 @@ _Spans = list[tuple[int, Span]]  # each with its place among the parts
 class _Layout:
     def __init__(self, part_count: int) -> None:
         self.blocks: list[arena.Block] = []
-        self.table: list[int] = []
-        self.parts = [0] * (4 * part_count)
+        self.table: list[bytes] = []
+        self.parts = [b""] * part_count
 
     def add(self, block: arena.Block, private: bool) -> int:
         new_size = 0 if block.handle is None else block.mapping.size
-        self.table += (block.number, new_size, block.used, private)
+        self.table.append(_ROW.pack(block.number, new_size, block.used, private))
         self.blocks.append(block)
         return len(self.blocks) - 1
 
@@ -118,25 +118,27 @@ class _Layout:
             else:
                 rest.append((place, span))
         for block, found in inside.items():
-            is_array = not all(span.storage for _, span in found)
+            is_array = False
+            for _, span in found:
+                is_array = is_array or not span.storage
             # An array is the receiver's own, so it shares its block with nothing.
             if not is_array or [len(span.view) for _, span in found] == [block.used]:
-                for _, span in found:
+                offsets, start = {}, block.mapping.address + arena.HEADER
+                for place, span in found:
                     span.owner = block  # This keeps the memory mapped without being a view.
+                    offsets[place] = span.address - start
                 if outbox.reclaim(block):
-                    where, start = self.add(block, is_array), block.mapping.address + arena.HEADER
-                    self.place(where, found, {at: span.address - start for at, span in found})
+                    self.place(self.add(block, is_array), found, offsets)
                     continue
             rest += found
         return rest
 
     def place_large(self, spans: _Spans, outbox: arena.Outbox) -> _Spans:
         """Give each large storage or array a block. Returns the rest."""
-        large: dict[int, _Spans] = {
-            span.storage or -place: []
-            for place, span in spans
-            if len(span.view) > (INLINE_LIMIT if span.storage else _LARGEST_COPIED_ARRAY)
-        }
+        large: dict[int, _Spans] = {}
+        for place, span in spans:
+            if len(span.view) > (INLINE_LIMIT if span.storage else _LARGEST_COPIED_ARRAY):
+                large[span.storage or -place] = []
         if not large:
             return spans
         rest: _Spans = []
@@ -152,9 +154,9 @@ class _Layout:
         return rest
 
     def place(self, where: int, spans: _Spans, offsets: dict[int, int]) -> None:
+        parts = self.parts
         for place, span in spans:
-            part = where, offsets[place], len(span.view), span.storage != 0
-            self.parts[4 * place : 4 * place + 4] = part
+            parts[place] = _ROW.pack(where, offsets[place], len(span.view), span.storage != 0)
 
 
 def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[arena.Block]]:
@@ -170,11 +172,11 @@ def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[ar
     pieces, offsets, size = arrange(packed.stream, rest)
     block = _filled(outbox, pieces, size) if outbox and size > INLINE_LIMIT else None
     where = layout.add(block, private=False) if block else -1
-    layout.parts[:3] = where, 0, len(packed.stream)
+    layout.parts[0] = _ROW.pack(where, 0, len(packed.stream), False)
     layout.place(where, rest, offsets)
-    numbers = [len(layout.blocks), len(packed.spans) + 1, *layout.table, *layout.parts]
-    table = struct.pack(f"<{len(numbers)}q", *numbers)
-    return table if block else b"".join([table, *pieces]), layout.blocks
+    counts = _COUNTS.pack(len(layout.blocks), len(layout.parts))
+    body = b"".join([counts, *layout.table, *layout.parts, *(() if block else pieces)])
+    return body, layout.blocks
 
 
 def _filled(
@@ -193,8 +195,7 @@ def arrange(stream: Any, spans: _Spans) -> tuple[list[bytes | memoryview], dict[
     pieces: list[bytes | memoryview] = [*stream.pieces] if type(stream) is Pieces else [stream]
     offsets = {}
     size = len(stream)
-    storages = [span.storage for _, span in spans if span.storage]
-    if aliased := len(set(storages)) < len(storages):
+    if aliased := len(spans) > 1 and len({s.storage or -at for at, s in spans}) < len(spans):
         spans = sorted(spans, key=lambda item: (item[1].storage, item[1].address))
     storage = end = 0
     for place, span in spans:

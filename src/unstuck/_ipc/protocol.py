@@ -15,7 +15,7 @@ from unstuck._ipc.failure import Failure
 
 
 class Call(NamedTuple):
-    serial: int  # among the tasks sent to this worker
+    serial: int  # its number among the tasks sent to this worker
     first_item: int
     request: Any  # the function, unless UseFunction has named it, the arguments and the keywords
 
@@ -50,7 +50,7 @@ FREQUENT: tuple[type[Any], ...] = (Call, RunChunk, TaskDone, Fetch, Batch)
 
 @dataclass
 class Record:
-    handles: list[int] = field(default_factory=list, kw_only=True)  # the receiver gets copies
+    handles: list[int] = field(default_factory=list, kw_only=True)  # The receiver gets copies.
 
 
 Message = Record | Frequent
@@ -65,7 +65,7 @@ class Wake(Record):
     """Wakes the peer so that it looks at the slot. Its link passes no message on."""
 
 
-# From the parent to a keeper
+# The parent sends these to a keeper.
 
 
 class ForkWorker(Record):
@@ -79,7 +79,7 @@ class SetIdle(Record):
     is_idle: bool
 
 
-# The life of any worker
+# These start and end any worker.
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Shipment(Record):
     label: Any
     pickled_handles: bytes
     parts: list[tuple[int, int]]  # the offset and length of the pickle, and of each buffer
-    inline: bytes  # if empty, the data lies in shared memory, which is the last handle
+    inline: bytes  # If this is empty, the data lies in shared memory, which is the last handle.
     size: int
 
 
@@ -131,12 +131,12 @@ class Parked(Record):
     files: dict[str, int]  # when each of the user's modules that it imported was last edited
 
 
-# A pool's work
+# These belong to the work of a pool.
 
 
 @dataclass
 class UseFunction(Record):
-    pickled: bytes  # the calls that follow leave their function out, unless this is empty
+    pickled: bytes  # Unless this is empty, the calls that follow leave their function out.
 
 
 @dataclass

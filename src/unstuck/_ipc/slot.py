@@ -13,7 +13,7 @@ from typing import Any
 from unstuck._os.native import memory
 from unstuck._os.views import view_of
 
-VERSION = 1  # of the layout, which `unstuck why` may read from a job of another release
+VERSION = 1  # The layout is versioned because `unstuck why` may read a job of another release.
 JOBS = ("DataLoader", "map", "Pool", "ProcessPoolExecutor")
 PHASES = ("starting", "idle", "working", "collating", "sending")
 STARTING, IDLE, WORKING, COLLATING, SENDING = range(5)
@@ -29,8 +29,8 @@ class Fields(ctypes.Structure):
     ended: int  # 1 once the keeper has written `exit_code`
     exit_code: int
     phase: int  # an index into PHASES
-    task: int  # counts the requests that the worker has taken up
-    ticks: int  # counts the items that it has begun
+    task: int  # the count of requests that the worker has taken up
+    ticks: int  # the count of items that it has begun
     task_ticks: int  # `ticks` when the request was taken up
     first_item: int  # the number of the request's first item, or -1
     read_ns: int
@@ -74,7 +74,7 @@ class Slot:
         return slot, handle
 
     def reset(self) -> None:
-        """For a worker that serves another job."""
+        """Clear the fields, for a worker that goes on to serve another job."""
         self._bytes[: ctypes.sizeof(Fields)] = bytes(Fields(VERSION, pid=self.fields.pid))
 
     def log(self) -> str:

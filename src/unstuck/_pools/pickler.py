@@ -13,7 +13,7 @@ from unstuck._ipc.protocol import Call
 from unstuck._pools.task import Task
 from unstuck._worker.tasks import LARGE_TASK
 
-_ROOM = 512 << 10  # bytes of pickled tasks that may wait for a worker; stock's pipe takes 64 KB
+_ROOM = 512 << 10  # This many bytes of pickled tasks may wait. Stock's pipe takes 64 KB.
 _NO_FUNCTION = object(), b""
 
 
@@ -24,16 +24,16 @@ class TaskPickler:
         self._packer = Packer(definitions, copy_tensors=False, join=False)
         self._overhead = _ROOM // (2 * tasks_ahead)
         self.lock = threading.RLock()  # for the packer and the definitions
-        self.unpickled: deque[Task] = deque()  # any thread appends here
+        self.unpickled: deque[Task] = deque()  # Any thread may append here.
         self.room = threading.Event()
-        self._entered = self._left = 0  # two counts, so that each has one writer at a time
+        self._entered = self._left = 0  # With two counts, each has one writer at a time.
         self._named: tuple[Any, bytes] = _NO_FUNCTION
 
     def has_room(self) -> bool:
         return self._entered - self._left < _ROOM
 
     def pickle(self, task: Task, waits: bool, copy: bool = True) -> Packed:
-        """From any thread. Without `copy`, the pickle still refers to the memory of arrays."""
+        """Any thread may call. Without `copy`, the pickle still refers to the memory of arrays."""
         request = task.request
         with self.lock:
             if task.kind is Call:
@@ -62,7 +62,7 @@ class TaskPickler:
     # The rest runs in the pool's thread.
 
     def leave(self, task: Task) -> None:
-        """It waits no longer."""
+        """Free the room of a task that waits no longer."""
         self._left += task.weight
         task.weight = 0
 
@@ -75,9 +75,9 @@ class TaskPickler:
                     break
                 try:
                     self.pickle(task, waits=True)
-                except BaseException as error:  # it fails when its turn comes
+                except BaseException as error:  # The task fails when its turn comes.
                     task.refusal = error
             self.unpickled.popleft()
-        self._named = _NO_FUNCTION  # its name may come to mean another
+        self._named = _NO_FUNCTION  # Its name may later stand for another function.
         if not self.room.is_set() and self._entered - self._left < _ROOM // 2:
             self.room.set()

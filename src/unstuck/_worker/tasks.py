@@ -26,18 +26,19 @@ from unstuck._ipc.protocol import (
 )
 from unstuck._worker.worker import MemoryCap, ParentLink
 
-RECEIVING, RUNNING, SENDING = Stage  # a lookup in the enum would slow each task
-CHUNK_SECONDS = 0.25  # after this, a chunk's other items are handed back for anyone to take
+RECEIVING, RUNNING, SENDING = Stage  # A lookup in the enum would slow each task.
+CHUNK_SECONDS = 0.25  # After this, a chunk's other items are handed back for any worker to take.
 LARGE_TASK = 2 << 20  # bytes
-TERMINATED = 1 << 62  # in `revoked`: the pool is terminated, and has not signalled this idle worker
+# In `revoked`, this says that the pool was terminated without signalling this idle worker.
+TERMINATED = 1 << 62
 
-_fields = slot.Fields()  # the running worker's
+_fields = slot.Fields()  # the slot of this worker, once it serves
 
 
 def run_all(
     function: Callable[..., Any], rows: Iterable[Any], spread: bool, first: int
 ) -> list[Any]:
-    """One of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
+    """Run one of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
     fields.first_item = first
     numbered = enumerate(rows, fields.ticks)
@@ -49,7 +50,7 @@ def run_all(
 def run_some(
     function: Callable[[Any], Any], items: Sequence[Any], fields: slot.Fields
 ) -> tuple[list[Any], BaseException | None]:
-    """One of map's chunks: the results up to an error, or until time is up."""
+    """Run one of map's chunks, up to an error or until its time is up."""
     results: list[Any] = []
     keep, clock = results.append, time.perf_counter
     deadline = clock() + CHUNK_SECONDS
@@ -91,7 +92,7 @@ class _Runner:
     def __init__(self, program: PoolProgram, port: ParentLink) -> None:
         self._program, self._port = program, port
         self._interruptible = False
-        self._function_name = b""  # if set, the calls that follow leave their function out
+        self._function_name = b""  # If this is set, calls leave their function out.
         self._function: Any = None
         port.on_interrupt = self._interrupt
 

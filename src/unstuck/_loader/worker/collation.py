@@ -17,7 +17,7 @@ from unstuck._loader import private
 
 @contextlib.contextmanager
 def collating_into(outbox: Outbox) -> Iterator[None]:
-    """For a worker process. It reaches any collate function that calls or copies torch's."""
+    """Use in a worker process. It reaches any collate function that calls or copies torch's."""
 
     def allocate(size: int) -> Any:
         buffer = outbox.scratch(size) if size > INLINE_LIMIT else None

@@ -27,11 +27,11 @@ if sys.platform == "linux":
     _libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _REMOVE, _POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 9, 22, 23, 25
 _MAY_MOVE, _MOVE_TO = 1, 3  # MREMAP_MAYMOVE, and that with MREMAP_FIXED
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's values
 _HUGE_PAGE = 2 << 20
 _SLOW_HUGE_PAGE = 0.002  # seconds
 _SLOT_NAME = "unstuck-slot"
-_CAN_COPY_ON_WRITE = sys.platform != "darwin"  # macOS maps shm_open's objects only as shared
+_CAN_COPY_ON_WRITE = sys.platform != "darwin"  # macOS maps shm_open's objects only as shared.
 
 close = os.close
 duplicate = os.dup
@@ -44,7 +44,7 @@ def create(size: int) -> int:
     else:  # noqa: RET505 (mypy follows platforms only through else)
         import _posixshmem  # type: ignore[import-not-found]
 
-        name = f"/unstuck{os.urandom(8).hex()}"  # macOS allows 31 characters
+        name = f"/unstuck{os.urandom(8).hex()}"  # macOS allows 31 characters.
         handle = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         _posixshmem.shm_unlink(name)
         return _sized(handle, size)
@@ -52,7 +52,7 @@ def create(size: int) -> int:
 
 def write_new(handle: int, at: int, pieces: Sequence[bytes | memoryview], size: int) -> bool:
     """Fill new memory without first having it zeroed. False if it must be done by a mapping."""
-    with contextlib.suppress(OSError):  # such as for too many pieces
+    with contextlib.suppress(OSError):  # There may be too many pieces for one call.
         if sys.platform == "linux":
             os.lseek(handle, at, os.SEEK_SET)
             return os.writev(handle, pieces) == size
@@ -157,7 +157,7 @@ class Mapping:
 
     address = _spare = _original = 0
     can_be_private = False
-    _unmap = _libc.munmap  # still here while the interpreter shuts down
+    _unmap = _libc.munmap  # Globals may be gone while the interpreter shuts down.
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
         self.size = size
@@ -206,26 +206,26 @@ class Mapping:
         self._unmap(original, self.size)
 
     def free_pages(self, start: int = 0) -> None:
-        """In every process that maps them. Only Linux can; elsewhere all have to unmap them."""
+        """Free them in every process that maps them. Except on Linux, all have to unmap them."""
         start += -start % mmap.PAGESIZE
         if sys.platform == "linux":
             _libc.madvise(self.address + start, self.size - start, _REMOVE)
 
     def prefault(self, size: int, writing: bool) -> None:
-        """One call instead of a fault for each page. Kernels before 5.14 decline, harmlessly."""
+        """Map the pages in one call, not a fault each. Kernels before 5.14 decline, harmlessly."""
         if sys.platform == "linux":
             _libc.madvise(self.address, size, _POPULATE_WRITE if writing else _POPULATE_READ)
 
     def take_huge_pages(self, size: int) -> bool:
-        """One that lies ready is ten times as quick to fill, map and free as small pages are.
+        """Ask for huge pages, which are ten times as quick to fill, map and free as small ones.
 
-        One that the kernel must compact memory for, or fetch from a hypervisor, is slower, so the
-        first such ends the asking, with False. So does the refusal of a kernel before 6.1.
+        They are slower if the kernel must compact memory or fetch it from a hypervisor. So this
+        stops and returns False at the first slow one, or when a kernel before 6.1 refuses.
         """
         if sys.platform != "linux" or size < _HUGE_PAGE:
             return False
         for address in range(self.address, self.address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
-            ALL_MEMORY[address] = ALL_MEMORY[address]  # none is made where there is no page yet
+            ALL_MEMORY[address] = ALL_MEMORY[address]  # The kernel needs one page to start from.
             started = time.thread_time()
             refused = _libc.madvise(address, _HUGE_PAGE, _COLLAPSE)
             if refused or time.thread_time() - started > _SLOW_HUGE_PAGE:

@@ -20,11 +20,11 @@ from collections.abc import Callable, Iterator, Sequence
 assert sys.platform != "win32"
 
 _READ_SIZE = 120_000  # below malloc's threshold for a mapping of its own
-_LARGEST_WRITE = 1 << 30  # macOS refuses 2 GiB
-_MOST_HANDLES = 200  # Linux takes 253 in one call
+_LARGEST_WRITE = 1 << 30  # macOS refuses 2 GiB.
+_MOST_HANDLES = 200  # Linux takes 253 in one call.
 _HANDLE_SPACE = socket.CMSG_SPACE(_MOST_HANDLES * 4)
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the user may have restored SIGPIPE
+_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))  # The user may have restored SIGPIPE.
 _TRUNCATED = int(socket.MSG_CTRUNC)
 # Descriptors cannot go until some are read: Linux counts all that a user has in flight, and
 # macOS does not wait for room in a full buffer.
@@ -48,11 +48,11 @@ os.register_at_fork(after_in_child=_close_inherited)
 def _leaving_room(highest_handle: int) -> Iterator[None]:
     """Have Linux refuse descriptors once half of what this user may have in flight is taken.
 
-    Unread results would else use it all, and no process of this user could start a worker. The
+    Unread results would otherwise use it all, and no process of this user could start a worker. The
     count is not shown anywhere, but it is checked against the sender's limit on open files.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    lower = max(soft // 2, highest_handle + 128)  # other threads must still be able to open files
+    lower = max(soft // 2, highest_handle + 128)  # Other threads must still be able to open files.
     if sys.platform != "linux" or lower >= soft:
         yield
         return
@@ -114,7 +114,7 @@ class Pipe:
         if not (self.unsent or self._outgoing):
             try:
                 sent = self._socket.send(data, _NO_SIGPIPE)
-            except OSError:  # flush() meets it again, and knows what to do
+            except OSError:  # flush() meets it again, and knows what to do.
                 sent = 0
             if sent == len(data):
                 return
@@ -122,7 +122,7 @@ class Pipe:
         self.flush()
 
     def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
-        """Send `frame(tickets)` with the handles. False if they cannot go; then nothing has."""
+        """Send `frame(handle_ids)` with the handles, or send nothing and return False."""
         if self.unsent or self._outgoing:
             return False
         data, is_worker = frame([0] * len(handles)), self._socket.getblocking()
@@ -160,12 +160,12 @@ class Pipe:
             # macOS says ENOTCONN if the peer leaves during the call.
             if not isinstance(error, ConnectionError) and error.errno != errno.ENOTCONN:
                 raise
-            unsent.clear()  # the peer is gone, which receive() reports
+            unsent.clear()  # The peer is gone, which receive() reports.
 
     def _send_with_handles(self, data: memoryview | bytes) -> int:
         handles = self._outgoing[:_MOST_HANDLES]
         if len(self._outgoing) > _MOST_HANDLES:
-            data = data[:1]  # all of them must arrive before their message is complete
+            data = data[:1]  # All of them must arrive before their message is complete.
         try:
             sent = self._socket.sendmsg([data], _rights(handles), _NO_SIGPIPE)
         except OSError as error:
@@ -173,7 +173,7 @@ class Pipe:
                 raise
             if error.errno == errno.ETOOMANYREFS:
                 self._limit_refusals()
-            time.sleep(0.002)  # on Linux poll() says that there is room, and callers would spin
+            time.sleep(0.002)  # On Linux poll() says that there is room, and callers would spin.
             if self._socket.getblocking():
                 return 0
             raise BlockingIOError from None
@@ -205,7 +205,7 @@ class Pipe:
         return False
 
     def receive(self) -> bytes | None:
-        """Some bytes; none at the end; None if nothing has come."""
+        """Return some bytes, empty bytes at the end, or None if nothing has come."""
         try:
             data, rights, flags, _ = self._socket.recvmsg(_READ_SIZE, _HANDLE_SPACE, _CLOSE_ON_EXEC)
         except BlockingIOError:
@@ -213,7 +213,7 @@ class Pipe:
         except ConnectionError:
             return b""
         except OSError as error:
-            if error.errno != errno.EMSGSIZE:  # macOS's word for descriptors that do not fit
+            if error.errno != errno.EMSGSIZE:  # macOS says this if descriptors do not fit.
                 raise
             data, rights, flags = b"", [], _TRUNCATED
         self._close_spare()
@@ -258,7 +258,7 @@ class Pipe:
 def pair() -> tuple[Pipe, int]:
     """Our end, and the handle of the child's."""
     ours, theirs = socket.socketpair()
-    for end in (ours, theirs):  # now, since macOS takes no options once the peer has gone
+    for end in (ours, theirs):  # macOS takes no options once the peer has gone.
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         if sys.platform == "darwin":
             end.setsockopt(socket.SOL_SOCKET, 0x1022, 1)  # SO_NOSIGPIPE

@@ -43,20 +43,20 @@ def create_slot_file(size: int, position: int) -> int:
     with tempfile.TemporaryFile(prefix="unstuck-slot", buffering=0) as file:
         file.write(bytes(size))
         file.seek(position)
-        return duplicate(msvcrt.get_osfhandle(file.fileno()))  # deleted with its last handle
+        return duplicate(msvcrt.get_osfhandle(file.fileno()))  # It goes with its last handle.
 
 
 def map_slot_file(handle: int, size: int, publish: bool = False) -> Mapping:
     """With `publish`, read_slots_of() finds it. The default rights admit only its owner."""
     name = _slot_name(os.getpid()) if publish else None
     section = api.CreateFileMapping(handle, None, _READ_WRITE, 0, size, name)
-    if publish:  # the name lasts as long as the handle
+    if publish:  # The name lasts as long as the handle.
         return Mapping(section, size)
     try:
         mapping = Mapping(section, size)
     finally:
         close(section)
-    mapping.file = duplicate(handle)  # or the worker's death would delete its last words
+    mapping.file = duplicate(handle)  # This keeps the worker's log after its death.
     return mapping
 
 
@@ -88,8 +88,8 @@ class Mapping:
     """Mapped until it is dropped. With `private`, this process's writes stay its own."""
 
     address = file = 0
-    can_be_private = True  # nothing forks here, so it is as good as private
-    _unmap = api.UnmapViewOfFile  # still here while the interpreter shuts down
+    can_be_private = True  # Nothing forks here, so it is as good as private.
+    _unmap = api.UnmapViewOfFile  # Globals may be gone while the interpreter shuts down.
 
     def __init__(self, handle: int, size: int, private: bool = False) -> None:
         access = _MAP_COPY if private else _MAP_WRITE
@@ -111,7 +111,7 @@ class Mapping:
         """Windows has no call that does this for pages not yet touched."""
 
     def take_huge_pages(self, size: int) -> bool:
-        """They need a privilege that users lack."""
+        """Huge pages need a privilege that users lack."""
         return False
 
     def __del__(self, close: Any = close) -> None:

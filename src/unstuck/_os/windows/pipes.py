@@ -19,7 +19,7 @@ _BUFFER = 1 << 18
 _LARGEST_WRITE = 1 << 24
 _REJECT_REMOTE_CLIENTS = 0x8
 _ANY_NUMBER_OF_THREADS = 1 << 30
-_ALARM = 1  # a completion key that no handle can equal: handles are multiples of 4
+_ALARM = 1  # No handle can equal this completion key, since handles are multiples of 4.
 
 
 class Pipe:
@@ -28,7 +28,7 @@ class Pipe:
     def __init__(self, handle: int, blocking: bool) -> None:
         self.handle = handle
         self.peer = 0  # a handle on the process at the other end
-        self.unsent: tuple[()] = ()  # writes go on without us, so nothing ever backs up here
+        self.unsent: tuple[()] = ()  # Writes go on without us, so nothing ever backs up here.
         self._blocking = blocking
         self._writes: deque[Any] = deque()
         self._read: Any = None
@@ -44,20 +44,20 @@ class Pipe:
         me, access = _winapi.GetCurrentProcess(), _winapi.DUPLICATE_SAME_ACCESS
         try:
             return [_winapi.DuplicateHandle(me, h, self.peer, 0, False, access) for h in handles]
-        except PermissionError:  # the peer is ending, which receive() reports
+        except PermissionError:  # The peer is ending, which receive() reports.
             return [0] * len(handles)
 
     def claim(self, handle_id: int) -> int:
         return handle_id
 
     def send(self, data: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):  # receive() reports it
+        with contextlib.suppress(BrokenPipeError):  # receive() reports it.
             for start in range(0, len(data), _LARGEST_WRITE):
                 self._write(data[start : start + _LARGEST_WRITE])
         self.flush()
 
     def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
-        """Send `frame(tickets)` with the handles. False if they cannot go; then nothing has."""
+        """Send `frame(handle_ids)` with the handles, or send nothing and return False."""
         try:
             handle_ids = self.export(handles)
         except OSError:
@@ -78,12 +78,12 @@ class Pipe:
     def flush(self) -> None:
         """Let go of the writes that have ended. Their buffers must live until then."""
         while self._port and _overlapped.GetQueuedCompletionStatus(self._port, 0):
-            pass  # every read and write leaves a note there
+            pass  # Every read and write leaves a note there.
         while self._writes and not self._writes[0].pending:
             self._writes.popleft()
 
     def receive(self) -> bytes | None:
-        """Some bytes; none at the end; None if nothing has come."""
+        """Return some bytes, empty bytes at the end, or None if nothing has come."""
         if not self.wait(math.inf if self._blocking else 0):
             return None
         if self._ended:
@@ -186,8 +186,8 @@ class Poller:
 
 
 def _wait_for_any(events: list[int], timeout: float | None) -> None:
-    if len(events) <= 62:  # on the main thread Python adds its own event, for Ctrl-C
-        with contextlib.suppress(InterruptedError):  # its handler has run, and raised nothing
+    if len(events) <= 62:  # On the main thread Python adds its own event, for Ctrl-C.
+        with contextlib.suppress(InterruptedError):  # Its handler has run, and raised nothing.
             _winapi.WaitForMultipleObjects(events, False, _milliseconds(timeout))
         return
     port = _overlapped.CreateIoCompletionPort(_overlapped.INVALID_HANDLE_VALUE, 0, 0, 1)
@@ -195,6 +195,6 @@ def _wait_for_any(events: list[int], timeout: float | None) -> None:
     try:
         _overlapped.GetQueuedCompletionStatus(port, _milliseconds(timeout))
     finally:
-        for wait in waits:  # waits for the callback, which would post to a closed port
+        for wait in waits:  # This waits for the callback, which would post to a closed port.
             _overlapped.UnregisterWaitEx(wait, _overlapped.INVALID_HANDLE_VALUE)
         _winapi.CloseHandle(port)
