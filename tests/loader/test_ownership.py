@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import multiprocessing
+import operator
 import os
 import threading
 import tracemalloc
@@ -207,13 +208,23 @@ def blocks_in_worker(item):
     return sum(m.rss > 8 * LARGE for m in maps if "memfd:unstuck" in m.path)
 
 
-@pytest.mark.parametrize(("make", "blocks"), [(bytes, 0), (lambda n: np.ones(n, "u1"), 1)])
-def test_imap_keeps_no_block_beside_the_item_that_a_worker_runs(make, blocks):
+def test_imap_keeps_no_block_beside_the_workers_copy_of_an_item():
     with unstuck.Pool(1, context=FORK) as pool:
         before = pool.apply(blocks_in_worker, [0])
-        held = pool.imap(blocks_in_worker, (make(10 * LARGE) for _ in range(4)))
-        assert min(held) == before + blocks
-        support.wait_until(lambda: pool.apply(blocks_in_worker, [0]) == before)
+        held = pool.imap(blocks_in_worker, (bytes(10 * LARGE) for _ in range(4)))
+        assert min(held) == before
+
+
+@pytest.mark.parametrize("make", [bytearray, lambda size: np.zeros(size, "u1")])
+def test_imap_reads_a_large_reused_buffer_before_it_draws_the_next(make):
+    def items():
+        for number in range(4):
+            buffer[-1] = number
+            yield buffer
+
+    buffer = make(17 << 20)
+    with unstuck.Pool(1, context=FORK) as pool:
+        assert list(pool.imap(operator.itemgetter(-1), items())) == [0, 1, 2, 3]
 
 
 def test_unused_blocks_are_freed_wherever_they_lie():

@@ -1,4 +1,4 @@
-"""Memory for the small parts of a message, which the receiver copies out.
+"""Memory for the parts of a message that are copied, such as the small ones on arrival.
 
 An array's copy is private. A tensor's copy lies in a slab of shared memory, so that a later fork
 shares it, as it shares the tensors that torch sends.
@@ -6,6 +6,7 @@ shares it, as it shares the tensors that torch sends.
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import sys
@@ -18,6 +19,7 @@ from unstuck._os.views import ALL_MEMORY, address_of, array_type
 
 ALIGN = 64  # Torch aligns to this, and some kernels round differently on other addresses.
 _PAGE = 4096
+_HUGE_COPY = 16 << 20  # Smaller copies tend to get memory that malloc has used before.
 _LARGEST_SLOT = 8 * _PAGE if hasattr(os, "fork") else 0
 # Slabs are small, because one tensor that is kept keeps its whole slab.
 _SMALLEST_SLAB, _FEWEST_SLOTS = 4 * _PAGE, 8
@@ -44,6 +46,17 @@ _free: dict[int, deque[_Slot]] = {size: deque(maxlen=_MOST_FREE) for size in _SI
 _token = object()  # Every slab refers to this, so its reference count counts them.
 _forks = 0
 _forking: set[int] = set()  # the threads that are in the middle of a fork
+
+
+def snapshot(data: memoryview) -> memoryview:
+    """Copy what is to be sent later. Huge pages spare a large copy most of its page faults."""
+    if sys.platform == "linux" and len(data) > _HUGE_COPY:
+        with contextlib.suppress(OSError):
+            room = mmap.mmap(-1, len(data), mmap.MAP_PRIVATE)
+            room.madvise(mmap.MADV_HUGEPAGE)
+            room[:] = data
+            return memoryview(room)
+    return memoryview(bytes(data))
 
 
 def private_copy(data: memoryview) -> memoryview:

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from unstuck._ipc.copies import snapshot
 from unstuck._ipc.definitions import Definitions
 from unstuck._ipc.packer import Packer
 from unstuck._ipc.parcel import Packed, Span
@@ -48,7 +49,7 @@ class TaskPickler:
             if self._definitions.wanted:
                 self._definitions.settle()
             if copy and packed.spans:
-                packed.spans = [Span(memoryview(bytes(span.view))) for span in packed.spans]
+                packed.spans = [Span(snapshot(span.view)) for span in packed.spans]
             size = packed.size() if packed.spans else len(packed.stream)
             # A spare block for each worker would hold more of a lazy input than stock holds.
             if size > LARGE_TASK and task.item >= 0:
