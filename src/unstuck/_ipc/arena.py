@@ -29,7 +29,7 @@ _LENT_LIFE = 15.0  # seconds after which the sender leaves a block to the receiv
 _MOST_CHECKED = 32  # A take() looks at only this many lent blocks, of what may be thousands.
 _MOST_LOCAL = 32  # scratch blocks in use at once
 # Linux allows a process 65,530 mappings, and a lease takes two. Past this, data is copied out.
-_MOST_LEASES = 16_000
+MOST_LEASES = 16_000
 
 
 def capacity_for(size: int) -> int:
@@ -315,7 +315,7 @@ class Inbox:
         block = self.blocks[number]
         block.uses, block.used = block.words[_TAKEN], used
         block.is_private = private and block.mapping.can_be_private
-        return block.view(), block.is_private != private or Lease.count >= _MOST_LEASES
+        return block.view(), block.is_private != private or Lease.count >= MOST_LEASES
 
     def trim(self, now: float) -> None:
         """Free the unused blocks, which the sender cannot do while it runs a long task."""
