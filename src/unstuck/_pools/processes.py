@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from unstuck._core import pool_scheduler as core
@@ -29,6 +31,8 @@ from unstuck.errors import StartError, WorkerDied
 
 _MOST_SENT_AHEAD = 2 << 20  # bytes for each worker
 _UNSEEN_FOR = 1.0  # seconds, after which an error that has not been raised is printed
+_make = tuple.__new__  # This takes half the time of a NamedTuple's own constructor.
+_nanoseconds = operator.attrgetter("nanoseconds")
 _REBALANCE, _SHARE_OUT = core.Rebalance(), core.ShareOut()
 
 
@@ -55,7 +59,7 @@ class PoolProcesses:
         self._reporter, self._fence = options.reporter, slot.Fence()
         self.views: dict[WorkerId, WorkerView] = {}
         self._view_of: dict[Worker, WorkerView] = {}
-        self._ended: list[tuple[Callable[..., None], Any, Any]] = []  # for tell_front_ends()
+        self._ended: list[tuple[Task, bool, Any, Any]] = []  # for tell_front_ends()
         self._unseen: deque[tuple[float, BaseException]] = deque()
         self.answered = 0
         self.group = WorkerGroup(
@@ -89,27 +93,26 @@ class PoolProcesses:
                 self._hear(self._view_of[worker], news)
 
     def _hear(self, view: WorkerView, received: list[Message]) -> None:
-        answers: list[TaskDone | TaskFailed] = []
-        for message in received:
-            if isinstance(message, (TaskDone, TaskFailed)):
-                answers.append(message)
-            elif isinstance(message, protocol.Declined):
-                self._answer(view, answers)
-                answers = []
-                self.handle(core.Declined(view.id, message.serial))
-            elif isinstance(message, protocol.Ready):
-                self.handle(WorkerReady(view.id))
-            elif isinstance(message, protocol.Outgrown):
-                lines = messages.recycled(view.worker.name, message.memory)
-                self._reporter.say("recycle", lines, shown=False, memory=message.memory)
-                self.handle(core.Outgrown(view.id))
-        self._answer(view, answers)
+        # Results come in long runs, and one event for a whole run keeps tiny tasks cheap.
+        for kind, run in itertools.groupby(received, type):
+            if kind is TaskDone or kind is TaskFailed:
+                answers: list[Any] = list(run)
+                self.answered += len(answers)
+                seconds = sum(map(_nanoseconds, answers)) / 1e9
+                self.handle(core.Answered(view.id, len(answers), seconds, answers))
+                continue
+            for message in run:
+                self._hear_record(view, message)
 
-    def _answer(self, view: WorkerView, answers: list[TaskDone | TaskFailed]) -> None:
-        if answers:
-            self.answered += len(answers)
-            seconds = sum([answer.nanoseconds for answer in answers]) / 1e9
-            self.handle(core.Answered(view.id, len(answers), seconds, answers))
+    def _hear_record(self, view: WorkerView, message: Message) -> None:
+        if isinstance(message, protocol.Declined):
+            self.handle(core.Declined(view.id, message.serial))
+        elif isinstance(message, protocol.Ready):
+            self.handle(WorkerReady(view.id))
+        elif isinstance(message, protocol.Outgrown):
+            lines = messages.recycled(view.worker.name, message.memory)
+            self._reporter.say("recycle", lines, shown=False, memory=message.memory)
+            self.handle(core.Outgrown(view.id))
 
     def _lose(self, view: WorkerView, death: Death) -> None:
         worker, task = view.worker, view.running()
@@ -183,6 +186,7 @@ class PoolProcesses:
     def _send(self, view: WorkerView, tasks: Iterator[Task]) -> None:
         worker, link, held = view.worker, view.worker.link, view.assignment.held
         pickler, definitions, name = self.pickler, self.group.launcher.definitions, None
+        post, retries, inline = link.post_frequent, self._options.retries, parcel.INLINE_LIMIT
         for task in tasks:
             if task.weight:
                 pickler.leave(task)
@@ -191,14 +195,14 @@ class PoolProcesses:
                 continue
             packed = task.packed
             if packed is None and task.refusal is None:
-                may_be_resent = task.kind is Call and (len(held) > 1 or self._options.retries > 0)
+                may_be_resent = task.kind is Call and (held[0] is not task or retries > 0)
                 try:
                     packed = pickler.pickle(task, False, may_be_resent)
                 except BaseException as error:
                     task.refusal = error
             if packed is None:
                 assert task.refusal is not None
-                self._ended.append((task.fail, task.unsendable(task.refusal), None))
+                self._ended.append((task, False, task.unsendable(task.refusal), None))
                 self.handle(core.Unsendable(view.id))
                 continue
             if definitions.count != worker.definitions:
@@ -208,8 +212,8 @@ class PoolProcesses:
                 name = task.function_name
                 link.post(protocol.UseFunction(name))
             number = task.number if task.item < 0 else task.item
-            link.post_frequent(task.kind(task.serial, number, packed))
-            if packed.spans or len(packed.stream) > parcel.INLINE_LIMIT:
+            post(_make(task.kind, (task.serial, number, packed)))
+            if packed.spans or len(packed.stream) > inline:
                 task.size = packed.size()
                 if task.size * len(held) > _MOST_SENT_AHEAD:
                     self.handle(core.Filled(view.id))
@@ -229,16 +233,16 @@ class PoolProcesses:
         for task, answer in zip(tasks, answers, strict=True):
             task.packed = None
             try:
-                if isinstance(answer, TaskFailed):
-                    ended.append((task.fail, task.error_for(answer.stage, answer.failure), None))
-                elif type(body := answer.result) is bytes:
-                    task.result_size = len(body)
-                    ended.append((task.succeed, pickle.loads(body), answer.nanoseconds / 1e9))
-                else:
-                    task.result_size = body.size
-                    ended.append((task.succeed, body.load(), answer.nanoseconds / 1e9))
+                if type(answer) is TaskDone:
+                    if type(body := answer.result) is bytes:
+                        task.result_size, value = len(body), pickle.loads(body)
+                    else:
+                        task.result_size, value = body.size, body.load()
+                    ended.append((task, True, value, answer.nanoseconds / 1e9))
+                elif isinstance(answer, TaskFailed):
+                    ended.append((task, False, task.error_for(answer.stage, answer.failure), None))
             except BaseException as raised:
-                ended.append((task.fail, task.unreadable(raised), None))
+                ended.append((task, False, task.unreadable(raised), None))
 
     def _fail(self, task: Task, timeout: BaseException | None, loss: _Loss) -> None:
         error, death = timeout or loss.worker.verdict, loss.death
@@ -251,7 +255,7 @@ class PoolProcesses:
             error = WorkerDied(paragraph(lines))
             error.exitcode, error.where = death.code, death.where
         task.packed = None
-        self._ended.append((task.fail, error, loss.offset))
+        self._ended.append((task, False, error, loss.offset))
         if task.kind is Call:
             self._unseen.append((time.monotonic() + _UNSEEN_FOR, error))
 
@@ -294,5 +298,8 @@ class PoolProcesses:
         ended, self._ended = self._ended, []
         ended.reverse()
         while ended:  # Each result is freed as soon as it has been handed over.
-            tell, outcome, detail = ended.pop()
-            tell(outcome, detail)
+            task, has_succeeded, outcome, detail = ended.pop()
+            if has_succeeded:
+                task.succeed(outcome, detail)
+            else:
+                task.fail(outcome, detail)
