@@ -310,18 +310,15 @@ def _inline_data(loader_position: LoaderPosition) -> dict[str, Any]:
     return loader_position.inline.to_data(loader_position.position.finished)
 
 
-_LIGHTNING_MODULES = ("pytorch.utilities", "pytorch_lightning.utilities")
+_LIGHTNING_MODULES = ("lightning.pytorch.utilities", "pytorch_lightning.utilities")
 
 
 def _is_driven_by_trainer(loader: object) -> bool:
     """A Trainer keeps its loaders in a CombinedLoader. Fabric leaves the loop to the user."""
-    kinds = tuple(
-        filter(
-            None, (getattr(sys.modules.get(m), "CombinedLoader", None) for m in _LIGHTNING_MODULES)
-        )
-    )
-    holders = (
-        [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)] if kinds else []
-    )
+    modules = [sys.modules[name] for name in _LIGHTNING_MODULES if name in sys.modules]
+    kinds = tuple(module.CombinedLoader for module in modules if hasattr(module, "CombinedLoader"))
+    if not kinds:
+        return False
+    holders = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
     held = ObjectWalk({"loaders": [getattr(holder, "flattened", None) for holder in holders]})
     return any(ref.value is loader for ref in held.references)
