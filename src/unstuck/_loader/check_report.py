@@ -6,7 +6,7 @@ import html
 from dataclasses import dataclass, field
 from typing import Any
 
-from unstuck._report.text import duration, harmless, plural, size
+from unstuck._report.text import duration, escape_controls, plural, size
 
 _MOST_LISTED = 20
 
@@ -68,11 +68,11 @@ class Report:
         for number, finding in enumerate(self.findings, 1):
             text = "\n   ".join(line.strip() for line in finding.text.splitlines())
             lines += ["", f"{number}. {text}", f"   help: {finding.fix}"]
-        return harmless("\n".join(lines))
+        return escape_controls("\n".join(lines))
 
     def _repr_html_(self) -> str:
         def safe(text: str) -> str:
-            return html.escape(harmless(text)).replace("\n", "<br>")
+            return html.escape(escape_controls(text)).replace("\n", "<br>")
 
         rows = "".join(
             f"<tr><th>{name}</th><td>{safe(value)}</td></tr>" for name, value in self._rows()

@@ -113,7 +113,7 @@ class LoaderIterator(private.StockIterator):
             options.auto and not options.needs_a_worker and self.worker_init_fn is None,
         )
 
-    @interrupts.held()
+    @interrupts.deferred()
     def _make_lanes(self, loader: Any) -> Lanes:
         self._config = config = self._make_config(loader)
         options, meter = self._options, self._meter
@@ -305,7 +305,7 @@ class LoaderIterator(private.StockIterator):
                 stats = self._meter.stats()
                 self._options.reporter.say("stats", [repr(stats)], **vars(stats))
         if not self._persistent:
-            self.close(patient=True)
+            self.close(wait=True)
 
     def next_epoch(self, loader: Any) -> None:
         """Begin another epoch on the same workers, as `persistent_workers` asks."""
@@ -340,15 +340,15 @@ class LoaderIterator(private.StockIterator):
     def worker_handles(self) -> list[Any]:
         return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]
 
-    def close(self, at_once: bool = False, patient: bool = False) -> None:
+    def close(self, at_once: bool = False, wait: bool = False) -> None:
         if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
             return
-        with interrupts.held():
+        with interrupts.deferred():
             lanes, self._lanes = self._lanes, None
             if self._pinner:
                 self._pinner.close()
             self._pending, self._pinner = deque(), None
-            lanes.close(at_once or self._interrupted, patient)
+            lanes.close(at_once or self._interrupted, wait)
 
 
 class _WorkerHandle(WorkerHandle):

@@ -53,7 +53,11 @@ def kept_dying(name: str, death: Death, doing: str, times: int, index: str | Non
 
 
 def crash_cause(death: Death, timeout: float | None) -> str:
-    return f"timed out after {timeout:g} s" if timeout else f"its worker {messages.fate(death)}"
+    return (
+        f"timed out after {timeout:g} s"
+        if timeout
+        else f"its worker {messages.how_it_ended(death)}"
+    )
 
 
 def stream_differs(lane: int, position: int, error: str | None = None) -> list[str]:

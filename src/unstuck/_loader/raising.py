@@ -9,7 +9,7 @@ from unstuck._loader import messages, private
 from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, LaneConfig, index_at
 from unstuck._loader.request import BatchRequest
 from unstuck._report.output import Reporter
-from unstuck._report.text import harmless
+from unstuck._report.text import escape_controls
 from unstuck.errors import RemoteError
 
 IN_ITS_SETUP = "in its set-up (worker_init_fn or __iter__)"
@@ -18,7 +18,7 @@ IN_ITS_SETUP = "in its set-up (worker_init_fn or __iter__)"
 def shown(index: Any) -> str:
     if getattr(index, "ndim", None) == 0:
         index = index.item()
-    return harmless(f"{index!r:.80}")
+    return escape_controls(f"{index!r:.80}")
 
 
 def index_text(config: LaneConfig, request: BatchRequest, place: int | None) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from unstuck._report.text import duration, harmless, plural, size
+from unstuck._report.text import duration, escape_controls, plural, size
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,4 +73,4 @@ class Stats:
         if self.memory:
             listed = ", ".join(f"{name} {size(memory)}" for name, memory in self.memory.items())
             lines.append(f"memory: {listed}")
-        return harmless("\n  ".join([*lines, f"help: {self.advice}"]))
+        return escape_controls("\n  ".join([*lines, f"help: {self.advice}"]))

@@ -174,7 +174,7 @@ class Mapping:
 
     def _submit(self, chunk: Chunk) -> None:
         if self._runner is None:
-            with interrupts.held():
+            with interrupts.deferred():
                 self._runner = self._start_runner(self._job)
         self._runner.submit(chunk)
 

@@ -74,7 +74,7 @@ class ThreadRunner:
             seconds = self._watch.look(thread, thread.fields, doing or None)
             if job.timeout and seconds > job.timeout and (chunk := thread.take()):
                 lines = worker_messages.timed_out(doing[3:], job.timeout, "timeout", None)
-                error = Timeout(paragraph(lines + self._watch.whereabouts(thread)))
+                error = Timeout(paragraph(lines + self._watch.location_lines(thread)))
                 job.deliver(Outcome(chunk, fault=Fault(Cause.TIMEOUT, error, offset)))
                 self._threads[number] = self._start(number)
 

@@ -25,7 +25,7 @@ def is_pending() -> bool:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Defer Ctrl-C to the end of the block, unless the user has set a handler for it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

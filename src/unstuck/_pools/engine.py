@@ -50,7 +50,9 @@ class TaskPool:
         try:
             start_keeper(self._group)
             self._processes.handle(core.ShareOut())
-            exits.expect(self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS)
+            exits.register(
+                self._at_exit, exits.EXECUTORS if options.finish_at_exit else exits.POOLS
+            )
             threads.start(self._thread)
         except BaseException:
             exits.cancel(self._at_exit)
@@ -140,7 +142,7 @@ class TaskPool:
     def abort(self, error: BaseException, how: str) -> None:
         """Fail every task with `error`. `how` is "interrupt", "terminate" or "kill"."""
         self._abort = self._abort or (error, how)
-        self._group.is_hurried |= how != "terminate"
+        self._group.is_cut_short |= how != "terminate"
         self._group.wake()
 
     def join(self) -> None:
@@ -231,7 +233,7 @@ class TaskPool:
             if how == "terminate":
                 self._group.terminate()
             else:  # A task that Ctrl-C has reached gets a moment for its own clean-up.
-                self._group.close(0.0 if how == "kill" else 0.3, patient=True)
+                self._group.close(0.0 if how == "kill" else 0.3, wait=True)
             exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:

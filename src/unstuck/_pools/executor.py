@@ -186,7 +186,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             raise self._pool.broken.with_traceback(None)
         if self._pool or getattr(threading, "_SHUTTING_DOWN", False):
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        with interrupts.held():
+        with interrupts.deferred():
             self._pool = TaskPool(self._program, self._options)
             self._pool.when_dropped(self, TaskPool.close)
         return self._pool

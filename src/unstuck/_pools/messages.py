@@ -8,7 +8,7 @@ from typing import Any
 from unstuck._core.events import Death
 from unstuck._core.frames import Frame
 from unstuck._report.progress import progress_text
-from unstuck._report.text import harmless, location, short_name, size
+from unstuck._report.text import escape_controls, location, short_name, size
 from unstuck._supervisor import messages
 
 
@@ -21,7 +21,7 @@ def _unwrapped(function: Any) -> Any:
 def name_of(function: object) -> str:
     function = _unwrapped(function)
     name = str(getattr(function, "__qualname__", type(function).__qualname__))
-    return harmless(name.rpartition("<locals>.")[2])
+    return escape_controls(name.rpartition("<locals>.")[2])
 
 
 def _defined_at(function: object) -> str:

@@ -20,7 +20,7 @@ from unstuck._pools.options import pool_options, worker_count
 from unstuck._pools.quick_results import QuickResult
 from unstuck._pools.task import Task, made_safe
 from unstuck._report.output import Event, write
-from unstuck._report.text import harmless
+from unstuck._report.text import escape_controls
 from unstuck._settings import setting
 from unstuck._worker.tasks import PoolProgram, run_all
 from unstuck.errors import OptionError, TransferError, WorkerError
@@ -123,7 +123,7 @@ class Pool(stock.Pool):
         self._feeders = 0
         self._feeders_lock = threading.RLock()
         program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
-        with interrupts.held():
+        with interrupts.deferred():
             self._engine = TaskPool(program, options)
             self._engine.when_dropped(self, _terminate)
         self._state = stock.RUN
@@ -305,6 +305,6 @@ def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:
         try:
             callback(value)
         except BaseException:
-            write(f"unstuck: a pool's callback raised\n{harmless(traceback.format_exc())}")
+            write(f"unstuck: a pool's callback raised\n{escape_controls(traceback.format_exc())}")
 
     return call

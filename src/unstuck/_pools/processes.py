@@ -90,9 +90,9 @@ class PoolProcesses:
             if isinstance(news, Death):
                 self._lose(self._view_of[worker], news)
             else:
-                self._hear(self._view_of[worker], news)
+                self._on_messages(self._view_of[worker], news)
 
-    def _hear(self, view: WorkerView, received: list[Message]) -> None:
+    def _on_messages(self, view: WorkerView, received: list[Message]) -> None:
         # Results come in long runs, and one event for a whole run keeps tiny tasks cheap.
         for kind, run in itertools.groupby(received, type):
             if kind is TaskDone or kind is TaskFailed:
@@ -102,9 +102,9 @@ class PoolProcesses:
                 self.handle(core.Answered(view.id, len(answers), seconds, answers))
                 continue
             for message in run:
-                self._hear_record(view, message)
+                self._on_record(view, message)
 
-    def _hear_record(self, view: WorkerView, message: Message) -> None:
+    def _on_record(self, view: WorkerView, message: Message) -> None:
         if isinstance(message, protocol.Declined):
             self.handle(core.Declined(view.id, message.serial))
         elif isinstance(message, protocol.Ready):
@@ -207,7 +207,7 @@ class PoolProcesses:
                 continue
             if definitions.count != worker.definitions:
                 with pickler.lock:
-                    self.group.define(worker)
+                    self.group.send_definitions(worker)
             if task.function_name != name:
                 name = task.function_name
                 link.post(protocol.UseFunction(name))
@@ -245,7 +245,7 @@ class PoolProcesses:
                 ended.append((task, False, task.unreadable(raised), None))
 
     def _fail(self, task: Task, timeout: BaseException | None, loss: _Loss) -> None:
-        error, death = timeout or loss.worker.verdict, loss.death
+        error, death = timeout or loss.worker.kill_error, loss.death
         if error is None:
             lines = messages.task_died(
                 loss.worker.name, death, loss.doing(), task.attempts, task.function()

@@ -11,7 +11,7 @@ from unstuck._pools.options import PoolOptions
 from unstuck._pools.task import Task
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
-from unstuck._supervisor.watcher import examine_now
+from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import Timeout
 
@@ -68,7 +68,7 @@ class WorkerView:
         if task is None or limit is None:
             return None
         offset, per_item = self.offset(), task.kind is RunChunk
-        finding = examine_now(self.worker)
+        finding = diagnose_now(self.worker)
         if self.running() is not task or (per_item and self.offset() != offset):
             return None
         what = task.describe(offset).removeprefix("on ")

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from unstuck._report.text import harmless
+from unstuck._report.text import escape_controls
 
 Event = dict[str, Any]
 _said_once: set[tuple[str, str]] = set()
 
 
 def paragraph(lines: list[str]) -> str:
-    return harmless("\n  ".join(filter(None, lines)))
+    return escape_controls("\n  ".join(filter(None, lines)))
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Reporter:
             try:
                 self.on_event(event)
             except Exception:  # A broken callback must not end the job.
-                write(f"unstuck: on_event raised\n{harmless(traceback.format_exc())}")
+                write(f"unstuck: on_event raised\n{escape_controls(traceback.format_exc())}")
 
     def show(self, message: str) -> None:
         if not self.quiet:

@@ -12,7 +12,7 @@ _LONGEST_SOURCE = 80
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out control characters, so that a user's text cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
@@ -44,11 +44,11 @@ def place(frame: Frame) -> str:
     source = source_line(frame)
     if len(source) > _LONGEST_SOURCE:
         source = source[: _LONGEST_SOURCE - 3] + "..."
-    return harmless(f"at {location(frame)}" + (f":  {source}" if source else ""))
+    return escape_controls(f"at {location(frame)}" + (f":  {source}" if source else ""))
 
 
 def location(frame: Frame) -> str:
-    return harmless(f"{short_name(frame.file)}:{frame.line} in {frame.function}")
+    return escape_controls(f"{short_name(frame.file)}:{frame.line} in {frame.function}")
 
 
 def short_name(file: str) -> str:

@@ -24,7 +24,7 @@ def ending_by_interrupt() -> bool:
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not at_a_prompt
 
 
-def expect(end: Callable[[], None], stage: int) -> None:
+def register(end: Callable[[], None], stage: int) -> None:
     """Call `end` in this stage of the exit, unless it is cancelled before."""
     global _hooked_in
     if _hooked_in != os.getpid():

@@ -20,7 +20,7 @@ from unstuck._supervisor import exits, messages
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher
 from unstuck._supervisor.lock_watch import LockWatch
 from unstuck._supervisor.start_errors import explained, explaining_limits, start_error
-from unstuck._supervisor.watcher import MemoryWatch, Watcher, examine_now
+from unstuck._supervisor.watcher import MemoryWatch, Watcher, diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerError
 
@@ -72,10 +72,10 @@ class WorkerGroup:
         # calls it.
         self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
-        self.is_hurried = False  # Any thread may set this, to cut terminate() short.
-        exits.expect(self._close_at_exit, exits.GROUPS)
+        self.is_cut_short = False  # Any thread may set this, to cut terminate() short.
+        exits.register(self._close_at_exit, exits.GROUPS)
 
-    @interrupts.held()
+    @interrupts.deferred()
     def start_worker(self, name: str, identity: Identity) -> Worker:
         with explaining_limits():
             worker = self.launcher.launch(identity)
@@ -98,7 +98,7 @@ class WorkerGroup:
         self._poller.remove(worker.link.pipe)
         del self._by_pipe[worker.link.pipe]
 
-    def define(self, worker: Worker) -> None:
+    def send_definitions(self, worker: Worker) -> None:
         """Send the worker the definitions that the latest pickles depend on."""
         definitions = self.launcher.definitions
         if worker.definitions != definitions.count:
@@ -146,7 +146,7 @@ class WorkerGroup:
             arrivals.append((worker, messages))
         return bool(messages)
 
-    @interrupts.held()
+    @interrupts.deferred()
     def _reap(self, worker: Worker) -> Death:
         self.remove(worker)
         worker.link.close()
@@ -206,14 +206,14 @@ class WorkerGroup:
         """Ask the worker to exit once it has finished what it has been sent."""
         worker.link.send(Finish())
 
-    @interrupts.held()
-    def close(self, grace: float = GRACE, patient: bool = False) -> None:
-        """End every worker. Unless `patient`, a thread waits out the `grace` of busy ones."""
+    @interrupts.deferred()
+    def close(self, grace: float = GRACE, wait: bool = False) -> None:
+        """End every worker. Unless `wait`, a thread waits out the `grace` of busy ones."""
         if self._closed or os.getpid() != self._owner:
             return
         self._ask_to_finish(grace)
         quick = time.monotonic() + _QUICK_CLOSE
-        if self._finish(None if patient or grace <= _QUICK_CLOSE else quick):
+        if self._finish(None if wait or grace <= _QUICK_CLOSE else quick):
             return
         try:
             threads.start(threading.Thread(target=self._finish, name="unstuck-close", daemon=True))
@@ -228,7 +228,7 @@ class WorkerGroup:
             with self._closing:
                 self._ask_to_finish(math.inf)
                 waited = Stall(self._notice_after)
-                while self.workers and self._deadline and not self.is_hurried:
+                while self.workers and self._deadline and not self.is_cut_short:
                     self._drain()
                     waited.see(time.monotonic(), True)
                     if waited.seconds > _QUICK_CLOSE:
@@ -250,7 +250,7 @@ class WorkerGroup:
             waited.noticed()
             first = self.workers[0]
             lines = messages.outlives_sigterm(
-                first.name, first.pid, waited.seconds, examine_now(first)
+                first.name, first.pid, waited.seconds, diagnose_now(first)
             )
             self.reporter.say("stall", lines, worker=first.name, pid=first.pid, verdict="waiting")
 
@@ -320,7 +320,7 @@ def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
     launcher = group.launcher
     if not isinstance(launcher, SpawnLauncher) or not launcher.needs_keeper():
         return
-    with interrupts.held(), explaining_limits():
+    with interrupts.deferred(), explaining_limits():
         importer = group.add(launcher.importer(), "the first worker")
     while importer in group.workers:
         if deadline and time.monotonic() > deadline:
@@ -329,10 +329,10 @@ def start_keeper(group: WorkerGroup, deadline: float | None = None) -> None:
         for _, arrival in group.pump(group.tick):
             if not isinstance(arrival, Death):
                 if not importer.killed_by_us:
-                    with interrupts.held():
+                    with interrupts.deferred():
                         group.remove(importer)
                         launcher.adopt(importer, arrival[0])
-            elif launcher.is_served or importer.verdict or importer.failed:
+            elif launcher.is_served or importer.kill_error or importer.failed:
                 raise start_error(importer, arrival)
             # Otherwise there is no keeper: each worker does its own imports, and reports their
             # errors.

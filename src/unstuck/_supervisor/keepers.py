@@ -90,12 +90,12 @@ def fork_keeper(program: Program) -> KeeperHandle:
     flush_streams()
     parent = os.getpid()
 
-    def run_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
+    def run_worker(parent_link: ParentLink, unblock_signals: Callable[[], object]) -> int:
         def work() -> None:
             unblock_signals()
-            program.serve(port)
+            program.serve(parent_link)
 
-        return run_as_child(port, lifeline.far_end, work)
+        return run_as_child(parent_link, lifeline.far_end, work)
 
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
         pipe, far_end = pipes.pair()

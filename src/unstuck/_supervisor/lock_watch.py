@@ -89,7 +89,7 @@ class LockWatch:
     def note(self, worker: Worker, death: Death) -> None:
         at_rest = worker.fields.phase in (slot.IDLE, slot.STARTING)
         was_orderly = worker.failed or (at_rest and not death.code)
-        is_fatal = worker.verdict and self._unattended
+        is_fatal = worker.kill_error and self._unattended
         if self not in _watches or was_orderly or is_fatal or death.pid in self._noted:
             return
         self._noted.add(death.pid)

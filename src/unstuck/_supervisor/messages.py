@@ -18,7 +18,7 @@ def who(name: str, pid: int) -> str:
     return f"{name} (pid {pid})" if pid else name
 
 
-def fate(death: Death) -> str:
+def how_it_ended(death: Death) -> str:
     if death.out_of_memory:
         return f"was killed for lack of memory ({death.signal}, by the kernel's OOM killer)"
     if death.signal:
@@ -28,7 +28,7 @@ def fate(death: Death) -> str:
 
 def died(name: str, death: Death, doing: str, times: int = 1) -> str:
     repeated = _TIMES.get(times, f", {times} times,")
-    return f"{who(name, death.pid)} {fate(death)}{repeated} {doing}"
+    return f"{who(name, death.pid)} {how_it_ended(death)}{repeated} {doing}"
 
 
 def place_of(death: Death) -> str:
@@ -55,7 +55,7 @@ def death_facts(death: Death) -> dict[str, Any]:
 
 def failed_start(name: str, death: Death, error: str, trace: str) -> list[str]:
     """`error` and `trace` are empty if it died without raising."""
-    cause = f"raised {error}" if error else fate(death)
+    cause = f"raised {error}" if error else how_it_ended(death)
     lines = [f"{who(name, death.pid)} could not start: it {cause}", place_of(death)]
     if printed := death.log.strip().splitlines()[-15:]:
         lines += ["it printed:", *(f"  {line}" for line in printed)]
@@ -141,8 +141,8 @@ def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | Non
 def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[str]:
     outcome = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
     return [
-        f"{who(name, death.pid)} {fate(death)}, and the shared lock {lock} has been taken ever"
-        f" since: {outcome}",
+        f"{who(name, death.pid)} {how_it_ended(death)}, and the shared lock {lock} has been"
+        f" taken ever since: {outcome}",
         place_of(death),
         cause_advice(death),
         "help: a process that dies does not release multiprocessing's locks; a file lock is"

@@ -16,8 +16,8 @@ from unstuck.errors import StartError, WorkerError
 
 
 def start_error(worker: Worker, death: Death) -> BaseException:
-    if worker.verdict:
-        return worker.verdict
+    if worker.kill_error:
+        return worker.kill_error
     failure = worker.failed.failure if worker.failed else None
     error_text = failure.summary() if failure else ""
     lines = messages.failed_start(worker.name, death, error_text, failure.trace if failure else "")
@@ -37,14 +37,16 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
         return None
     printed = death.log.strip().splitlines()[-1:]
     cause = (
-        f"raised {error}" if error else " after printing: ".join([messages.fate(death), *printed])
+        f"raised {error}"
+        if error
+        else " after printing: ".join([messages.how_it_ended(death), *printed])
     )
     return f"one more process ran out of memory as it started, and {cause}"
 
 
 def cause_of(worker: Worker, death: Death) -> Cause:
     """Classify a death. The scheduler recognises a kill at a time limit by itself."""
-    if worker.verdict is not None:
+    if worker.kill_error is not None:
         return Cause.DEADLOCK
     lacked_memory = death.out_of_memory if worker.ready else memory_cause(worker, death)
     if worker.failed:

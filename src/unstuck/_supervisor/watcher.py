@@ -122,11 +122,11 @@ class Watcher:
     def _end_deadlock(self, worker: Worker, doing: str, finding: Finding) -> None:
         lines = messages.deadlocked(worker.name, doing, finding, self._threads_at_fork)
         self._reporter.say("deadlock", lines, shown=False, **findings.as_data(finding))
-        worker.verdict = Deadlock(paragraph(lines))
+        worker.kill_error = Deadlock(paragraph(lines))
         worker.kill()
 
 
-def examine_now(worker: Worker) -> Finding | None:
+def diagnose_now(worker: Worker) -> Finding | None:
     """Find quickly where a worker is, before it is killed at a time limit."""
     if not worker.pid:
         return None
@@ -199,11 +199,11 @@ class ThreadWatch:
                 "seconds": stall.seconds,
             }
             self._reporter.say(
-                "stall", lines + self.whereabouts(thread), verdict="unknown", **facts
+                "stall", lines + self.location_lines(thread), verdict="unknown", **facts
             )
         return stall.seconds
 
-    def whereabouts(self, thread: threading.Thread) -> list[str]:
+    def location_lines(self, thread: threading.Thread) -> list[str]:
         innermost = sys._current_frames().get(thread.ident or 0)
         where = users_running_frame(innermost) if innermost else None
         return [place(where)] if where else []

@@ -62,7 +62,7 @@ class Worker:
         self.daemon = False  # what its own `current_process().daemon` is
         self.killed_by_us = False  # whether we have killed it on purpose
         self.terminated = False  # whether it was sent SIGTERM, which it may handle
-        self.verdict: BaseException | None = None  # the error to raise, if we killed it for a fault
+        self.kill_error: BaseException | None = None  # what to raise, if we killed it for a fault
         self.failed: StartFailed | None = None
         self.definitions = 0  # how many it has been sent
         self.oom_kills_before: int | None = None

@@ -132,12 +132,14 @@ class Keeper:
             for handle in (self._wakeup_read, self._wakeup_write, *self._unstarted, *others):
                 os.close(handle)
             self._workers.clear()
-            port = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
+            parent_link = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
             is_spawned = self._method == "spawn"
             if not is_spawned and sys.version_info >= (3, 13):
                 # From 3.13 on, stock runs only the handlers that the child registers.
                 atexit._clear()
-            code = self._work(port, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask))
+            code = self._work(
+                parent_link, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+            )
             if is_spawned or sys.version_info >= (3, 13):
                 atexit._run_exitfuncs()
             if is_spawned:

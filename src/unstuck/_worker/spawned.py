@@ -67,107 +67,110 @@ def main() -> None:
         return
     preparation = messages.pop(0)
     assert isinstance(preparation, Preparation)
-    port = ParentLink(link, preparation.handles[0], messages)
+    parent_link = ParentLink(link, preparation.handles[0], messages)
     # Outside Linux, die_with() needs a thread, which a process that forks should not have.
     if preparation.role == "worker" or sys.platform == "linux":
         processes.die_with(sentinel)
     if preparation.hide_hash_seed:
         del os.environ["PYTHONHASHSEED"]
-    prepare_for_faults(port, preparation.parent)
+    prepare_for_faults(parent_link, preparation.parent)
     signal.signal(signal.SIGINT, interrupt)
     if preparation.role == "worker":
-        sys.exit(_run_worker(port, preparation, sentinel))
+        sys.exit(_run_worker(parent_link, preparation, sentinel))
     elif preparation.role == "server":
-        _run_server(port, preparation, sentinel)
+        _run_server(parent_link, preparation, sentinel)
     else:
-        _run_keeper(port, preparation, sentinel)
+        _run_keeper(parent_link, preparation, sentinel)
 
 
-def _run_worker(port: ParentLink, preparation: Preparation, sentinel: int) -> int:
-    with _importing(port):
+def _run_worker(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> int:
+    with _importing(parent_link):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
             importlib.import_module(name)
-    return run_as_child(port, sentinel, lambda: _work(port, preparation))
+    return run_as_child(parent_link, sentinel, lambda: _work(parent_link, preparation))
 
 
 @contextlib.contextmanager
-def _importing(port: ParentLink) -> Iterator[None]:
+def _importing(parent_link: ParentLink) -> Iterator[None]:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # This makes any attempt to start a process raise.
     try:
-        with _stderr_in_log(port):
+        with _stderr_in_log(parent_link):
             yield
     except BaseException as error:
-        port.fail_to_start(error)
+        parent_link.fail_to_start(error)
     del process._inheriting
 
 
 @contextlib.contextmanager
-def _stderr_in_log(port: ParentLink) -> Iterator[None]:
+def _stderr_in_log(parent_link: ParentLink) -> Iterator[None]:
     """Capture stderr for the parent's error: native libraries print why they fail, and exit."""
     try:
         stderr = os.dup(2)
     except OSError:  # Under pythonw there is no stderr.
         yield
         return
-    os.dup2(port.log, 2)
+    os.dup2(parent_link.log, 2)
     try:
         yield
     finally:
         flush_streams()
         os.dup2(stderr, 2)
         os.close(stderr)
-    if printed := port.take_log():
+    if printed := parent_link.take_log():
         with contextlib.suppress(OSError):
             os.write(2, printed.encode())
 
 
-def _run_server(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
-    with _importing(port):
+def _run_server(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> None:
+    with _importing(parent_link):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
-    port.ready()
+    parent_link.ready()
     processes.outlive(sentinel)
-    _fork_on_request(port, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
+    _fork_on_request(parent_link, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
 
 
-def _run_keeper(port: ParentLink, preparation: Preparation, sentinel: int) -> None:
+def _run_keeper(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> None:
     if sys.platform == "linux":
         from unstuck._os.native import pipes
         from unstuck._worker.forkable import Importer
 
         importer = Importer()
         # Forking closes the link, but a standby will need it.
-        spare = os.dup(port.link.pipe.handle)
-        with _importing(port):
+        spare = os.dup(parent_link.link.pipe.handle)
+        with _importing(parent_link):
             spawn.prepare(preparation.stock)
             importer.run(preparation.libraries)
         # The standby follows its own parent, the first keeper, which still dies with the program.
         if importer.is_standby:
-            port.link, preparation.parent = Link(pipes.Pipe(spare, blocking=True)), os.getppid()
+            parent_link.link, preparation.parent = (
+                Link(pipes.Pipe(spare, blocking=True)),
+                os.getppid(),
+            )
         else:
             os.close(spare)
             processes.outlive(sentinel)
-        port.link.send(Imported(importer.ran, importer.covered(), importer.is_standby))
-        _fork_on_request(port, preparation, sentinel, importer.generators.reseed)
+        parent_link.link.send(Imported(importer.ran, importer.covered(), importer.is_standby))
+        _fork_on_request(parent_link, preparation, sentinel, importer.generators.reseed)
 
 
 def _fork_on_request(
-    port: ParentLink, own: Preparation, sentinel: int, after_fork: Callable[[], None]
+    parent_link: ParentLink, own: Preparation, sentinel: int, after_fork: Callable[[], None]
 ) -> None:
     if sys.platform != "win32":
         from unstuck._worker.keeper import Keeper
 
-        def run_worker(port: ParentLink, unblock_signals: Callable[[], object]) -> int:
-            if not isinstance(preparation := port.receive(), Preparation):
+        def run_worker(parent_link: ParentLink, unblock_signals: Callable[[], object]) -> int:
+            if not isinstance(preparation := parent_link.receive(), Preparation):
                 return 0
-            prepare_for_faults(port, preparation.parent)
+            prepare_for_faults(parent_link, preparation.parent)
             unblock_signals()
             after_fork()
-            return _run_worker(port, preparation, sentinel)
+            return _run_worker(parent_link, preparation, sentinel)
 
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         # Import the workers' own code here too, so that they share it.
@@ -176,35 +179,35 @@ def _fork_on_request(
             with contextlib.suppress(Exception):
                 importlib.import_module("unstuck._loader.worker.program")
         faulthandler.disable()
-        os.close(port.log)
+        os.close(parent_link.log)
         flush_streams()
         memory.return_free_heap()
         method = "forkserver" if own.role == "server" else "spawn"
-        Keeper(port.link, own.parent, method, run_worker).run(mask)
+        Keeper(parent_link.link, own.parent, method, run_worker).run(mask)
 
 
-def _work(port: ParentLink, preparation: Preparation) -> None:
+def _work(parent_link: ParentLink, preparation: Preparation) -> None:
     fresh = _snapshot() if preparation.reusable else None
     if preparation.reusable:
         gc.freeze()  # This makes the collection between jobs quick.
     while True:
-        program = port.load_program()
+        program = parent_link.load_program()
         exit_work = _exit_work()
-        program.serve(port)
-        if fresh is None or not port.may_stay:
+        program.serve(parent_link)
+        if fresh is None or not parent_link.may_stay:
             return
         del program
-        port.definitions.undo()
+        parent_link.definitions.undo()
         gc.collect()
         util._run_finalizers()  # type: ignore[attr-defined]
         flush_streams()
         if _exit_work() != exit_work or _snapshot() != fresh:
             return
-        port.link.drop_blocks()
-        port.link.send(Parked(_users_files()))
-        if not port.link.pipe.wait(IDLE_LIFE):
+        parent_link.link.drop_blocks()
+        parent_link.link.send(Parked(_users_files()))
+        if not parent_link.link.pipe.wait(IDLE_LIFE):
             return
-        if not isinstance(identity := port.receive(), Identity):
+        if not isinstance(identity := parent_link.receive(), Identity):
             return
         identity.apply(multiprocessing.current_process())
 

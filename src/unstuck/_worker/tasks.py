@@ -71,30 +71,30 @@ class PoolProgram:
     fn: Callable[[Any], Any] | None = None  # map's function
     max_memory: int | None = None
 
-    def serve(self, port: ParentLink) -> None:
+    def serve(self, parent_link: ParentLink) -> None:
         global _fields
-        _fields = port.fields
+        _fields = parent_link.fields
         try:
             if self.initializer is not None:
                 self.initializer(*self.initargs)
         except BaseException as error:
-            port.fail_to_start(error, in_initializer=True)
-        port.ready()
-        _Runner(self, port).serve()
+            parent_link.fail_to_start(error, in_initializer=True)
+        parent_link.ready()
+        _Runner(self, parent_link).serve()
         # With no handler to run, an orderly exit is better: it flushes what was printed.
         is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
-        if port.fields.revoked == TERMINATED and is_handled and sys.platform != "win32":
-            port.fields.phase = slot.WORKING
+        if parent_link.fields.revoked == TERMINATED and is_handled and sys.platform != "win32":
+            parent_link.fields.phase = slot.WORKING
             signal.raise_signal(signal.SIGTERM)
 
 
 class _Runner:
-    def __init__(self, program: PoolProgram, port: ParentLink) -> None:
-        self._program, self._port = program, port
+    def __init__(self, program: PoolProgram, parent_link: ParentLink) -> None:
+        self._program, self._parent_link = program, parent_link
         self._interruptible = False
         self._function_name = b""  # If this is set, calls leave their function out.
         self._function: Any = None
-        port.on_interrupt = self._interrupt
+        parent_link.on_interrupt = self._interrupt
 
     def _interrupt(self) -> None:
         if self._interruptible:
@@ -102,10 +102,10 @@ class _Runner:
             raise KeyboardInterrupt
 
     def serve(self) -> None:
-        port, fence, clock = self._port, slot.Fence(), time.perf_counter_ns
-        link, fields = port.link, port.fields
+        parent_link, fence, clock = self._parent_link, slot.Fence(), time.perf_counter_ns
+        link, fields = parent_link.link, parent_link.fields
         cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
-        for message in port.requests():
+        for message in parent_link.requests():
             if isinstance(message, UseFunction):
                 self._function_name, self._function = message.pickled, None
                 continue
@@ -137,11 +137,11 @@ class _Runner:
             link.flush()
 
     def _run(self, is_call: bool, body: Any) -> Packed | tuple[Stage, Failure]:
-        port, fields = self._port, self._port.fields
+        parent_link, fields = self._parent_link, self._parent_link.fields
         stage = RECEIVING
         try:
-            if port.definitions.pending:
-                port.definitions.apply()
+            if parent_link.definitions.pending:
+                parent_link.definitions.apply()
             request = parcel.load(body)
             if self._function_name:
                 self._function = self._function or pickle.loads(self._function_name)
@@ -159,16 +159,16 @@ class _Runner:
             stage, fields.phase = SENDING, slot.SENDING
             return self._pack(result) if is_call else self._pack_some(*result)
         except BaseException as error:
-            return stage, Failure.of(error, port.packer)
+            return stage, Failure.of(error, parent_link.packer)
 
     def _pack(self, result: object) -> Packed:
         try:
-            return self._port.packer.pack(result)
+            return self._parent_link.packer.pack(result)
         except blame.REFUSALS as error:
             raise blame.refusal(error, result, "result") from error
 
     def _pack_some(self, results: list[Any], error: BaseException | None) -> Packed:
-        packer = self._port.packer
+        packer = self._parent_link.packer
         try:
             return packer.pack((results, None if error is None else Failure.of(error, packer)))
         except Exception:

@@ -32,8 +32,8 @@ IDLE_LIFE = 62.0
 
 
 class Program(Protocol):
-    def serve(self, port: ParentLink) -> None:
-        """Call port.ready(), then answer port.requests() until they end."""
+    def serve(self, parent_link: ParentLink) -> None:
+        """Call parent_link.ready(), then answer parent_link.requests() until they end."""
 
 
 class ParentLink:
@@ -126,16 +126,16 @@ def stack_text(lines: list[str]) -> str:
     return "Stack (most recent call first):\n" + "".join(lines)
 
 
-def prepare_for_faults(port: ParentLink, owner: int) -> None:
+def prepare_for_faults(parent_link: ParentLink, owner: int) -> None:
     """Arrange for the parent to learn where this process was, however it ends."""
-    faulthandler.enable(port.log, all_threads=False)
-    processes.report_signals_to(port.log, STACK_SIGNAL)
+    faulthandler.enable(parent_link.log, all_threads=False)
+    processes.report_signals_to(parent_link.log, STACK_SIGNAL)
     processes.allow_stack_reading(owner)
     real_exit, pid = getattr(os._exit, "__wrapped__", os._exit), os.getpid()
 
     def record_and_exit(status: int) -> NoReturn:
         if os.getpid() == pid:
-            port.record_exit(f"exit: os._exit({status})")
+            parent_link.record_exit(f"exit: os._exit({status})")
         real_exit(status)
         raise AssertionError
 
@@ -143,15 +143,15 @@ def prepare_for_faults(port: ParentLink, owner: int) -> None:
     os._exit = record_and_exit
 
 
-def run_as_child(port: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
+def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
     """Receive an identity, run `work` as multiprocessing runs a target, and return the code."""
-    if not isinstance(identity := port.receive(), Identity):
+    if not isinstance(identity := parent_link.receive(), Identity):
         return 0
 
     def run() -> None:
-        prepare_for_faults(port, identity.parent_pid)
+        prepare_for_faults(parent_link, identity.parent_pid)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            processes.handle_interrupt(lambda: port.on_interrupt(), restart_calls=False)
+            processes.handle_interrupt(lambda: parent_link.on_interrupt(), restart_calls=False)
         work()
 
     context: Any = multiprocessing.get_context(identity.method)

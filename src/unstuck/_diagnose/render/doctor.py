@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unstuck._diagnose.probes.machine import Machine
-from unstuck._report.text import duration, harmless, plural, size
+from unstuck._report.text import duration, escape_controls, plural, size
 
 _ENOUGH_DESCRIPTORS = 1024
 _ENOUGH_SHARED_MEMORY = 1_000_000_000
@@ -36,7 +36,7 @@ def table(results: Sequence[Check]) -> list[str]:
             lines.append(f"  help: {check.fix}")
     problems = sum(check.fix is not None for check in results)
     return [
-        *map(harmless, lines),
+        *map(escape_controls, lines),
         "",
         f"{plural(problems, 'problem') if problems else 'No problems'} found.",
     ]

@@ -13,13 +13,21 @@ from unstuck._diagnose.rules.activity import Activity
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.stacks import origin, users_frame
-from unstuck._report.text import duration, harmless, location, place, plural, short_name, size
+from unstuck._report.text import (
+    duration,
+    escape_controls,
+    location,
+    place,
+    plural,
+    short_name,
+    size,
+)
 
 _MOST_THREAD_LINES = 8
 
 
 def headline(finding: Finding) -> str:
-    return harmless(f"is {state(finding)}")
+    return escape_controls(f"is {state(finding)}")
 
 
 def state(finding: Finding) -> str:
@@ -55,7 +63,7 @@ def location_lines(finding: Finding) -> list[str]:
     if (stack := finding.stack) is None or not stack.frames:
         return []
     where, innermost = finding.where or stack.frames[0], stack.frames[0]
-    lines = [place(where) + ("" if stack.main else f"  (thread {harmless(stack.name)})")]
+    lines = [place(where) + ("" if stack.main else f"  (thread {escape_controls(stack.name)})")]
     if where != innermost and origin(innermost.file) != "unstuck":
         lines.append(f"inside {location(innermost)}")
     if (
@@ -75,7 +83,7 @@ def _other_threads(finding: Finding, shown: Stack) -> list[str]:
             if finding.verdict == "deadlocked" or origin(frame.file) == "user":
                 names[frame].append(stack.name)
     lines = [
-        harmless(f"thread {group[0]}" if len(group) == 1 else plural(len(group), "thread"))
+        escape_controls(f"thread {group[0]}" if len(group) == 1 else plural(len(group), "thread"))
         + f" {place(frame)}"
         for frame, group in sorted(names.items(), key=lambda pair: origin(pair[0].file) != "user")
     ]
@@ -108,7 +116,7 @@ def evidence(finding: Finding) -> list[str]:
         lines.append("no thread wakes, none has a timeout, and no timer is set")
     if finding.obstacle:
         lines.append(_OBSTACLES[finding.obstacle])
-    return [harmless(line) for line in lines]
+    return [escape_controls(line) for line in lines]
 
 
 _OBSTACLES = {

@@ -16,7 +16,7 @@ from unstuck._diagnose.rules.dead_ends import DeadEnd
 from unstuck._diagnose.rules.job import Job, Member
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.native import processes
-from unstuck._report.text import duration, harmless, plural
+from unstuck._report.text import duration, escape_controls, plural
 
 LIVE_HINT = "Ctrl-C ends this view, not the job."
 _MOST_GROUPS = 4
@@ -36,7 +36,7 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
         footer += f" Not shown: {plural(helpers, 'idle helper')}."
     if hidden := sum(map(len, groups[_MOST_GROUPS:])):
         footer += f" {hidden} more are in --json."
-    return [harmless(line) for line in (*lines, "", footer)]
+    return [escape_controls(line) for line in (*lines, "", footer)]
 
 
 def summary(job: Job, conclusion: Conclusion) -> str:
@@ -221,7 +221,7 @@ def refused(pid: int, refusal: Refusal, command: str, python_below: int | None) 
             return f"process {pid} belongs to another user; {pyspy.elevated_why(pid)}"
         case "not python":
             hint = f"; its descendant is: unstuck why {python_below}" if python_below else ""
-            return harmless(f"process {pid} ({command}) is not Python{hint}")
+            return escape_controls(f"process {pid} ({command}) is not Python{hint}")
 
 
 def ended(pid: int) -> str:
@@ -245,7 +245,7 @@ def candidate_table(candidates: Sequence[Candidate]) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
-    return [*map(harmless, lines), "", f"Ask about one: unstuck why {candidates[0].pid}"]
+    return [*map(escape_controls, lines), "", f"Ask about one: unstuck why {candidates[0].pid}"]
 
 
 def _dead_end_summary(dead_end: DeadEnd, job: Job, who: str) -> str:

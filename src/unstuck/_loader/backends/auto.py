@@ -165,8 +165,8 @@ class AutoLanes:
             self._processes.report(done, total)
         self._inline.report(done, total)
 
-    def close(self, at_once: bool, patient: bool) -> None:
+    def close(self, at_once: bool, wait: bool) -> None:
         self._has_changed_dataset()
-        self._inline.close(at_once, patient)
+        self._inline.close(at_once, wait)
         if self._processes:
-            self._processes.close(at_once, patient)
+            self._processes.close(at_once, wait)

@@ -69,7 +69,7 @@ class LocalLanes:
     def report(self, done: int, total: int | None) -> None:
         self._meter.running |= {f"thread {n}": (0, fields) for n, fields in enumerate(self._fields)}
 
-    def close(self, at_once: bool, patient: bool) -> None:
+    def close(self, at_once: bool, wait: bool) -> None:
         while self._fields:
             self._meter.retire(self._fields.pop())
 

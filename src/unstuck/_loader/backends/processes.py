@@ -30,7 +30,7 @@ from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.group import GRACE, WorkerGroup
 from unstuck._supervisor.launchers import new_identity
 from unstuck._supervisor.start_errors import cause_of, memory_cause
-from unstuck._supervisor.watcher import examine_now
+from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import NotRepeatable
 
@@ -231,12 +231,12 @@ class ProcessLanes:
             {n: start and start.saved for n, start in command.starts.items()}
         )
         self._group.launcher.definitions.settle()
-        self._group.define(worker)
+        self._group.send_definitions(worker)
         starts = parcel.lay_out(packed, None)[0]
         worker.link.post(protocol.OpenLanes(starts, command.may_recycle, self._written))
 
     def _send(self, worker: Worker, work: Request | Step) -> None:
-        self._group.define(worker)
+        self._group.send_definitions(worker)
         if work.kind == "fetch":
             extra = protocol.REPLAY if isinstance(work, Step) else protocol.TRACE * work.is_traced
             worker.link.post_frequent(Fetch(work.lane, work.flags | extra, work.body))
@@ -305,7 +305,7 @@ class ProcessLanes:
     def explain_wait(self, request: BatchRequest, limit: float) -> list[str]:
         process = self._scheduler.process_of.get(request.lane)
         worker = self._workers[process.worker] if process and process.worker else None
-        finding = examine_now(worker) if worker else None
+        finding = diagnose_now(worker) if worker else None
         lines = worker_messages.timed_out("DataLoader", limit, "timeout", finding)
         return [*lines, f"{worker.name} is {self._group.describe(worker)}"] if worker else lines
 
@@ -318,10 +318,10 @@ class ProcessLanes:
         self._group.publish(done, total)
         self._meter.running |= {worker.name: (worker.pid, worker.fields) for worker in self._ids}
 
-    def close(self, at_once: bool, patient: bool) -> None:
+    def close(self, at_once: bool, wait: bool) -> None:
         for id_ in list(self._workers):
             self._forget(id_)
-        self._group.close(0.0 if at_once else GRACE, patient)
+        self._group.close(0.0 if at_once else GRACE, wait)
         self._started.clear()
         self._scheduler.processes.clear()
         self._scheduler.process_of.clear()

@@ -105,10 +105,10 @@ class ThreadLanes(LocalLanes):
 
     def explain_wait(self, request: BatchRequest, limit: float) -> list[str]:
         thread, doing = self._threads[request.lane], self._doing(self.lanes[request.lane])
-        where = self._watch.whereabouts(thread)
+        where = self._watch.location_lines(thread)
         return [*super().explain_wait(request, limit), f"{thread.name} is {doing}", *where]
 
-    def close(self, at_once: bool, patient: bool) -> None:
+    def close(self, at_once: bool, wait: bool) -> None:
         self._closed = True
         for orders in self._orders:
             orders.put(None)
@@ -116,4 +116,4 @@ class ThreadLanes(LocalLanes):
         for thread in self._threads:
             if thread.ident and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
-        super().close(at_once, patient)
+        super().close(at_once, wait)

@@ -15,7 +15,7 @@ from unstuck._loader.request import BatchRequest
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.start_errors import start_error
-from unstuck._supervisor.watcher import examine_now
+from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import StartError, Timeout, WorkerDied
 
@@ -67,7 +67,7 @@ class WorkerPosition:
         is_in_getitems = self.place == IN_BATCH and self.config.batched
         if worker.stall.seconds <= limit * (self._batch_size() if is_in_getitems else 1):
             return None
-        progress, finding = worker.progress(), examine_now(worker)
+        progress, finding = worker.progress(), diagnose_now(worker)
         if worker.progress() != progress:
             return None
         what = f"{worker.name}, {self.describe()},"
@@ -97,7 +97,7 @@ class Loss:
         worker, request, death = self.at.worker, self.at.request, self.death
         if self.overdue:
             return Timeout(paragraph(self.overdue))
-        if worker.verdict or not worker.ready:
+        if worker.kill_error or not worker.ready:
             return failed_start(worker, death)
         index = raising.index_text(self.at.config, request, self.at.place) if request else None
         lines = messages.kept_dying(worker.name, death, self.doing(), times, index)

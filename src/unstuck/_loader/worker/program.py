@@ -33,29 +33,29 @@ from unstuck.errors import NotRepeatable
 class LoaderProgram(LaneConfig):
     forked: bool = False
 
-    def serve(self, port: ParentLink) -> None:
+    def serve(self, parent_link: ParentLink) -> None:
         # As in torch's workers: the user's handler, which may save a checkpoint, is not theirs.
         if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         private.name_worker_process()
         torch.set_num_threads(1)
-        port.fields.first_item = -1
-        port.ready()
-        with collating_into(port.link.outbox):
+        parent_link.fields.first_item = -1
+        parent_link.ready()
+        with collating_into(parent_link.link.outbox):
             try:
-                _Server(self, port).serve()
+                _Server(self, parent_link).serve()
             except BaseException as error:  # This ends the worker, as it does in torch.
                 call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-                port.record_exit(f"exit: {call}", error)
+                parent_link.record_exit(f"exit: {call}", error)
                 code = error.code if isinstance(error, SystemExit) else 1
                 raise SystemExit(code if isinstance(code, int) else int(code is not None)) from None
-        if port.may_stay:
+        if parent_link.may_stay:
             private.set_worker_info(None)
 
 
 class _Server:
-    def __init__(self, program: LoaderProgram, port: ParentLink) -> None:
-        self._program, self._port, self._link = program, port, port.link
+    def __init__(self, program: LoaderProgram, parent_link: ParentLink) -> None:
+        self._program, self._parent_link, self._link = program, parent_link, parent_link.link
         self._lanes: dict[int, Lane] = {}
         self._checkpointers: dict[int, Checkpointer] = {}
         self._probes: dict[int, wrong_data.LaneProbe] = {}
@@ -65,8 +65,8 @@ class _Server:
         self._cap = MemoryCap(program.max_memory) if program.max_memory else None
 
     def serve(self) -> None:
-        port, fields = self._port, self._port.fields
-        for message in port.requests():
+        parent_link, fields = self._parent_link, self._parent_link.fields
+        for message in parent_link.requests():
             fields.task += 1
             fields.task_ticks, fields.phase = fields.ticks, slot.WORKING
             try:
@@ -88,7 +88,7 @@ class _Server:
             config = self._switcher.configs[number] if self._switcher else program
             if self._switcher:
                 self._switcher.switch_to(number, None)
-            lane = self._lanes[number] = Lane(number, config, self._port.fields)
+            lane = self._lanes[number] = Lane(number, config, self._parent_link.fields)
             with self._watching(lane, None):
                 self._open_lane(lane, saved)
         self._link.post(protocol.Done())
@@ -145,18 +145,18 @@ class _Server:
             lane.begin_epoch(message.shared_seed)
             self._link.post(protocol.Done())
         elif message.flags & TRACE:
-            with noting_lines(self._port.slot):
+            with noting_lines(self._parent_link.slot):
                 self._fetch(lane, checkpointer, message)
         else:
             self._fetch(lane, checkpointer, message)
 
     def _fetch(self, lane: Lane, checkpointer: Checkpointer | None, message: Fetch) -> None:
-        port, fields, (_, flags, body) = self._port, self._port.fields, message
+        parent_link, fields, (_, flags, body) = self._parent_link, self._parent_link.fields, message
         answer: Batch | NoBatch
         parts, has_ended, has_failed = None, False, False
         try:
-            if port.definitions.pending:
-                port.definitions.apply()
+            if parent_link.definitions.pending:
+                parent_link.definitions.apply()
             order = parcel.Parcel(body).load() if flags & FLAT else pickle.loads(body)
             order = Order(*order) if flags & DETAILED else Order(order)
             if self._switcher:
@@ -166,7 +166,7 @@ class _Server:
                 batch = lane.fetch(order)
             fields.phase, started = slot.SENDING, time.perf_counter_ns()
             try:
-                packed = port.packer.pack(batch)
+                packed = parent_link.packer.pack(batch)
             except blame.REFUSALS as error:
                 raise blame.refusal(error, batch, "batch") from error
             del batch  # What it holds in the arena would otherwise have to be copied.
@@ -178,7 +178,7 @@ class _Server:
             if self._switcher and isinstance(error, (NotRepeatable, Written)):
                 raise
             place = IN_PICKLING if fields.phase == slot.SENDING else lane.place_of_error()
-            failure, has_failed = Failure.of(error, port.packer), True
+            failure, has_failed = Failure.of(error, parent_link.packer), True
             answer = NoBatch(zlib.crc32(failure.name.encode()), failure, place)
         if lane.config.iterable and lane.number in self._probes and not has_failed:
             self._probes[lane.number].see_stream(parts)
@@ -201,5 +201,5 @@ class _Server:
             fields.send_ns += time.perf_counter_ns() - started
 
     def _post_notes(self, lane: Lane) -> None:
-        packed, lane.notes = self._port.packer.pack(lane.notes), None
+        packed, lane.notes = self._parent_link.packer.pack(lane.notes), None
         self._link.post(protocol.Noted(parcel.lay_out(packed, None)[0]))
