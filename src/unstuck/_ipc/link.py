@@ -12,13 +12,12 @@ from unstuck._ipc import frames
 from unstuck._ipc.arena import Inbox, Outbox
 from unstuck._ipc.frames import BYTES, PARCEL, header
 from unstuck._ipc.parcel import INLINE_LIMIT, Parcel, lay_out
-from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record, Wake
+from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record, Wake, make
 from unstuck._os.native import pipes
 
 _RECORD = 1
 _KINDS = {kind: number for number, kind in enumerate(FREQUENT, _RECORD + 1)}
 _TYPES = {number: kind for kind, number in _KINDS.items()}
-_make = tuple.__new__  # This takes half the time of a NamedTuple's own constructor.
 
 TRIM_EVERY = 0.5  # seconds
 
@@ -102,15 +101,16 @@ class Link:
             return [] if data is None else None
         messages: list[Message] = []
         for kind, form, tag, extra, body, handle_ids in self._decoder.feed(data):
-            handles = [*map(self.pipe.claim, handle_ids)] if handle_ids else []
-            if kind != _RECORD:
-                content = Parcel(body, self.inbox, handles) if form == PARCEL else body
-                messages.append(_make(_TYPES[kind], (tag, extra, content)))
+            if form == PARCEL:
+                content = Parcel(body, self.inbox, [*map(self.pipe.claim, handle_ids)])
+                messages.append(make(_TYPES[kind], (tag, extra, content)))
+            elif kind != _RECORD:
+                messages.append(make(_TYPES[kind], (tag, extra, body)))
             elif isinstance(record := pickle.loads(body), ForgetBlocks):
                 for number in record.numbers:
                     self.inbox.forget(number)
             elif not isinstance(record, Wake):
-                record.handles = handles
+                record.handles = [*map(self.pipe.claim, handle_ids)]
                 messages.append(record)
         return messages
 

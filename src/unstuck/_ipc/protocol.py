@@ -46,6 +46,7 @@ class Batch(NamedTuple):
 
 Frequent = Call | RunChunk | TaskDone | Fetch | Batch
 FREQUENT: tuple[type[Any], ...] = (Call, RunChunk, TaskDone, Fetch, Batch)
+make = tuple.__new__  # make(TaskDone, fields) takes half the time of TaskDone(*fields).
 
 
 @dataclass

@@ -14,7 +14,7 @@ from unstuck._core import pool_scheduler as core
 from unstuck._core.events import Cause, Death, Kill, Start, Stop, WorkerId, WorkerReady
 from unstuck._ipc import parcel, protocol, slot
 from unstuck._ipc.failure import RemoteTraceback
-from unstuck._ipc.protocol import Call, Message, TaskDone, TaskFailed
+from unstuck._ipc.protocol import Call, Message, TaskDone, TaskFailed, make
 from unstuck._pools import messages
 from unstuck._pools.options import PoolOptions
 from unstuck._pools.pickler import TaskPickler
@@ -31,7 +31,6 @@ from unstuck.errors import StartError, WorkerDied
 
 _MOST_SENT_AHEAD = 2 << 20  # bytes for each worker
 _UNSEEN_FOR = 1.0  # seconds, after which an error that has not been raised is printed
-_make = tuple.__new__  # This takes half the time of a NamedTuple's own constructor.
 _nanoseconds = operator.attrgetter("nanoseconds")
 _REBALANCE, _SHARE_OUT = core.Rebalance(), core.ShareOut()
 
@@ -212,7 +211,7 @@ class PoolProcesses:
                 name = task.function_name
                 link.post(protocol.UseFunction(name))
             number = task.number if task.item < 0 else task.item
-            post(_make(task.kind, (task.serial, number, packed)))
+            post(make(task.kind, (task.serial, number, packed)))
             if packed.spans or len(packed.stream) > inline:
                 task.size = packed.size()
                 if task.size * len(held) > _MOST_SENT_AHEAD:

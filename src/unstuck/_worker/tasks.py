@@ -17,12 +17,12 @@ from unstuck._ipc.protocol import (
     Call,
     Declined,
     Outgrown,
-    RunChunk,
     Stage,
     TaskDone,
     TaskFailed,
     UseFunction,
     Wake,
+    make,
 )
 from unstuck._worker.worker import MemoryCap, ParentLink
 
@@ -106,11 +106,12 @@ class _Runner:
         link, fields = parent_link.link, parent_link.fields
         cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
         for message in parent_link.requests():
-            if isinstance(message, UseFunction):
+            if isinstance(message, tuple):
+                is_call, (serial, first_item, body) = type(message) is Call, message
+            else:
+                assert isinstance(message, UseFunction)
                 self._function_name, self._function = message.pickled, None
                 continue
-            assert isinstance(message, (Call, RunChunk))
-            is_call, (serial, first_item, body) = type(message) is Call, message
             del message
             # The parent writes `revoked` and then reads `task`, so one of us sees the other's word.
             fields.task = serial
@@ -130,7 +131,7 @@ class _Runner:
                 link.post(Outgrown(excess))
                 fields.stop = 1
             if isinstance(answer, Packed):
-                link.post_frequent(TaskDone(serial, clock() - started, answer))
+                link.post_frequent(make(TaskDone, (serial, clock() - started, answer)))
             else:
                 link.post(TaskFailed(serial, clock() - started, *answer))
             del answer
