@@ -1,4 +1,4 @@
-"""The script that start_up.py compares by: it begins as a trainer does."""
+"""Runs start_up.py in a script that begins as a trainer does, by importing transformers."""
 
 import sys
 
