@@ -285,3 +285,16 @@ def test_the_first_pool_may_start_after_the_main_thread_has_ended(tmp_path):
             threading.Thread(target=work).start()
     """
     assert support.run_script(tmp_path, source).stdout == "1\n"
+
+
+def test_futures_that_never_began_do_not_show_as_running_after_ctrl_c():
+    running = []
+    with pytest.raises(KeyboardInterrupt), unstuck.ProcessPoolExecutor(1) as pool:
+        list(pool.map(abs, range(300)))  # Quick tasks teach the pool to send many ahead.
+        long, *behind = [pool.submit(time.sleep, seconds) for seconds in [600, *[0] * 20]]
+        long.add_done_callback(lambda _: running.extend(future.running() for future in behind))
+        while not long.running():
+            pass
+        raise KeyboardInterrupt
+    support.wait_until(lambda: len(running) == 20)
+    assert not any(running)

@@ -288,6 +288,8 @@ class PoolProcesses:
                 worker.terminate()
             elif terminate:
                 worker.fields.revoked = TERMINATED
+            if view.assignment.held:
+                self._revoke(view, view.assignment.sent)
         self.handle(core.Abort())
         self.views.clear()
         self._view_of.clear()
