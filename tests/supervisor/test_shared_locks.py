@@ -112,3 +112,23 @@ def test_a_loader_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
         (loader.replace("WORK", "die_beside_holder"), str(list(range(8)))),
     ]
     check_all(tmp_path, cases)
+
+
+def test_looking_for_locks_keeps_none_of_the_programs_objects_alive(tmp_path):
+    source = """
+        import gc, multiprocessing, weakref
+        import support, unstuck
+
+        class Database:
+            pass
+
+        if __name__ == "__main__":
+            gc.disable()
+            lock, database = multiprocessing.Lock(), Database()
+            with unstuck.ProcessPoolExecutor(1) as pool:
+                print(type(pool.submit(support.kill).exception()).__name__)
+            reference = weakref.ref(database)
+            del database
+            print(reference())
+    """
+    assert support.run_script(tmp_path, source).stdout.split() == ["WorkerDied", "None"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import itertools
 import sys
 from collections.abc import Iterator
 from multiprocessing import util
@@ -73,7 +74,9 @@ def taken() -> list[SharedLock]:
     owners = _classes(_SYNCHRONIZE, "Condition", "Event")
     owners += _classes("multiprocessing.queues", "Queue", "SimpleQueue")
     # The registry also has those that gc.freeze() has hidden.
-    everything = [*gc.get_objects(), *util._afterfork_registry.copy().values()]  # type: ignore[attr-defined]
+    registered = util._afterfork_registry.copy().values()  # type: ignore[attr-defined]
+    # A list display would contain itself, and keep every object alive until the next collection.
+    everything = itertools.chain(gc.get_objects(), registered)
     kinds = locks + owners
     found = {id(thing): thing for thing in everything if issubclass(type(thing), kinds)}
     del everything
