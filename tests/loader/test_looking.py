@@ -33,6 +33,7 @@ from torch.utils import data
 import unstuck
 from unstuck._inspect.fingerprint import fingerprints, unknowns
 from unstuck._inspect.walk import ObjectWalk
+from unstuck._os import views
 
 
 def touched(*_):
@@ -70,6 +71,11 @@ def freed():
     tensor = torch.ones(1 << 20)[8:]
     tensor.untyped_storage().resize_(0)
     return tensor
+
+
+def at_wild_address():
+    views.array_type(72)  # ctypes names an array type after the first module to ask for it.
+    return np.frombuffer((ctypes.c_char * 72).from_address(8), np.uint8)
 
 
 def over_closed_mapping():
@@ -124,7 +130,7 @@ HELD = {
     "non-leaf": lambda: torch.ones(2, requires_grad=True) * 2,
     "lazy": lambda: torch.nn.LazyLinear(2),
     "freed": freed,
-    "wild array": lambda: np.frombuffer((ctypes.c_char * 64).from_address(8), np.uint8),
+    "wild array": at_wild_address,
     "object array": lambda: np.array([Touchy, None], object),
     "closed mapping": over_closed_mapping,
     "truncated file": lambda: over_truncated_file("r+"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import collections
+import ctypes
 import functools
 import struct
 import types
@@ -39,6 +40,9 @@ name_of = vars(type)["__qualname__"].__get__
 
 
 def package_of(kind: type) -> str:
+    # ctypes caches its array types, and names each after the first module that asked for it.
+    if vars(type)["__base__"].__get__(kind) is ctypes.Array:
+        return "ctypes"
     try:
         module = vars(type)["__module__"].__get__(kind)
     except AttributeError:
