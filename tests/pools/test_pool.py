@@ -115,7 +115,8 @@ def test_ctrl_c_still_ends_the_program_by_sigint_after_an_import_at_exit(tmp_pat
     """Python forgets the interrupt at any eval(), and ending a stuck worker imports psutil."""
     source = """
         import atexit, os, sys, time
-        atexit.register(lambda: print("psutil" in sys.modules))
+        if __name__ == "__main__":  # A fork server imports this module too.
+            atexit.register(lambda: print("psutil" in sys.modules))
         import unstuck
 
         def stuck():
