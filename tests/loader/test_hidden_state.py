@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import itertools
 import random
 import time
@@ -14,6 +15,7 @@ import torch
 from torch.utils import data
 
 import unstuck
+from unstuck._loader.backends import replays
 
 pytestmark = support.needs_fork
 LENGTH = 600
@@ -139,3 +141,17 @@ def test_a_recovered_lane_is_exact_and_a_long_replay_says_how_far_it_is(tmp_path
     assert [event["kind"] for event in events[:2]] == ["death", "replay"]
     assert 0 < events[1]["done"] < events[1]["total"] == 290
     assert "dataset.inner.source" in events[1]["message"]
+
+
+def start_slowly_again(folder, _):
+    if support.Fuse(folder).blown:
+        time.sleep(replays._FIRST_NOTICE)
+
+
+def test_a_slow_start_does_not_count_as_a_long_replay(tmp_path, events):
+    fuse = support.Fuse(tmp_path)
+    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw), 20, support.kill, fuse)
+    init = functools.partial(start_slowly_again, tmp_path)
+    list(unstuck.DataLoader(dataset, 2, num_workers=1, worker_init_fn=init, on_event=events.append))
+    assert fuse.blown
+    assert [event["kind"] for event in events] == ["death"]

@@ -20,14 +20,17 @@ class ReplayProgress:
     def __init__(self, who: str, total: int, unchecked: str, reporter: Reporter) -> None:
         self._who, self._total, self._reporter = who, total, reporter
         self._unchecked = "" if unchecked == NOT_RECORDED else unchecked
-        self._started, self._due = time.monotonic(), _FIRST_NOTICE
+        self._started, self._due = 0.0, _FIRST_NOTICE
         self.done = 0
 
     def count_batch(self) -> None:
         self.done += 1
+        if self.done == 1:  # The time until now includes the worker's start-up.
+            self._started = time.monotonic()
         seconds = time.monotonic() - self._started
         if seconds >= self._due and self.done < self._total:
-            lines = messages.replaying(self._who, self.done, self._total, seconds, self._unchecked)
+            spent = seconds * self.done / (self.done - 1)
+            lines = messages.replaying(self._who, self.done, self._total, spent, self._unchecked)
             self._reporter.say("replay", lines, done=self.done, total=self._total)
             self._due, self._unchecked = seconds + min(max(seconds, 10.0), 600.0), ""
 
