@@ -14,6 +14,7 @@ import types
 from typing import Any
 
 from unstuck import _compat
+from unstuck._inspect.fingerprint import is_freed
 from unstuck._inspect.generators import global_generators
 from unstuck._inspect.walk import SCALARS, family, is_filled, is_users, names_in
 
@@ -161,13 +162,6 @@ class _Digester:
             self._word(recipe)
         else:
             self._add_all("object", (*recipe[:3], *(list(part or ()) for part in recipe[3:5])))
-
-
-def is_freed(tensor: Any) -> bool:
-    """Whether a strided tensor reaches beyond its storage, so that reading it would crash."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    end = tensor.storage_offset() + 1 + sum((length - 1) * step for length, step in steps)
-    return bool(tensor.numel() and end * tensor.element_size() > tensor.untyped_storage().nbytes())
 
 
 def _is_global_generator(thing: object) -> bool:

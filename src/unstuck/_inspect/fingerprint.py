@@ -202,14 +202,18 @@ def is_readable(value: Any) -> bool:
         return False
     if not value.is_cpu or value.layout != torch.strided or value.is_quantized or value.is_nested:
         return False
-    steps = zip(value.shape, value.stride(), strict=True)
-    end = value.storage_offset() + 1 + sum((length - 1) * stride for length, stride in steps)
     try:
-        storage = value.untyped_storage()
-        has_memory = bool(storage.data_ptr()) and end * value.element_size() <= storage.nbytes()
+        has_memory = bool(value.untyped_storage().data_ptr()) and not is_freed(value)
     except RuntimeError:  # The tensors that torch.func wraps have no storage.
         return False
     return has_memory or not value.numel()
+
+
+def is_freed(tensor: Any) -> bool:
+    """Whether a strided tensor reaches beyond its storage, so that reading it would crash."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    end = tensor.storage_offset() + 1 + sum((length - 1) * step for length, step in steps)
+    return bool(tensor.numel() and end * tensor.element_size() > tensor.untyped_storage().nbytes())
 
 
 def _owner_of(array: Any) -> Any:

@@ -20,16 +20,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from unstuck._core.per_type import per_type
-from unstuck._inspect import kinds
-from unstuck._inspect.digests import is_freed
-from unstuck._inspect.generators import global_generators
-from unstuck._inspect.walk import family, is_filled, is_users
+from unstuck._inspect import generators, kinds
+from unstuck._inspect.fingerprint import is_freed
+from unstuck._inspect.walk import FILE, family, is_filled, is_users
 from unstuck._map.resume.graph_digest import Contents, GraphDigest
 from unstuck._map.resume.sources import names_in, unloaded_code
 from unstuck._os.stacks import origin
 from unstuck._shared_list import SharedList
 
-_FILE: type = io.IOBase.__mro__[1]
 _BUFFERS = io.BytesIO, io.StringIO
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore
 _NOT_DATA = (*_LOCKS, logging.Logger, logging.Handler, type(os.environ))
@@ -223,9 +221,7 @@ class Inspection:
         if issubclass(kind, SharedList):
             return Contents("SharedList", (kind, thing._store.data))
         owner = thing.__self__ if kind is types.BuiltinMethodType else thing
-        is_global = family(type(owner)) == "generator" and any(
-            owner is generator for generator in global_generators().values()
-        )
+        is_global = family(type(owner)) == "generator" and generators.is_global(owner)
         if how == "no data" or is_global or thing is sys.stdout or thing is sys.stderr:
             return Contents("no data")
         if how == "live":
@@ -326,7 +322,7 @@ def _approach(kind: type) -> str:
     # Other libraries' locks and loggers hold pids and times, which would pass for an edit.
     if kind.__name__.endswith(("Lock", "Logger")) and not _is_users_class(kind):
         return "live"
-    if sort == "handle" or issubclass(kind, (_FILE, threading.Thread, *_WEAK)):
+    if sort == "handle" or issubclass(kind, (FILE, threading.Thread, *_WEAK)):
         return "live"
     if _public(module) == "unstuck":
         return "attributes" if issubclass(kind, BaseException) else "live"
@@ -347,7 +343,7 @@ def _steers_pickle(kind: type) -> bool:
 
 
 def _is_stream(kind: type) -> bool:
-    return issubclass(kind, _FILE) and kind not in _BUFFERS
+    return issubclass(kind, FILE) and kind not in _BUFFERS
 
 
 @per_type
