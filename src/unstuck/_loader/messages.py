@@ -105,8 +105,8 @@ def unchecked(who: str, what: str) -> list[str]:
     ]
 
 
-def replaying(who: str, done: int, total: int, seconds: float, what: str) -> list[str]:
-    left = duration(seconds * (total - done) / done)
+def replaying(who: str, done: int, total: int, seconds_left: float, what: str) -> list[str]:
+    left = duration(seconds_left)
     return [
         f"restoring {who}: {done:,} of {total:,} batches read again, about {left} left",
         what and f"a shortcut would not be sure to give the same batches: {what}",

@@ -29,8 +29,8 @@ class ReplayProgress:
             self._started = time.monotonic()
         seconds = time.monotonic() - self._started
         if seconds >= self._due and self.done < self._total:
-            spent = seconds * self.done / (self.done - 1)
-            lines = messages.replaying(self._who, self.done, self._total, spent, self._unchecked)
+            left = seconds * (self._total - self.done) / (self.done - 1)
+            lines = messages.replaying(self._who, self.done, self._total, left, self._unchecked)
             self._reporter.say("replay", lines, done=self.done, total=self._total)
             self._due, self._unchecked = seconds + min(max(seconds, 10.0), 600.0), ""
 

@@ -84,7 +84,12 @@ class LaneSwitcher:
 
     def _large_parts(self) -> list[Reference]:
         walk, room = self._walk, _COPIED_AT_ONCE
-        large = [ref for ref in walk.sampled if not self._holds_generators(ref)]
+        generator_paths = [ref.path for ref in walk.generators()]
+        large = [
+            ref
+            for ref in walk.sampled
+            if not any(path.startswith(f"{ref.path}[") for path in generator_paths)
+        ]
         insides = tuple(f"{ref.path}[" for ref in large)
         beyond = {id(ref.value) for ref, reason in walk.unseen if reason == TOO_LARGE}
         beyond -= {id(ref.value) for ref in walk.sampled}
@@ -100,9 +105,6 @@ class LaneSwitcher:
             else:
                 room -= size
         return large
-
-    def _holds_generators(self, container: Reference) -> bool:
-        return any(p.path.startswith(f"{container.path}[") for p in self._walk.generators())
 
     def _copy(self, things: Any) -> Any:
         """As a fork would: what cannot be copied stays shared, and __getstate__ has no say."""
