@@ -40,7 +40,7 @@ duplicate = os.dup
 def create(size: int) -> int:
     """A handle on `size` zero bytes. On Linux they do not count against /dev/shm."""
     if sys.platform == "linux":
-        return _sized(_memfd("unstuck"), size)
+        return _sized(memfd("unstuck"), size)
     else:  # noqa: RET505 (mypy follows platforms only through else)
         import _posixshmem  # type: ignore[import-not-found]
 
@@ -62,7 +62,7 @@ def write_new(handle: int, at: int, pieces: Sequence[bytes | memoryview], size: 
 def create_slot_file(size: int, position: int) -> int:
     """Like create(), but write() works on it too, from `position` on."""
     if sys.platform == "linux":
-        handle = _memfd(_SLOT_NAME)
+        handle = memfd(_SLOT_NAME)
     else:
         import tempfile
 
@@ -83,13 +83,18 @@ def as_descriptor(handle: int) -> int:
 
 def read_slots_of(pid: int, size: int) -> list[bytes]:
     """The first bytes of each slot file that a process has open. Needs no ptrace rights."""
-    found = []
+    return [data for _, data in read_memfds_of(pid, _SLOT_NAME, size)]
+
+
+def read_memfds_of(pid: int, prefix: str, size: int = -1) -> list[tuple[str, bytes]]:
+    """The rest of the name and the bytes of each open memfd whose name starts with `prefix`."""
+    found, start = [], f"/memfd:{prefix}"
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError):
-                if os.readlink(link).startswith(f"/memfd:{_SLOT_NAME}"):
+                if (name := os.readlink(link).removesuffix(" (deleted)")).startswith(start):
                     with link.open("rb", buffering=0) as file:
-                        found.append(file.read(size))
+                        found.append((name.removeprefix(start), file.read(size)))
     return found
 
 
@@ -107,7 +112,7 @@ def return_free_heap() -> None:
         trim(0)
 
 
-def _memfd(name: str) -> int:
+def memfd(name: str) -> int:
     # Interpreters built against an old glibc, as conda's are, lack os.memfd_create.
     handle = int(_libc.memfd_create(name.encode(), 1))  # MFD_CLOEXEC
     if handle < 0:
