@@ -39,6 +39,12 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
     return [escape_controls(line) for line in (*lines, "", footer)]
 
 
+def notice(job: Job, conclusion: Conclusion) -> list[str]:
+    """The answer for the job's own log."""
+    where = findings.location_lines(conclusion.subjects[0].finding)
+    return [summary(job, conclusion), *where, *(f"help: {h}" for h in advice(job, conclusion))]
+
+
 def summary(job: Job, conclusion: Conclusion) -> str:
     if conclusion.dead_end:
         return _dead_end_summary(conclusion.dead_end, job, _who_is(conclusion.subjects))

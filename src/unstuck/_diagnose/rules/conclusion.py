@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from unstuck._diagnose.rules import stock
@@ -17,6 +17,21 @@ class Conclusion:
     verdict: Verdict
     subjects: tuple[Member, ...]  # the processes that decide it
     dead_end: DeadEnd | None = None
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether the job waits on purpose: for a person, for a client, or in one sleep."""
+        return self.verdict == "waiting" and all(
+            (wait := member.finding.wait) is not None
+            and wait.kind in ("terminal", "listener", "sleep")
+            and not any(member.finding.activity.wakeups.values())
+            for member in self.subjects
+        )
+
+    @property
+    def place(self) -> Hashable:
+        """Equal in two looks if nothing that the job waits for has moved."""
+        return tuple((m.pid, m.finding.where, m.finding.standing) for m in self.subjects)
 
 
 def conclude(job: Job) -> Conclusion:
