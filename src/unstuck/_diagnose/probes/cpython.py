@@ -9,17 +9,15 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from unstuck._core.frames import Stack
+from unstuck._core.frames import Frame, Stack
 from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._os.stacks import starts_a_child
 
 _MOST_THREADS = 256
 _MOST_FRAMES = 400
-_MOST_SLOTS = 48
-_MOST_ATTRIBUTE_WORDS = 320
-_TP_DICTOFFSET = 288
+_MOST_SLOTS = 96
 _INTERPRETER_WORDS = 1000  # In every version, the list of threads starts within these.
 
 
@@ -35,19 +33,32 @@ class Layout:
     code_stack_size: int
     code_file: int  # The function's name is the next field.
     generator_frame: int
+    thread_exception: int
+    frame_globals: int
+    code_names: int
+    code_variables: int  # Before 3.11, the names of free and cell variables follow.
+    type_keys: int = 0  # the attribute names that a class's instances share, from 3.11 on
+    code_first_line: int = 68
+    code_bytes: int = 0  # From 3.11 on, the instructions are part of the code object.
+    tuple_items: int = 24
     code_locals: int | None = None  # From 3.11 on, the value stack follows the locals.
     ascii_data: int = 48
 
 
+_3_7 = Layout(176, (24,), 24, 32, 360, 28, 96, 16, 144, 48, 56, 64)
+_3_8 = Layout(176, (24,), 24, 32, 360, 32, 104, 16, 144, 48, 64, 72)
+_3_11 = Layout(152, (56, 8), 48, 32, 72, 68, 112, 80, 120, 8, 32, 96, 872, 72, 184, code_locals=76)
+_3_12 = Layout(136, (56, 0), 8, 0, 72, 64, 112, 72, 104, 24, 32, 96, 880, 68, 192, 24, 72, 40)
+_3_13 = replace(_3_12, thread_ident=152, thread_frame=(72,), thread_exception=120, code_bytes=200)
 LAYOUTS = {
-    (3, 7): Layout(176, (24,), 24, 32, 360, 28, 96, 16),
-    (3, 8): Layout(176, (24,), 24, 32, 360, 32, 104, 16),
-    (3, 9): Layout(176, (24,), 24, 32, 360, 32, 104, 16),
-    (3, 10): Layout(176, (24,), 24, 32, 352, 32, 104, 16),
-    (3, 11): Layout(152, (56, 8), 48, 32, 72, 68, 112, 80, code_locals=76),
-    (3, 12): Layout(136, (56, 0), 8, 0, 72, 64, 112, 72, code_locals=72, ascii_data=40),
-    (3, 13): Layout(152, (72,), 8, 0, 72, 64, 112, 72, code_locals=72, ascii_data=40),
-    (3, 14): Layout(152, (72,), 8, 0, 80, 64, 112, 72, code_locals=72, ascii_data=40),
+    (3, 7): _3_7,
+    (3, 8): _3_8,
+    (3, 9): _3_8,
+    (3, 10): replace(_3_8, frame_locals=352, code_first_line=40),
+    (3, 11): _3_11,
+    (3, 12): _3_12,
+    (3, 13): _3_13,
+    (3, 14): replace(_3_13, frame_locals=80, code_bytes=208, tuple_items=32),
 }
 
 
@@ -69,7 +80,19 @@ class LiveFrame:
     code: int
     file: str
     function: str
-    objects: tuple[int, ...]  # the value stack, where `for` keeps its iterator, then the locals
+    stack: tuple[int, ...]  # where `for` keeps its iterator; slots past the top hold old values
+    variables: tuple[int, ...]
+
+    @property
+    def objects(self) -> tuple[int, ...]:
+        return self.stack + self.variables
+
+
+@dataclass(frozen=True)
+class LiveThread:
+    address: int  # of its PyThreadState
+    ident: int
+    frames: list[LiveFrame]  # outermost first
 
 
 def system_thread_id(pid: int, ident: int, threads: Sequence[int], main: bool) -> int | None:
@@ -91,50 +114,38 @@ class Heap:
     def __init__(self, memory: Memory, version: tuple[int, int]) -> None:
         self.memory = memory
         self.version = version
-        self._layout = LAYOUTS[version]
+        self.layout = LAYOUTS[version]
         self._type_names: dict[int, str] = {}
 
-    def threads(self, interpreter: int) -> Iterator[tuple[int, list[LiveFrame]]]:
-        """Each thread's ident, and its frames from the outermost in."""
+    def threads(self, interpreter: int) -> Iterator[LiveThread]:
+        """The newest first."""
         state = self._first_thread(interpreter)
         for _ in range(_MOST_THREADS):
             if not state:
                 return
-            (ident,) = self.memory.unpack("L", state + self._layout.thread_ident)
+            (ident,) = self.memory.unpack("L", state + self.layout.thread_ident)
             with contextlib.suppress(OSError):
-                yield ident, self._frames(state)
+                yield LiveThread(state, ident, self._frames(state))
             state = self.memory.word(state + 8)
 
     def generator_frame(self, generator: int) -> LiveFrame | None:
-        frame = generator + self._layout.generator_frame
-        return self._frame(frame if self._layout.code_locals else self.memory.word(frame))
+        frame = generator + self.layout.generator_frame
+        return self._frame(frame if self.layout.code_locals else self.memory.word(frame))
 
-    def attribute_words(self, instance: int) -> tuple[int, ...]:
-        """The words of an instance's attribute table. Unrelated words are among them."""
-        word = self.memory.word
-        if self.version < (3, 11):
-            table, attributes = 0, word(instance + word(word(instance + 8) + _TP_DICTOFFSET))
-        elif self.version == (3, 11):
-            table, attributes = word(instance - 32), word(instance - 24)
-        elif (attributes := word(instance - 24)) & 1:
-            # Python 3.12 stores a tagged pointer to the values in place of a dict.
-            table, attributes = attributes + 1, 0
-        else:
-            table = instance + 24  # From 3.13 on, the values are inline until there is a dict.
-        if attributes:
-            keys, values = self.memory.unpack("qq", attributes + 32)
-            table = values or keys
+    def place(self, frame: LiveFrame) -> Frame:
+        """The line is 0 if it cannot be told."""
         try:
-            return self._slots(table, _MOST_ATTRIBUTE_WORDS, _MOST_ATTRIBUTE_WORDS)
-        except OSError:  # The next page is not mapped.
-            return self._slots(table, -table % 4096 // 8, _MOST_ATTRIBUTE_WORDS)
+            return Frame(frame.file, self._line(frame), frame.function)
+        except (OSError, ValueError):  # The call has returned in the meantime.
+            return Frame(frame.file, 0, frame.function)
 
     def type_name(self, address: int) -> str:
         """The name of the object's type, or "" if no live object seems to be at the address."""
         try:
             references, kind = self.memory.unpack("qq", address)
             # A freed object keeps its type, but its count becomes 0 or a free-list pointer.
-            return self.name_of_type(kind) if 0 < references < 1 << 20 else ""
+            # The top bits of an immortal object's count hold flags.
+            return self.name_of_type(kind) if 0 < references % (1 << 48) < 1 << 33 else ""
         except OSError:
             return ""
 
@@ -159,13 +170,13 @@ class Heap:
 
     def _frames(self, state: int) -> list[LiveFrame]:
         frame = state
-        for offset in self._layout.thread_frame:
+        for offset in self.layout.thread_frame:
             frame = self.memory.word(frame + offset)
         # Collect all the addresses before decoding any, since inner frames end in microseconds.
         chain: list[int] = []
         while frame and len(chain) < _MOST_FRAMES:
             chain.append(frame)
-            frame = self.memory.word(frame + self._layout.frame_back)
+            frame = self.memory.word(frame + self.layout.frame_back)
         frames = []
         for found in filter(None, map(self._frame, chain)):
             frames.append(found)
@@ -174,7 +185,7 @@ class Heap:
         return frames[::-1]
 
     def _frame(self, frame: int) -> LiveFrame | None:
-        memory, layout = self.memory, self._layout
+        memory, layout = self.memory, self.layout
         try:
             code = memory.word(frame + layout.frame_code) & ~1
             if self.name_of_type(memory.word(code + 8)) != "code":
@@ -185,24 +196,43 @@ class Heap:
             else:
                 stack = variables + 8 * memory.unpack("i", code + layout.code_locals)[0]
             (slots,) = memory.unpack("I", code + layout.code_stack_size)
-            file, function = map(self._string, memory.unpack("qq", code + layout.code_file))
-            objects = self._slots(stack, slots) + self._slots(variables, (stack - variables) // 8)
+            file, function = map(self.string, memory.unpack("qq", code + layout.code_file))
+            objects = self.slots(stack, slots), self.slots(variables, (stack - variables) // 8)
         except OSError:
             return None
         # From 3.12 a frame of this name stands for each call from C.
-        return None if file == "<shim>" else LiveFrame(frame, code, file, function, objects)
+        return None if file == "<shim>" else LiveFrame(frame, code, file, function, *objects)
 
-    def _slots(self, address: int, count: int, most: int = _MOST_SLOTS) -> tuple[int, ...]:
+    def _line(self, frame: LiveFrame) -> int:
+        memory, layout = self.memory, self.layout
+        # This interpreter decodes the line table, whose format last changed in 3.10 and 3.11.
+        if min(self.version, (3, 11)) != min(sys.version_info[:2], (3, 11)):
+            return 0
+        if self.version == (3, 10):
+            offset = 2 * memory.unpack("i", frame.address + 96)[0]
+            table = memory.word(frame.code + 120)
+        else:
+            offset = memory.word(frame.address + 56) - frame.code - layout.code_bytes
+            table = memory.word(frame.code + 136)
+        (first,) = memory.unpack("i", frame.code + layout.code_first_line)
+        if self.type_name(table) != "bytes":
+            raise ValueError("no line table")
+        data = memory.read(table + 32, min(memory.word(table + 16), 1 << 22))
+        code = system_thread_id.__code__.replace(co_firstlineno=first, co_linetable=data)
+        spans = code.co_lines()
+        return next((line for start, end, line in spans if start <= offset < end and line), first)
+
+    def slots(self, address: int, count: int, most: int = _MOST_SLOTS) -> tuple[int, ...]:
         words = self.memory.unpack(f"{max(0, min(count, most))}q", address)
         # Python 3.14 marks borrowed references in the lowest bit.
         return tuple(word & ~1 for word in words)
 
-    def _string(self, address: int) -> str:
+    def string(self, address: int) -> str:
         length, _, state = self.memory.unpack("qqI", address + 16)
         width, is_ascii = state >> 2 & 7, state >> 6 & 1
         if width not in (1, 2, 4) or length > 4096:
             raise OSError(f"no string at {address:#x}")
-        header = self._layout.ascii_data
+        header = self.layout.ascii_data
         if not is_ascii:
             header += 24 if self.version < (3, 12) else 16
         data = self.memory.read(address + header, length * width)

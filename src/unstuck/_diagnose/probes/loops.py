@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from unstuck._diagnose.probes.cpython import LAYOUTS, Heap, Interpreter, LiveFrame
+from unstuck._diagnose.probes.cpython import LAYOUTS, Interpreter, LiveFrame
+from unstuck._diagnose.probes.objects import Objects
 from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._diagnose.rules.position import Loop
 from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _DEEPEST_WRAPPING = 5
-_TP_BASE = 256
 
 Counts = tuple[int | None, int | None]  # items handed out, items still to hand out
 
@@ -25,17 +25,17 @@ def read_loops(pid: int, interpreter: Interpreter) -> list[Loop] | None:
         return None
     try:
         with Memory(pid) as memory:
-            heap = Heap(memory, interpreter.version)
+            heap = Objects(memory, interpreter.version)
             return [
                 loop
-                for ident, frames in heap.threads(interpreter.address)
-                for loop in _loops_of_thread(heap, ident, frames)
+                for thread in heap.threads(interpreter.address)
+                for loop in _loops_of_thread(heap, thread.ident, thread.frames)
             ]
     except OSError:
         return None
 
 
-def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
+def _loops_of_thread(heap: Objects, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
     seen: set[int] = set()
     function = ""
     for depth, frame in enumerate(frames):
@@ -58,7 +58,9 @@ def _loops_of_thread(heap: Heap, ident: int, frames: list[LiveFrame]) -> Iterato
                 )
 
 
-def _counters(heap: Heap, address: int, seen: set[int], level: int = 0) -> list[tuple[int, Counts]]:
+def _counters(
+    heap: Objects, address: int, seen: set[int], level: int = 0
+) -> list[tuple[int, Counts]]:
     """The counters of this iterator, and of those that it draws from."""
     if address in seen or level > _DEEPEST_WRAPPING:
         return []
@@ -75,7 +77,7 @@ def _counters(heap: Heap, address: int, seen: set[int], level: int = 0) -> list[
     return found
 
 
-def _counts(heap: Heap, name: str, address: int) -> Counts | None:
+def _counts(heap: Objects, name: str, address: int) -> Counts | None:
     memory = heap.memory
     match name:
         case "list_iterator" | "tuple_iterator" | "arrayiterator" | "array.arrayiterator":
@@ -106,7 +108,7 @@ def _counts(heap: Heap, name: str, address: int) -> Counts | None:
     return None
 
 
-def _sources(heap: Heap, name: str, address: int) -> tuple[int, ...]:
+def _sources(heap: Objects, name: str, address: int) -> tuple[int, ...]:
     memory = heap.memory
     match name:
         case "enumerate" | "filter":
@@ -121,21 +123,11 @@ def _sources(heap: Heap, name: str, address: int) -> tuple[int, ...]:
             frame = heap.generator_frame(address)
             return frame.objects if frame else ()
         case _ if name.endswith("DataLoaderIter"):  # Torch's iterator draws from its sampler.
-            return tuple(word for word in heap.attribute_words(address) if _samples(heap, word))
+            return (heap.attribute(address, "_sampler_iter"),)
     return ()
 
 
-def _samples(heap: Heap, address: int) -> bool:
-    frame = heap.generator_frame(address) if heap.type_name(address) == "generator" else None
-    return frame is not None and frame.function == "__iter__"
-
-
-def _array_length(heap: Heap, sequence: int) -> int | None:
-    kind = heap.memory.word(sequence + 8)
-    for _ in range(_DEEPEST_WRAPPING):
-        if not kind:
-            break
-        if heap.name_of_type(kind) == "numpy.ndarray":
-            return heap.memory.word(heap.memory.word(sequence + 32))
-        kind = heap.memory.word(kind + _TP_BASE)
+def _array_length(heap: Objects, sequence: int) -> int | None:
+    if "numpy.ndarray" in heap.classes(sequence):
+        return heap.memory.word(heap.memory.word(sequence + 32))
     return None

@@ -11,16 +11,14 @@ import ctypes
 import operator
 import sys
 import sysconfig
-import types
 from collections.abc import Sequence
 
-from unstuck._core.frames import Frame, Stack
+from unstuck._core.frames import Stack
 from unstuck._diagnose.probes.cpython import (
     LAYOUTS,
     Dump,
     Heap,
     Interpreter,
-    LiveFrame,
     system_thread_id,
 )
 from unstuck._diagnose.probes.remote_memory import Memory
@@ -29,11 +27,6 @@ from unstuck._os.stacks import own_frames
 
 _VERSION = sys.version_info[:2]
 _RUNTIME_WORDS = 512  # The pointer to the main interpreter lies within these.
-_BYTES_DATA = 32
-# The first two offsets are in a code object, and the third is in a frame.
-_FIRST_LINE = {(3, 10): 40, (3, 11): 72}.get(_VERSION, 68)
-_LINE_TABLE = 120 if _VERSION == (3, 10) else 136
-_INSTRUCTION = 96 if _VERSION == (3, 10) else 56
 
 
 def dump(pid: int, threads: Sequence[int]) -> Dump | None:
@@ -48,13 +41,13 @@ def dump(pid: int, threads: Sequence[int]) -> Dump | None:
         oldest_first = list(heap.threads(interpreter.address))[::-1]
         stacks = tuple(
             Stack(
-                own_frames(_placed(heap, frame) for frame in reversed(frames)),
-                name=f"{ident:#x}" if index else "MainThread",
-                ident=ident,
-                thread=system_thread_id(pid, ident, threads, main=not index),
+                own_frames(map(heap.place, reversed(live.frames))),
+                name=f"{live.ident:#x}" if index else "MainThread",
+                ident=live.ident,
+                thread=system_thread_id(pid, live.ident, threads, main=not index),
                 main=not index,
             )
-            for index, (ident, frames) in enumerate(oldest_first)
+            for index, live in enumerate(oldest_first)
         )
         return Dump(stacks, interpreter) if stacks else None
     return None
@@ -91,28 +84,3 @@ def _mappings(pid: int | str) -> list[tuple[int, int, str]]:
         start, end = span.split("-")
         found.append((int(start, 16), int(end, 16), file))
     return found
-
-
-def _placed(heap: Heap, frame: LiveFrame) -> Frame:
-    try:
-        return Frame(frame.file, _line(heap, frame), frame.function)
-    except (OSError, ValueError):  # The call has returned in the meantime.
-        return Frame(frame.file, 0, frame.function)
-
-
-def _line(heap: Heap, frame: LiveFrame) -> int:
-    memory = heap.memory
-    if _VERSION == (3, 10):
-        offset = 2 * memory.unpack("i", frame.address + _INSTRUCTION)[0]
-    else:
-        offset = memory.word(frame.address + _INSTRUCTION) - frame.code
-        offset -= types.CodeType.__basicsize__
-    (first,) = memory.unpack("i", frame.code + _FIRST_LINE)
-    table = memory.word(frame.code + _LINE_TABLE)
-    if memory.c_string(memory.word(memory.word(table + 8) + 24), 8) != "bytes":
-        raise ValueError("no line table")
-    data = memory.read(table + _BYTES_DATA, min(memory.word(table + 16), 1 << 22))
-    # The table's format changes with each version, but this interpreter is the same version and can
-    # decode it.
-    spans = _line.__code__.replace(co_firstlineno=first, co_linetable=data).co_lines()
-    return next((line for start, end, line in spans if start <= offset < end and line), first)
