@@ -123,8 +123,13 @@ def _sources(heap: Objects, name: str, address: int) -> tuple[int, ...]:
             frame = heap.generator_frame(address)
             return frame.objects if frame else ()
         case _ if name.endswith("DataLoaderIter"):  # Torch's iterator draws from its sampler.
-            return (heap.attribute(address, "_sampler_iter"),)
+            return tuple(x for x in heap.attributes(address).values() if _samples(heap, x))
     return ()
+
+
+def _samples(heap: Objects, address: int) -> bool:
+    frame = heap.generator_frame(address) if heap.type_name(address) == "generator" else None
+    return frame is not None and frame.function == "__iter__"
 
 
 def _array_length(heap: Objects, sequence: int) -> int | None:
