@@ -42,6 +42,14 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
     return []
 
 
+def is_imitated(pid: int | str = "self") -> bool:
+    """Whether /proc is a sandbox's imitation, such as gVisor's, which makes some figures up.
+
+    It shows no page faults, though no process can start without them.
+    """
+    return read(PROC / str(pid) / "stat").rpartition(")")[2].split()[7:8] == ["0"]
+
+
 def read(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8", errors="surrogateescape")

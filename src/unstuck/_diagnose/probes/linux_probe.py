@@ -38,6 +38,7 @@ class LinuxProbe:
         self._cpu_groups = cgroups.folders("cpu", pid)
         self._freezers = cgroups.folders("freezer", pid)[:1]
         self._quota = cgroups.cpu_quota(self._cpu_groups)
+        self._is_imitated = cgroups.is_imitated()
         self._started: str | None = None
         self._files: list[str] = []
         self._next_file_search = 0.0
@@ -67,7 +68,7 @@ class LinuxProbe:
             swapped=_number(status, "VmSwap") * 1024,
             throttled=cgroups.throttled_periods(self._cpu_groups) if self._quota else 0,
             quota=self._quota,
-            read=_number(io, "rchar"),
+            read=_number(io, "r?char"),  # Older versions of gVisor drop the first letter.
             written=_number(io, "wchar"),
         )
 
@@ -110,13 +111,12 @@ class LinuxProbe:
             wait = linux_waits.decode(self._pid, syscall, wchan)
             if stat[0] == "D" and (wait is None or wait.kind not in ("file", "device")):
                 wait = Wait("disk", wchan.strip("0\n"))
-        status = _read(f"{folder}/status")
+        # A sandbox's counts of switches are missing or made up, so they prove no deadlock.
+        status = "" if self._is_imitated else _read(f"{folder}/status")
         return ThreadSample(
             id,
             state,
             cpu=(int(stat[11]) + int(stat[12])) * _TICK,
-            # Sandboxes that imitate /proc leave these counts out or at 0. Then no deadlock can be
-            # proved.
             wakeups=_number(status, "voluntary_ctxt_switches") or None,
             preemptions=_number(status, "nonvoluntary_ctxt_switches"),
             wait=wait,

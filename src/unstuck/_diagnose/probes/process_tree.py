@@ -129,8 +129,9 @@ def entries(pid: int) -> list[Entry]:
 
 def _descendants(root: psutil.Process) -> list[psutil.Process]:
     # To find children, psutil reads every process, which on a large machine is too slow to do ten
-    # times a second.
-    if sys.platform != "linux" or not os.path.exists("/proc/thread-self/children"):
+    # times a second. But gVisor lists each thread of a child as one more child.
+    has_lists = sys.platform == "linux" and os.path.exists("/proc/thread-self/children")
+    if not has_lists or cgroups.is_imitated():
         return root.children(recursive=True)
     found = [root]
     for process in found:
@@ -154,7 +155,7 @@ def past_launcher(pid: int) -> int:
 
 
 def _exit_code(pid: int) -> int | None:
-    if sys.platform != "linux":
+    if sys.platform != "linux" or cgroups.is_imitated():  # gVisor always says 0.
         return None
     try:
         status = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[49])
