@@ -56,6 +56,8 @@ _SWITCH = _switch, "1 or 0"
 _COUNT = _count(0), "a whole number, 0 or more"
 OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "notice_after": _SECONDS,
+    "exit_if_stuck": _SECONDS,
+    "no_watchdog": _SWITCH,
     "max_workers": (_count(1, MOST_WORKERS), f"a whole number from 1 to {MOST_WORKERS}"),
     "quiet": _SWITCH,
     "log": (os.fspath, "a file's path"),

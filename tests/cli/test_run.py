@@ -23,6 +23,7 @@ print(json.dumps([
     [str(signal.getsignal(number)) for number in sorted(signal.valid_signals())],
 ]))
 """
+FOR_YAMA = ["_ctypes"] * os.path.exists("/proc/sys/kernel/yama")
 # Only on our engine can a Pool send a lambda.
 PROBE = """
 import multiprocessing
@@ -114,7 +115,7 @@ def test_it_imports_nothing_for_the_program(tmp_path):
     stock, ours = (set(run(tmp_path, "-c", code, ours=o).stdout.split()) for o in (False, True))
     added = {name.partition(".")[0] for name in ours - stock}
     assert "unstuck" in added
-    assert added <= {"unstuck", "__future__", "importlib", "warnings"}
+    assert added <= {"unstuck", "__future__", "importlib", "warnings", "atexit", *FOR_YAMA}
     code = (
         f"{PROBE}\nimport sys; print(engine(), {{'torch', 'numpy', 'joblib'}} & set(sys.modules))"
     )
@@ -183,8 +184,9 @@ def test_another_environment_is_left_alone(tmp_path):
 def test_every_setting_has_a_flag(tmp_path):
     values = {"log": "events", "on_error": "skip", "max_memory": "2GB", "worker_method": "thread"}
     switches = {"quiet", "stats", "verbose", "seed_per_item", "read_ahead", "reuse_workers"}
+    switches.add("no_watchdog")
     words, expected = [], {}
-    for option in settings.OPTIONS:
+    for option in settings.OPTIONS.keys() - {"exit_if_stuck"}:  # It needs the watchdog.
         value = "1" if option in switches else values.get(option, "3")
         words += [f"--{option.replace('_', '-')}", *[value] * (option not in switches)]
         expected[f"UNSTUCK_{option.upper()}"] = value

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +17,7 @@ from unstuck._diagnose.render import doctor, jobs
 from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.conclusion import conclude
 from unstuck._diagnose.rules.job import Job
+from unstuck._watchdog import relay
 
 _DEFAULT_SECONDS = 2.5
 _LISTING_SECONDS = 0.3
@@ -37,6 +40,8 @@ def register_why(subcommands: Any) -> None:
         default=_DEFAULT_SECONDS,
         help="how long to watch before answering (default: %(default)s)",
     )
+    # A job's watchdog runs this command for an asker who may not read the job.
+    parser.add_argument("--relay", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(run=_why)
 
 
@@ -52,26 +57,37 @@ def _seconds(text: str) -> float:
 def _why(options: argparse.Namespace) -> int:
     if options.pid is None:
         return _list_candidates(options.json)
-    pid = process_tree.past_launcher(options.pid)
+    pid = relay.past_parent(process_tree.past_launcher(options.pid))
     if refusal := process_tree.refusal(pid):
         below = process_tree.entries(pid)[1:] if refusal == "not python" else []
         python = next((r.pid for r in below if not r.dead and process_tree.is_python(r.pid)), None)
         command = process_tree.short_command(pid) if refusal == "not python" else ""
         screen.write(f"unstuck: {jobs.refused(pid, refusal, command, python)}", sys.stderr)
         return 1
-    watch, answered = JobWatch(pid, options.seconds), False
-    while job := watch.look():
-        conclusion, answered = conclude(job), True
-        variables = _variables(job) if options.locals else {}
-        if options.json:
-            screen.write(json.dumps(jobs.as_data(job, conclusion, variables)), sys.stdout)
+    answered = False
+    for view in _views(pid, options):
+        answered = True
+        if options.json or options.relay:
+            screen.write(json.dumps(view), sys.stdout)
         else:
-            lines = jobs.screen(job, conclusion, variables)
-            screen.show([*lines, jobs.LIVE_HINT] if options.watch else lines, options.watch)
+            screen.show([*view, jobs.LIVE_HINT] if options.watch else view, options.watch)
         if not options.watch:
             return 0
     screen.write(f"unstuck: {jobs.ended(pid)}", sys.stderr)
     return 0 if answered else 1
+
+
+def _views(pid: int, options: argparse.Namespace) -> Iterator[Any]:
+    """The JSON's data or the screen's lines, for each look until the process ends."""
+    if not options.relay and (address := relay.address_if_needed(pid)):
+        switches = [name for name in relay.SWITCHES if getattr(options, name)]
+        with contextlib.suppress(relay.Unanswered):
+            yield from relay.ask(address, pid, options.seconds, switches)
+            return
+    watch = JobWatch(pid, options.seconds)
+    while job := watch.look():
+        variables = _variables(job) if options.locals else {}
+        yield (jobs.as_data if options.json else jobs.screen)(job, conclude(job), variables)
 
 
 def _list_candidates(as_json: bool) -> int:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from unstuck._cli import diagnose, run
+from unstuck._cli import run
 
 _INTERRUPTED = 130
 
@@ -18,8 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     run.register(subcommands)
-    diagnose.register_why(subcommands)
-    diagnose.register_doctor(subcommands)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments[:1]) != ["run"]:  # These imports would hold up the start of every job.
+        from unstuck._cli import diagnose
+
+        diagnose.register_why(subcommands)
+        diagnose.register_doctor(subcommands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

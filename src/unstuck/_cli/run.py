@@ -7,11 +7,13 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from unstuck import _install
 from unstuck import _settings as settings
 from unstuck._os.native import processes
+from unstuck._watchdog import launcher
 from unstuck.errors import OptionError
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(_install.__file__)), "boot")
@@ -19,7 +21,13 @@ _USAGE = "unstuck run [options] (SCRIPT | -m MODULE | -c CODE | - | COMMAND) [AR
 # Each setting maps to the name of its value (None for a switch) and its help text.
 _FLAGS = {
     "max_workers": ("N", "start at most N processes for each loader or pool"),
-    "notice_after": ("SECONDS", "report a worker that shows no progress for so long (default 30)"),
+    "notice_after": (
+        "SECONDS",
+        "report a job or a worker that shows no progress for so long"
+        " (default: 5 minutes or more for the job, 30 for a worker)",
+    ),
+    "exit_if_stuck": ("SECONDS", "end a job that only waits for so long, with exit code 124"),
+    "no_watchdog": (None, "do not watch the job as a whole"),
     "retries": ("N", "redo the work of a dead worker N times (default: loaders 2, pools 0)"),
     "on_error": ("raise|skip", "what a loader does with an item that fails (default raise)"),
     "max_errors": ("N", "items that may be skipped in an epoch (default 100)"),
@@ -65,15 +73,20 @@ def run(options: argparse.Namespace) -> int:
         command = _command(options)
     except OptionError as error:
         options.refuse(str(error))
-    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    others = [] if others == [""] else [entry for entry in others if entry != _BOOT]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_BOOT, *others])
-    # boot/sitecustomize.py reads this, to leave interpreters of other environments alone.
-    os.environ["_UNSTUCK_RUN"] = f"{os.getpid()} {sys.hexversion} {os.path.realpath(sys.prefix)}"
-    try:
-        return processes.exec_program(command)
-    except OSError as error:
-        return int(options.refuse(f"cannot run {command[0]}: {error.strerror}"))
+
+    def start_program(on_start: Callable[[int], None] | None = None) -> int:
+        others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        others = [] if others == [""] else [entry for entry in others if entry != _BOOT]
+        os.environ["PYTHONPATH"] = os.pathsep.join([_BOOT, *others])
+        # boot/sitecustomize.py reads this, to leave interpreters of other environments alone.
+        prefix = os.path.realpath(sys.prefix)
+        os.environ["_UNSTUCK_RUN"] = f"{os.getpid()} {sys.hexversion} {prefix}"
+        try:
+            return processes.exec_program(command, on_start)
+        except OSError as error:
+            return int(options.refuse(f"cannot run {command[0]}: {error.strerror}"))
+
+    return launcher.launch(start_program)
 
 
 def _flag(option: str) -> str:
@@ -88,6 +101,8 @@ def _set_variables(options: argparse.Namespace) -> None:
             value = os.path.abspath(value) if option == "log" else value
             os.environ[f"UNSTUCK_{option.upper()}"] = value
     settings.check_environment()
+    if settings.setting("exit_if_stuck") and settings.setting("no_watchdog"):
+        raise OptionError("--exit-if-stuck needs the watchdog: leave out --no-watchdog")
 
 
 def _command(options: argparse.Namespace) -> list[str]:

@@ -14,7 +14,7 @@ from unstuck._core import sizing
 from unstuck._core.stalls import Stall
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
-from unstuck._ipc import slot
+from unstuck._ipc import slot, watchdog
 from unstuck._os import limits, threads
 from unstuck._os.native import processes
 from unstuck._os.stacks import users_running_frame
@@ -118,6 +118,7 @@ class Watcher:
         )
         for noticed in (worker, *others):
             noticed.stall.noticed()
+            watchdog.send("told", noticed.pid)
 
     def _end_deadlock(self, worker: Worker, doing: str, finding: Finding) -> None:
         lines = messages.deadlocked(worker.name, doing, finding, self._threads_at_fork)

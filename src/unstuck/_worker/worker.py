@@ -15,7 +15,7 @@ from multiprocessing import util
 from types import FrameType
 from typing import Any, NoReturn, Protocol, cast
 
-from unstuck._ipc import slot
+from unstuck._ipc import slot, watchdog
 from unstuck._ipc.definitions import Received
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.link import TRIM_EVERY, Link
@@ -130,7 +130,9 @@ def prepare_for_faults(parent_link: ParentLink, owner: int) -> None:
     """Arrange for the parent to learn where this process was, however it ends."""
     faulthandler.enable(parent_link.log, all_threads=False)
     processes.report_signals_to(parent_link.log, STACK_SIGNAL)
-    processes.allow_stack_reading(owner)
+    # Yama takes one reader. The owner needs no leave, as an ancestor, but its py-spy does.
+    if not watchdog.is_watched():
+        processes.allow_stack_reading(owner)
     real_exit, pid = getattr(os._exit, "__wrapped__", os._exit), os.getpid()
 
     def record_and_exit(status: int) -> NoReturn:

@@ -92,8 +92,8 @@ def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
     return pipes.Pipe(handle, blocking=True), lifeline
 
 
-def exec_program(command: list[str]) -> int:
-    """Replace this process with another program."""
+def exec_program(command: list[str], on_start: Callable[[int], None] | None = None) -> int:
+    """Replace this process with another program. Only Windows has a new pid for `on_start`."""
     # Python ignores these signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

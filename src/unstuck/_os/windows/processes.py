@@ -79,7 +79,7 @@ def attach(arguments: list[str]) -> tuple[pipes.Pipe, int]:
     return pipe, parent
 
 
-def exec_program(command: list[str]) -> int:
+def exec_program(command: list[str], on_start: Callable[[int], None] | None = None) -> int:
     """Windows has no exec, so wait for the program, and have it end if this process is killed."""
     for number in (signal.SIGINT, signal.SIGBREAK):  # The console sends them to the program too.
         signal.signal(number, lambda *_: None)
@@ -87,6 +87,8 @@ def exec_program(command: list[str]) -> int:
     program = subprocess.Popen(command, close_fds=False)
     with contextlib.suppress(PermissionError):  # It has ended already.
         api.AssignProcessToJobObject(job, program._handle)  # type: ignore[attr-defined]
+    if on_start:
+        on_start(program.pid)
     return ctypes.c_int32(program.wait()).value  # sys.exit() takes an NTSTATUS only as signed.
 
 

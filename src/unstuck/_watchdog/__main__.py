@@ -1,0 +1,32 @@
+"""`python -m unstuck._watchdog ROOT PIDFD INBOX`, where -1 stands for no descriptor."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from unstuck import _settings as settings
+from unstuck._watchdog import messages, output
+from unstuck._watchdog.channel import Inbox
+from unstuck._watchdog.job_end import JobEnd
+from unstuck._watchdog.loop import Watchdog
+from unstuck._watchdog.stalls import Stalls
+
+
+def main(root: int, pidfd: int, inbox: int) -> int:
+    reporter = settings.reporter("watchdog", None, None)
+    try:
+        return Watchdog(
+            root,
+            JobEnd(root, pidfd if pidfd >= 0 else None),
+            Inbox(inbox) if inbox >= 0 else None,
+            Stalls(settings.setting("notice_after"), settings.setting("exit_if_stuck")),
+            reporter,
+        ).run()
+    except Exception as error:
+        output.say(reporter, "watchdog_failed", messages.failed(error))
+        return 1
+
+
+if __name__ == "__main__":
+    os._exit(main(*map(int, sys.argv[1:])))  # A thread may be blocked in a write to stderr.

@@ -1,0 +1,175 @@
+"""The launcher as the job's parent: it forwards signals and the exit status.
+
+Only a parent can give the job another exit code, or outlast it as a container's PID 1. The job
+stays in our process group, so the terminal and the shell treat it as they would without us.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from unstuck import _settings as settings
+from unstuck._ipc import watchdog
+from unstuck._os.posix import processes
+from unstuck._watchdog import EXIT_CODE, posix_launcher
+
+assert sys.platform != "win32"
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE = 5.0  # between SIGTERM and SIGKILL
+_LAST_WORDS = 1.0
+_SPREAD = 0.05  # A scheduler signals a job's processes one after the other.
+# We stop and go on with the job's group, as the shell expects of us.
+_NOT_CAUGHT = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_CAUGHT = signal.valid_signals() - _NOT_CAUGHT
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+
+
+def run(start_program: Callable[[], int]) -> int:
+    strangers = _descendants_of_us() if _has_children() else set()  # such as a shell's `>(tee)`
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
+    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops what has no handler.
+    us, (reader, writer) = os.getpid(), os.pipe()
+    if not (job := os.fork()):
+        processes.die_with_keeper(us)
+        os.close(writer)
+        pid, _, address = os.read(reader, 256).decode().partition(":")
+        os.close(reader)
+        posix_launcher.join(int(pid or 0), address)
+        signal.signal(signal.SIGCHLD, on_child)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return start_program()
+    if sys.platform == "linux" and settings.setting("exit_if_stuck"):
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans must end too.
+    dog, address = posix_launcher.start_watchdog(job, as_child=True)
+    os.write(writer, f"{dog}:{address}".encode())
+    os.close(writer)
+    os.close(reader)
+    with contextlib.suppress(OSError):
+        posix_launcher.close_all_but()
+    witness, ended = _Witness(), dict[int, int]()
+    while job not in ended and ended.get(dog) != EXIT_CODE:
+        number = signal.sigwait(_CAUGHT)
+        if number == signal.SIGCHLD:
+            ended.update((pid, code) for pid, code in _reap().items() if pid in (job, dog))
+        elif not witness.job_has_got(number, job):
+            os.kill(job, number)
+    witness.end()
+    if ended.get(dog) == EXIT_CODE:
+        _end_all(strangers)
+        return EXIT_CODE
+    watchdog.send("reaped", ended[job], address)
+    deadline = time.monotonic() + _LAST_WORDS
+    while dog and dog not in ended and time.monotonic() < deadline:
+        time.sleep(0.002)
+        ended.update(_reap())
+    return _end_as(ended[job])
+
+
+class _Witness:
+    """An idle process in our group. A signal that it has got too was sent to the whole job.
+
+    Nothing else tells the two apart, and many programs give up their clean-up at a second SIGTERM.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._process = None
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                # It inherits our mask, so each signal stays pending.
+                self._process = subprocess.Popen(
+                    ["cat"], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
+                )
+                self._pending = f"/proc/{self._process.pid}/status"
+
+    def job_has_got(self, number: int, job: int) -> bool:
+        with contextlib.suppress(OSError):
+            if os.getpgid(job) != os.getpgrp():
+                return False
+            if self._process is None:
+                with open("/dev/tty", "rb", 0) as terminal:
+                    return number in _FROM_KEYS and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+            time.sleep(_SPREAD)
+            with open(self._pending) as status:
+                masks = [int(line.split()[1], 16) for line in status if line.startswith("ShdPnd")]
+            if masks and masks[0] >> (number - 1) & 1:
+                # The sender may have signalled both us and the group, as `timeout` does.
+                if sys.platform == "linux":
+                    signal.sigtimedwait([number], 0)
+                if not masks[0] & sum(1 << (other - 1) for other in signal.sigpending() & _CAUGHT):
+                    self.end()
+                    self._start()
+                return True
+        return False
+
+    def end(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+
+def _has_children() -> bool:
+    if sys.platform != "linux":
+        return True
+    else:  # noqa: RET505 (mypy follows platforms only through else)
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return True
+        return False
+
+
+def _reap() -> dict[int, int]:
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return ended
+
+
+def _descendants_of_us() -> set[int]:
+    import psutil
+
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+def _end_all(strangers: set[int]) -> None:
+    """SIGTERM first, so that launchers and resource trackers can clean up."""
+
+    def signal_all(*numbers: int) -> bool:
+        _reap()
+        members = _descendants_of_us() - strangers
+        for pid in members:
+            for number in numbers:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+        return bool(members)
+
+    signal_all(signal.SIGTERM, signal.SIGCONT)
+    for numbers in ((), (signal.SIGKILL,)):
+        deadline = time.monotonic() + _GRACE
+        while signal_all(*numbers) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _end_as(code: int) -> int:
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core would replace the job's.
+        if code != -signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        os.kill(os.getpid(), -code)
+        return 128 - code  # PID 1 survives its own signals.
+    return code

@@ -1,0 +1,106 @@
+"""Lets `unstuck why` borrow the watchdog's right to read a job, which Yama denies to others.
+
+The watchdog runs `why` as its child, and that writes each view as a line of JSON into a pipe of the
+asker's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from unstuck._diagnose.probes.remote_memory import Memory
+from unstuck._ipc import watchdog
+from unstuck._watchdog import children, readings
+
+SWITCHES = ("json", "locals", "watch")
+_MOST_AT_ONCE = 8
+_PATIENCE = 10.0  # The watchdog may be stopped, or frozen with its job.
+_ACCEPTED = b"accepted\n"
+
+
+class Unanswered(Exception):
+    pass
+
+
+def past_parent(pid: int) -> int:
+    """The job itself, if `pid` is a launcher that has stayed as the parent of job and watchdog."""
+    below = readings.children(pid) if sys.platform == "linux" else []
+    for child in below:
+        words = readings.read(f"/proc/{child}/cmdline").split("\0")
+        if words[2:4] == ["-m", "unstuck._watchdog"]:
+            return next((job for job in below if str(job) == words[4]), pid)
+    return pid
+
+
+def address_if_needed(pid: int) -> str | None:
+    """The address of the living watchdog of a process that we may not read ourselves."""
+    with contextlib.suppress(OSError), Memory(pid):
+        return None
+    for entry in readings.read(f"/proc/{pid}/environ").split("\0"):
+        name, _, address = entry.partition("=")
+        if name == watchdog.VARIABLE and (pipe := watchdog.open_pipe(address)) is not None:
+            os.close(pipe)
+            return address
+    return None
+
+
+def ask(address: str, pid: int, seconds: float, switches: Iterable[str]) -> Iterator[Any]:
+    """The views that the watchdog's `why` gives. Raises Unanswered before the first, if at all."""
+    ours, theirs = os.pipe()
+    with open(ours, "rb") as answers:
+        try:
+            request = {"pipe": theirs, "pid": pid, "seconds": seconds, "switches": list(switches)}
+            sent = watchdog.send("why", json.dumps(request), address)
+            if not sent or not select.select([ours], [], [], _PATIENCE)[0]:
+                raise Unanswered
+        finally:
+            os.close(theirs)
+        answered = False
+        for line in answers:
+            with contextlib.suppress(ValueError):
+                view = json.loads(line)
+                answered = True
+                yield view
+        if not answered:
+            raise Unanswered
+
+
+class Relays:
+    """The watchdog's side."""
+
+    def __init__(self) -> None:
+        self._running: list[tuple[subprocess.Popen[bytes], int]] = []
+
+    def start(self, asker: int, text: str) -> None:
+        self.reap()
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError):
+            request = json.loads(text)
+            path = f"/proc/{asker}/fd/{int(request['pipe'])}"
+            seconds = float(request["seconds"])
+            if sys.platform != "linux" or not os.readlink(path).startswith("pipe:"):
+                return
+            arguments = ["why", str(int(request["pid"])), "--relay", f"--seconds={seconds}"]
+            arguments += [f"--{name}" for name in SWITCHES if name in request["switches"]]
+            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+                os.write(pipe.fileno(), _ACCEPTED)
+                os.set_blocking(pipe.fileno(), True)
+                if len(self._running) < _MOST_AT_ONCE and math.isfinite(seconds):
+                    self._running.append((children.start("unstuck", arguments, pipe), asker))
+
+    def reap(self) -> None:
+        for child, asker in self._running:
+            if not readings.state(asker)[0]:
+                children.end(child)
+        self._running = [entry for entry in self._running if entry[0].poll() is None]
+
+    def end(self) -> None:
+        for child, _ in self._running:
+            children.end(child)
