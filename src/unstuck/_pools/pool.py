@@ -19,7 +19,7 @@ from unstuck._pools.feeder import Feeder
 from unstuck._pools.options import pool_options, worker_count
 from unstuck._pools.quick_results import QuickResult
 from unstuck._pools.task import Task, made_safe
-from unstuck._report.output import Event, write
+from unstuck._report.output import Event, tell
 from unstuck._report.text import escape_controls
 from unstuck._settings import setting
 from unstuck._worker.tasks import PoolProgram, run_all
@@ -305,6 +305,6 @@ def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:
         try:
             callback(value)
         except BaseException:
-            write(f"unstuck: a pool's callback raised\n{escape_controls(traceback.format_exc())}")
+            tell(f"a pool's callback raised\n{escape_controls(traceback.format_exc()).rstrip()}")
 
     return call

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from unstuck._report.ranks import is_first_on_machine, own_rank
 from unstuck._report.text import escape_controls
 
 Event = dict[str, Any]
@@ -33,6 +34,8 @@ class Reporter:
     def say(self, kind: str, lines: list[str], *, shown: bool = True, **facts: object) -> None:
         message = paragraph(lines)
         event = {"kind": kind, "job": self.job, "time": time.time(), "message": message, **facts}
+        if (rank := own_rank()) is not None:
+            event.setdefault("rank", rank)
         if shown:
             self.show(message)
         if self.log:
@@ -41,19 +44,22 @@ class Reporter:
             try:
                 self.on_event(event)
             except Exception:  # A broken callback must not end the job.
-                write(f"unstuck: on_event raised\n{escape_controls(traceback.format_exc())}")
+                tell(f"on_event raised\n{escape_controls(traceback.format_exc()).rstrip()}")
 
     def show(self, message: str) -> None:
         if not self.quiet:
-            write(f"unstuck: {message}\n")
+            tell(message)
 
     def warn_once(self, kind: str, lines: list[str], **facts: object) -> None:
-        """Print a warning once per process, however many epochs and loaders cause it."""
+        """Print a warning once, however many epochs, loaders and ranks of a machine cause it."""
         key = kind, lines[0]
         if key not in self.heard:
+            shown = not self.quiet and key not in _said_once
+            if shown and own_rank() is not None:
+                shown = is_first_on_machine(f"{kind} {lines[0]}")
             # The event is sent even if the text was printed before, since this reporter's callback
             # has not had it yet.
-            self.say(kind, lines, shown=key not in _said_once, **facts)
+            self.say(kind, lines, shown=shown, **facts)
             self.heard.add(key)
             if not self.quiet:
                 _said_once.add(key)
@@ -67,7 +73,13 @@ class Reporter:
                 file.write(line.encode())
         except OSError as error:
             self.log = None
-            write(f"unstuck: cannot write to UNSTUCK_LOG: {error}\n")
+            tell(f"cannot write to UNSTUCK_LOG: {error}")
+
+
+def tell(message: str) -> None:
+    """Print a message under our name, and in a distributed job under this process's rank."""
+    rank = own_rank()
+    write(f"unstuck: {'' if rank is None else f'[rank {rank}] '}{message}\n")
 
 
 def write(text: str) -> None:
