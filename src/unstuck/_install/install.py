@@ -26,6 +26,22 @@ _PATCHERS = {
     "unstuck._loader.private": "loaders.patch_loader",
     "fastai.data.load": "loaders.patch_fastai",
     "joblib": "pools.offer_joblib_backend",
+    "joblib.parallel": "foreign.loky_executor.patch_joblib",
+    "joblib.externals.loky.process_executor": "foreign.loky_executor.patch_loky",
+    "loky.process_executor": "foreign.loky_executor.patch_loky",
+    "multiprocess.process": "install.patch_children",
+    "multiprocess.pool": "foreign.multiprocess_pool.patch_pool",
+}
+# The pools that `verbose` lists as left to stock, by module.
+OTHER_POOLS = {
+    "concurrent.futures.thread": "ThreadPoolExecutor",
+    "billiard.pool": "Pool",
+    "mpire.pool": "WorkerPool",
+    "pebble.pool.process": "ProcessPool",
+    "pebble.pool.thread": "ThreadPool",
+    "pathos.parallel": "ParallelPool",
+    "distributed.deploy.local": "LocalCluster",
+    "ray.util.multiprocessing.pool": "Pool",
 }
 _lock = RLock()
 _patches: Patches | None = None
@@ -34,8 +50,9 @@ _patches: Patches | None = None
 def install() -> None:
     """Run torch's DataLoader, ProcessPoolExecutor and multiprocessing's Pool on our engine.
 
-    It holds for every pool made, and every epoch begun, from now on: in this process, and in those
-    that it starts through multiprocessing. A second call does nothing.
+    The workers of multiprocess's Pool and of loky are watched. It holds for every pool made, and
+    every epoch begun, from now on: in this process, and in those that it starts through
+    multiprocessing. A second call does nothing.
     """
     global _patches
     with _lock:
@@ -43,11 +60,14 @@ def install() -> None:
             return
         _patches = patches = Patches()
 
+    listed = OTHER_POOLS if os.environ.get("UNSTUCK_VERBOSE") else ()
+    patchers = _PATCHERS | dict.fromkeys(listed, "foreign.wrapping.list_as_left")
+
     def patch(name: str, module: object) -> None:
-        file, function = _PATCHERS[name].split(".")
+        file, function = patchers[name].rsplit(".", 1)
         getattr(importlib.import_module(f"unstuck._install.{file}"), function)(module, patches)
 
-    hooks = ImportHooks(list(_PATCHERS), patch)
+    hooks = ImportHooks(list(patchers), patch)
     patches.on_undo(hooks.stop)
     hooks.start()
 
@@ -59,7 +79,7 @@ def uninstall() -> None:
         patches, _patches = _patches, None
     if patches:
         patches.undo()
-    if getattr(os._exit, "__module__", None) == "unstuck._worker.worker":  # This is a worker.
+    if getattr(os._exit, "__module__", None) == "unstuck._worker.faults":  # This is a worker.
         os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]
 
 

@@ -72,12 +72,12 @@ def not_provided(kind: str, name: str) -> str:
     )
 
 
-def tell(job: str, kind: type, obstacle: str | None) -> None:
+def tell(job: str, kind: type, obstacle: str | None, outcome: str = "taken over") -> None:
     """With `verbose`, report the decision, once for each line of the user's that starts workers."""
     if not settings.setting("verbose"):
         return
     where = users_running_frame(sys._getframe())
     name = f"{kind.__module__}.{kind.__qualname__}"
     place = f" at {os.path.basename(where.file)}:{where.line}" if where else ""
-    line = f"left to stock: {name}{place}: {obstacle}" if obstacle else f"taken over: {name}{place}"
+    line = f"left to stock: {name}{place}: {obstacle}" if obstacle else f"{outcome}: {name}{place}"
     settings.reporter(job, False, None).warn_once("takeover", [line], name=name, obstacle=obstacle)

@@ -87,6 +87,10 @@ class Slot:
         data = text.encode(errors="backslashreplace")[: LOG - _LINE - 1] + b"\0"
         self._bytes[_LINE : _LINE + len(data)] = data
 
+    def spare_area(self) -> memoryview:
+        """The room for note_line(), which a worker that is never traced may use as it likes."""
+        return self._bytes[_LINE:LOG]
+
     def noted_line(self) -> str:
         return _text(self._bytes[_LINE:LOG])
 

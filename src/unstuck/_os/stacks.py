@@ -9,7 +9,7 @@ import re
 import signal
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 
 from unstuck._core.frames import Frame
 
@@ -23,6 +23,30 @@ _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STDLIB = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+\.zip/|^<frozen ")
 _OURS = re.compile(r"/unstuck/_[\w/]+\.py$")
+
+# Cloudpickle 3.1.3 gives this file name to all code that it sends by value.
+_NO_FILE = "<dynamic-code>"
+_MOST_SENT = 10_000
+_sent: dict[tuple[str, int], CodeType] = {}
+
+
+def note_sent(code: CodeType) -> None:
+    """Remember code that goes to a worker without its file's name."""
+    if len(_sent) < _MOST_SENT:
+        _sent[code.co_name, code.co_firstlineno] = code
+
+
+def with_its_file(frame: Frame) -> Frame:
+    """Give a worker's frame its file again, if only one file has sent that function and line."""
+    if frame.file != _NO_FILE:
+        return frame
+    files = {
+        code.co_filename
+        for code in _sent.copy().values()
+        if code.co_name == frame.function
+        and frame.line in (code.co_firstlineno, *(line for _, _, line in code.co_lines()))
+    }
+    return Frame(files.pop(), frame.line, frame.function) if len(files) == 1 else frame
 
 
 def parse_faulthandler(text: str) -> list[Frame]:
@@ -68,7 +92,7 @@ def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     A comprehension counts as part of its function, as it does from Python 3.12 on.
     """
     own: list[Frame] = []
-    for frame in frames:
+    for frame in map(with_its_file, frames):
         if own and own[-1].function in COMPREHENSIONS:
             own[-1] = Frame(own[-1].file, own[-1].line, frame.function)
         else:
@@ -80,7 +104,9 @@ def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
 
 def starts_a_child(file: str, function: str) -> bool:
     path = file.replace("\\", "/")
-    is_stock = function == "_bootstrap" and path.endswith("/multiprocessing/process.py")
+    is_stock = function == "_bootstrap" and path.endswith(
+        ("/multiprocessing/process.py", "/multiprocess/process.py")
+    )
     return is_stock or (path.endswith("/keeper.py") and origin(file) == "unstuck")
 
 

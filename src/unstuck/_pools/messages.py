@@ -24,19 +24,19 @@ def name_of(function: object) -> str:
     return escape_controls(name.rpartition("<locals>.")[2])
 
 
-def _defined_at(function: object) -> str:
+def defined_at(name: str, file: str, line: int) -> str:
+    return f"in {name}, defined at {short_name(file)}:{line}"
+
+
+def definition_of(function: object) -> str:
     code = getattr(_unwrapped(function), "__code__", None)
-    if code is None:
-        return ""
-    return (
-        f"in {name_of(function)}, defined at {short_name(code.co_filename)}:{code.co_firstlineno}"
-    )
+    return defined_at(name_of(function), code.co_filename, code.co_firstlineno) if code else ""
 
 
-def task_died(name: str, death: Death, doing: str, times: int, function: object) -> list[str]:
+def task_died(name: str, death: Death, doing: str, times: int, definition: str) -> list[str]:
     return [
         messages.died(name, death, doing, times),
-        messages.place_of(death) or _defined_at(function),
+        messages.place_of(death) or definition,
         messages.cause_advice(death) or "help: run that call on its own to reproduce it",
     ]
 
@@ -91,3 +91,9 @@ def other_function(path: str, function: object) -> list[str]:
         f"{path} holds results of other code than {name_of(function)} has now, or of another"
         " resume_key, so this run starts from the beginning; the old results stay in the file"
     ]
+
+
+QUEUE_LEFT_LOCKED = (
+    "it died in the middle of a message, with the lock of the pool's queue, so the pool may"
+    " never go on or end; if so, press Ctrl-C"
+)

@@ -246,8 +246,9 @@ class PoolProcesses:
     def _fail(self, task: Task, timeout: BaseException | None, loss: _Loss) -> None:
         error, death = timeout or loss.worker.kill_error, loss.death
         if error is None:
+            defined = messages.definition_of(task.function())
             lines = messages.task_died(
-                loss.worker.name, death, loss.doing(), task.attempts, task.function()
+                loss.worker.name, death, loss.doing(), task.attempts, defined
             )
             if task.kind is Call:  # unstuck.map reports its deaths by itself.
                 self._reporter.say("death", lines, shown=False, **loss.facts())

@@ -22,12 +22,12 @@ from unstuck._inspect.walk import ObjectWalk, users_modules
 from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import Identity, Parked, Ready, Record
 from unstuck._os.native import memory, processes
+from unstuck._worker.faults import prepare_for_faults
 from unstuck._worker.libraries import Import
 from unstuck._worker.worker import (
     IDLE_LIFE,
     ParentLink,
     flush_streams,
-    prepare_for_faults,
     run_as_child,
 )
 
@@ -73,7 +73,7 @@ def main() -> None:
         processes.die_with(sentinel)
     if preparation.hide_hash_seed:
         del os.environ["PYTHONHASHSEED"]
-    prepare_for_faults(parent_link, preparation.parent)
+    prepare_for_faults(parent_link.log, preparation.parent)
     signal.signal(signal.SIGINT, interrupt)
     if preparation.role == "worker":
         sys.exit(_run_worker(parent_link, preparation, sentinel))
@@ -167,7 +167,7 @@ def _fork_on_request(
         def run_worker(parent_link: ParentLink, unblock_signals: Callable[[], object]) -> int:
             if not isinstance(preparation := parent_link.receive(), Preparation):
                 return 0
-            prepare_for_faults(parent_link, preparation.parent)
+            prepare_for_faults(parent_link.log, preparation.parent)
             unblock_signals()
             after_fork()
             return _run_worker(parent_link, preparation, sentinel)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import multiprocessing
 import os
 import signal
@@ -15,7 +14,7 @@ from multiprocessing import util
 from types import FrameType
 from typing import Any, NoReturn, Protocol, cast
 
-from unstuck._ipc import slot, watchdog
+from unstuck._ipc import slot
 from unstuck._ipc.definitions import Received
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.link import TRIM_EVERY, Link
@@ -25,7 +24,8 @@ from unstuck._ipc.protocol import Finish, Identity, Message, Ready, Shipment, St
 from unstuck._ipc.slot import Slot
 from unstuck._os import limits
 from unstuck._os.native import memory, processes
-from unstuck._os.stacks import STACK_SIGNAL, origin
+from unstuck._os.stacks import origin
+from unstuck._worker.faults import frame_line, prepare_for_faults, stack_text
 
 # An idle process exits after this many seconds. The parent stops using it a little sooner.
 IDLE_LIFE = 62.0
@@ -104,46 +104,6 @@ class ParentLink:
         os.lseek(self.log, slot.LOG, os.SEEK_SET)
         return text
 
-    def record_exit(self, text: str, error: BaseException | None = None) -> None:
-        """Leave the stack in the log, in faulthandler's form."""
-        with contextlib.suppress(OSError):
-            os.write(self.log, f"{text}\n".encode(errors="backslashreplace"))
-            if error is None:
-                faulthandler.dump_traceback(self.log, all_threads=False)
-                return
-            lines, trace = [], error.__traceback__
-            while trace:
-                lines.append(frame_line(trace.tb_frame.f_code, trace.tb_lineno))
-                trace = trace.tb_next
-            os.write(self.log, stack_text(lines[::-1]).encode(errors="backslashreplace"))
-
-
-def frame_line(code: Any, line: int) -> str:
-    return f'  File "{code.co_filename}", line {line} in {code.co_name}\n'
-
-
-def stack_text(lines: list[str]) -> str:
-    return "Stack (most recent call first):\n" + "".join(lines)
-
-
-def prepare_for_faults(parent_link: ParentLink, owner: int) -> None:
-    """Arrange for the parent to learn where this process was, however it ends."""
-    faulthandler.enable(parent_link.log, all_threads=False)
-    processes.report_signals_to(parent_link.log, STACK_SIGNAL)
-    # Yama takes one reader. The owner needs no leave, as an ancestor, but its py-spy does.
-    if not watchdog.is_watched():
-        processes.allow_stack_reading(owner)
-    real_exit, pid = getattr(os._exit, "__wrapped__", os._exit), os.getpid()
-
-    def record_and_exit(status: int) -> NoReturn:
-        if os.getpid() == pid:
-            parent_link.record_exit(f"exit: os._exit({status})")
-        real_exit(status)
-        raise AssertionError
-
-    record_and_exit.__wrapped__ = real_exit  # type: ignore[attr-defined]
-    os._exit = record_and_exit
-
 
 def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
     """Receive an identity, run `work` as multiprocessing runs a target, and return the code."""
@@ -151,7 +111,7 @@ def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None
         return 0
 
     def run() -> None:
-        prepare_for_faults(parent_link, identity.parent_pid)
+        prepare_for_faults(parent_link.log, identity.parent_pid)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             processes.handle_interrupt(lambda: parent_link.on_interrupt(), restart_calls=False)
         work()

@@ -25,6 +25,7 @@ from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
 from unstuck._loader.worker.shared_data import Written
+from unstuck._worker.faults import record_exit
 from unstuck._worker.worker import MemoryCap, ParentLink, noting_lines
 from unstuck.errors import NotRepeatable
 
@@ -46,7 +47,7 @@ class LoaderProgram(LaneConfig):
                 _Server(self, parent_link).serve()
             except BaseException as error:  # This ends the worker, as it does in torch.
                 call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-                parent_link.record_exit(f"exit: {call}", error)
+                record_exit(parent_link.log, f"exit: {call}", error)
                 code = error.code if isinstance(error, SystemExit) else 1
                 raise SystemExit(code if isinstance(code, int) else int(code is not None)) from None
         if parent_link.may_stay:

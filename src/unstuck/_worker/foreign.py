@@ -1,0 +1,238 @@
+"""Runs the work loop of another package's pool, and notes in a slot what it is doing.
+
+Each worker of loky imports this file as it starts, so it imports little.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from unstuck._ipc import slot
+from unstuck._os.native import memory
+from unstuck._worker import faults
+
+READING, WRITING = 1, 2
+_DEEPEST_WRAPPING = 10
+# Dataset.filter and loky's map pass the user's function as the first argument of these.
+_RUNNERS = (
+    "get_indices_from_mask_function",
+    "async_get_indices_from_mask_function",
+    "_process_chunk",
+)
+
+
+class TaskNote(ctypes.Structure):
+    """What the slot's fields do not say. Only a parent of the same release reads it."""
+
+    _fields_ = (
+        ("head", ctypes.c_ubyte * 40),  # the start of the task's pickle
+        ("number", ctypes.c_int64),  # loky's number for the task
+        ("size", ctypes.c_int64),  # how many items it holds, or 0 if it is a single call
+        ("first_row", ctypes.c_int64),  # where its shard of a dataset starts
+        ("rows_per_call", ctypes.c_int64),  # 0 if it is no shard
+        ("line", ctypes.c_int64),
+        ("pipe", ctypes.c_int8),  # READING or WRITING, while it holds that queue's lock
+        ("is_datasets", ctypes.c_bool),  # Datasets notices a death by itself.
+        ("prints_crash", ctypes.c_bool),  # whether stock would print faulthandler's dump
+        ("is_interrupted", ctypes.c_bool),
+        ("has_finished", ctypes.c_bool),  # whether the loop has returned
+        ("function", ctypes.c_char * 200),  # empty until the task is unpickled
+        ("file", ctypes.c_char * 1100),
+    )
+
+
+class WatchedLoop:
+    """The target of a worker's process. It owns the slot's handle until it is run or dropped.
+
+    `context` names the module that knows which process is being spawned.
+    """
+
+    def __init__(self, loop: Callable[..., None], handle: Any, context: str = "") -> None:
+        self._loop, self._context = loop, context
+        self._handle = handle if isinstance(handle, int) else handle.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        spawning = sys.modules[self._context].get_spawning_popen()
+        handle = spawning.duplicate_for_child(self._handle)
+        return WatchedLoop, (
+            self._loop,
+            handle if sys.platform == "win32" else spawning.DupFd(handle),
+        )
+
+    def __del__(self, close: Callable[[int], None] = memory.close) -> None:
+        if self._handle is not None:
+            with contextlib.suppress(OSError):
+                close(self._handle)
+
+    def __call__(self, tasks: Any, results: Any, *args: Any, **kwargs: Any) -> None:
+        handle, self._handle = self._handle, None
+        recorder = _Recorder(slot.Slot(handle, publish=True))
+        note, log = recorder.note, memory.as_descriptor(handle)
+        os.set_inheritable(log, False)
+        note.prints_crash = faulthandler.is_enabled() or (
+            "_enable_faulthandler_if_needed" in self._loop.__globals__
+            and "PYTHONFAULTHANDLER" not in os.environ
+        )
+        faults.prepare_for_faults(log, recorder.fields.owner)
+        faulthandler.enable(log, all_threads=note.prints_crash)
+        recorder.follow(tasks, results)
+        try:
+            self._loop(tasks, results, *args, **kwargs)
+            note.has_finished = True
+        except BaseException as error:
+            note.is_interrupted = isinstance(error, KeyboardInterrupt)
+            call = "sys.exit" if isinstance(error, SystemExit) else type(error).__name__
+            faults.record_exit(log, f"exit: {call}", error)
+            raise
+        finally:  # A forked worker ends by os._exit, which says nothing about its task.
+            os._exit = getattr(os._exit, "__wrapped__", os._exit)
+
+
+class _Recorder:
+    def __init__(self, worker_slot: slot.Slot) -> None:
+        self.fields, self.note = worker_slot.fields, TaskNote.from_buffer(worker_slot.spare_area())
+        self.fields.pid, self.fields.first_item = os.getpid(), -1
+
+    def follow(self, tasks: Any, results: Any) -> None:
+        """Wrap the methods of this process's copies of the two queues."""
+        fields, note, head = self.fields, self.note, self.note.head
+        get, receive = tasks.get, tasks._reader._recv_bytes
+        put, send = results.put, results._writer._send_bytes
+
+        def get_task(*args: Any, **kwargs: Any) -> Any:
+            fields.phase = slot.IDLE
+            task = get(*args, **kwargs)
+            if task is None:
+                fields.phase = slot.IDLE
+                return None
+            note.function = b"?"
+            with contextlib.suppress(Exception):  # A task of a form that we do not know just runs.
+                task = self._open_tuple(task) if type(task) is tuple else self._open_item(task)
+            return task
+
+        def receive_task(*args: Any) -> Any:
+            note.pipe = READING
+            try:
+                pickled = receive(*args)
+            finally:
+                note.pipe = 0
+            pickled.seek(0)
+            pickled.readinto(head)
+            note.function = b""
+            note.size = note.rows_per_call = note.is_datasets = 0
+            fields.task += 1
+            fields.task_ticks, fields.phase = fields.ticks, slot.WORKING
+            return pickled
+
+        def put_result(result: Any) -> None:
+            if fields.phase == slot.WORKING:
+                fields.phase = slot.SENDING
+            put(result)
+            fields.phase = slot.IDLE
+
+        def send_result(pickled: Any) -> None:
+            note.pipe = WRITING
+            try:
+                send(pickled)
+            finally:
+                note.pipe = 0
+
+        tasks.get, tasks._reader._recv_bytes = get_task, receive_task
+        results.put, results._writer._send_bytes = put_result, send_result
+
+    def _open_item(self, item: Any) -> Any:
+        """A task of loky's. Joblib's holds a batch of calls, each with a function of its own."""
+        self.note.number = item.work_id
+        if _is(type(item.fn), "joblib.parallel", "BatchedCalls"):
+            self.note.size = len(item.fn.items)
+            item.fn.items = self._named(item.fn.items)
+        else:
+            self.fields.ticks += 1
+            self._name(item.fn)
+        return item
+
+    def _named(self, calls: list[Any]) -> Iterator[Any]:
+        named = None
+        for call in self._counted(calls):
+            if call[0] is not named:
+                with contextlib.suppress(Exception):
+                    self._name(named := call[0])
+            yield call
+
+    def _open_tuple(self, task: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A task of multiprocess's: a call, a chunk of a map, or a job of datasets'."""
+        job, index, runner, args, kwargs = task
+        function = runner
+        if _is(runner, "multiprocess.pool", "mapstar", "starmapstar"):
+            ((function, chunk),) = args
+            self.note.size, args = len(chunk), ((function, self._counted(chunk)),)
+        elif _is(runner, "datasets.utils.py_utils", "_write_generator_to_queue"):
+            self.note.is_datasets = True
+            queue, steps, options = args
+            function = options.get("function") or steps
+            if not self._follow_shard(options):
+                args = queue, lambda **given: self._counted(steps(**given)), options
+        else:
+            self.fields.ticks += 1
+        self._name(function)
+        return job, index, runner, args, kwargs
+
+    def _follow_shard(self, options: dict[str, Any]) -> bool:
+        """Count the calls of Dataset.map's function. The fingerprint was made in the parent."""
+        function, fields, note = options.get("function"), self.fields, self.note
+        if function is None or inspect.iscoroutinefunction(function):
+            return False
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            fields.ticks += 1
+            return function(*args, **kwargs)
+
+        note.size, note.first_row = len(options["shard"]), options["offset"]
+        batch = options["batch_size"] if options["batched"] else 1
+        note.rows_per_call = batch if batch and batch > 0 else note.size
+        options["function"] = counted
+        return True
+
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        fields = self.fields
+        return (item for fields.ticks, item in enumerate(items, fields.ticks + 1))
+
+    def _name(self, function: Any) -> None:
+        for _ in range(_DEEPEST_WRAPPING):
+            if (inner := _wrapped_by(function)) is None:
+                break
+            function = inner
+        code = function.__code__ if inspect.isfunction(function) else None
+        has_name = code or inspect.isroutine(function) or isinstance(function, type)
+        name = (function if has_name else type(function)).__qualname__
+        note = self.note
+        note.file = os.fsencode(code.co_filename)[-1099:] if code else b""
+        note.line = code.co_firstlineno if code else 0
+        note.function = name.rpartition("<locals>.")[2].encode(errors="replace")[:199]
+
+
+def _is(thing: Any, module: str, *names: str) -> bool:
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    return any(thing is members.get(name) for name in names)
+
+
+def _wrapped_by(function: Any) -> Any:
+    """The user's function inside a wrapper. This runs no `__getattr__` of the user's."""
+    if isinstance(function, functools.partial):
+        is_runner = inspect.isfunction(function.func) and function.func.__name__ in _RUNNERS
+        return function.args[0] if is_runner and function.args else function.func
+    if inspect.ismethod(function):
+        return function.__func__
+    if not inspect.isfunction(function):
+        return inspect.getattr_static(function, "__wrapped__", None)
+    if function.__closure__ and function.__module__ == "pathos.helpers.mp_helper":
+        return function.__closure__[0].cell_contents
+    return vars(function).get("__wrapped__")

@@ -1,0 +1,286 @@
+"""The pools of multiprocess and loky keep their own workers, which are watched."""
+
+import json
+import re
+import sys
+import textwrap
+
+import pytest
+import support
+from why_targets import side_by_side
+
+pytest.importorskip("pathos")
+pytest.importorskip("joblib")
+
+# Each script follows this. Its functions go to the workers by value.
+TASKS = """\
+import os, signal, sys, threading, time, warnings
+import multiprocess, support, unstuck
+from joblib import Parallel, delayed
+from joblib.externals.loky.process_executor import TerminatedWorkerError
+
+def work(item):
+    if item == "crash":
+        support.crash()
+    if item == "kill":
+        support.kill()
+    if item == "_exit":
+        os._exit(0)
+    if item == "exit":
+        sys.exit(3)
+    if item == "deadlock":
+        lock = threading.Lock(); lock.acquire(); lock.acquire()
+    if item == "wait":
+        while "job.py:19" not in (os.path.exists("log") and open("log").read() or ""):
+            time.sleep(0.2)
+    if item == "loop":
+        for _ in range(100_000):
+            time.sleep(0.01)
+            if os.path.exists("log") and "of 100,000" in open("log").read():
+                break
+    return item
+
+def through_joblib(items, workers=2, function=work):
+    return Parallel(workers)(delayed(function)(item) for item in items)
+
+def through_pathos(items, workers=2, function=work):
+    from pathos.pools import ProcessPool
+    return ProcessPool(workers).map(function, items)
+
+def error_of(call, *args):
+    try:
+        call(*args)
+    except Exception as error:
+        return error
+    raise AssertionError("nothing was raised")
+
+if __name__ == "__main__":
+"""
+PACKAGES = "joblib", "pathos"
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    def run(body, *flags, **variables):
+        folder = tmp_path_factory.mktemp("job")
+        source = TASKS + textwrap.indent(textwrap.dedent(body), "    ")
+        prefix = sys.executable, "-m", "unstuck", "run", "--log", "log", *flags
+        done = support.run_script(folder, source, prefix=prefix, **variables)
+        log = (folder / "log").read_text() if (folder / "log").exists() else ""
+        done.events = [json.loads(line) for line in log.splitlines()]
+        return done
+
+    tmp_path_factory.getbasetemp()  # Threads must not race to make it.
+    return run
+
+
+def test_a_death_has_its_cause_item_function_and_line(run, subtests):
+    expected = {
+        "crash": rf"{support.CRASH}.* on item 40 \(work\)\n  at \S+:\d+ in crash",
+        "kill": rf"{support.KILLED} on item 40 \(work\)\n  in work, defined at job.py:6",
+        "_exit": r"code 0 through os._exit\(0\) on item 40 \(work\)\n  at job.py:12 in work:  os._",
+    }
+
+    def check(package):
+        kind = {"joblib": "TerminatedWorkerError", "pathos": "unstuck.WorkerDied"}[package]
+        done = run(f"""
+            for fault in {list(expected)}:
+                error = error_of(through_{package}, [*range(40), fault, 41])
+                assert type(error) is {kind}, repr(error)
+                print(error)
+            assert through_{package}(range(9)) == list(range(9))
+        """)
+        for pattern in expected.values():
+            assert re.search(pattern, done.stdout), done.stdout
+        assert [event["kind"] for event in done.events] == ["death"] * 3
+        assert done.events[1]["out_of_memory"] is False
+        if package == "joblib":  # Its own words and the dump that they promise are kept.
+            assert done.stdout.count("was unexpectedly terminated") == 3
+            assert "most recent call first" in done.stderr and "unstuck:" not in done.stderr
+
+    side_by_side(check, PACKAGES, subtests)
+
+
+def test_every_kind_of_result_fails_where_multiprocess_would_hang(run, subtests):
+    def check(method):
+        run(f"""
+            class Fatal:
+                def __reduce__(self):
+                    return work, ("kill",)
+
+            with multiprocess.get_context({method!r}).Pool(1) as pool:
+                healthy = pool.apply_async(work, [7])
+                error = error_of(pool.apply, work, ["exit"])
+                assert "code 3 through sys.exit on a task (work)" in str(error), error
+                assert (error.exitcode, error.where.line, healthy.get()) == (3, 14, 7)
+                results = pool.imap(work, [0, "kill", 2])
+                assert next(results) == 0 and "on item 1 " in str(error_of(next, results))
+                assert list(results) == [2]
+                assert "was unpickling" in str(error_of(pool.map, work, [0, Fatal(), 2]))
+                assert type(error_of(pool.map, int, ["x"])) is ValueError
+        """)
+
+    side_by_side(check, support.METHODS, subtests)
+
+
+def test_a_pool_goes_on_after_its_idle_worker_is_killed(run):
+    done = run("""
+            with multiprocess.Pool(1) as pool:
+                pid = pool.apply(os.getpid)
+                (worker,) = pool.Process.watch._members
+                support.wait_until(lambda: worker.note.pipe == 1)  # It has the queue's lock.
+                support.kill(pid)
+                support.wait_until(lambda: os.path.exists("log"))
+                assert pool.map(work, range(3)) == [0, 1, 2]
+    """)
+    assert f"{support.KILLED} while idle" in done.stderr
+
+
+def test_a_stall_gets_its_line_and_position(run, subtests):
+    def check(case):
+        package, item, pattern = case
+        done = run(f"assert through_{package}([0, {item!r}])[0] == 0", "--notice-after", "0.5")
+        assert re.search(rf"on item 1 \(work\), is {pattern}", done.stderr), done.stderr
+
+    cases = [("wait", r".*\n  at job.py:19 in work:  time.sleep")]
+    cases += [("loop", r"working: item [\d,]+ of 100,000")] * (sys.platform == "linux")
+    side_by_side(check, [(package, *case) for package in PACKAGES for case in cases], subtests)
+
+
+def test_a_long_chunk_gets_a_progress_line(run):
+    done = run(
+        """
+            def step(item):
+                if not (os.path.exists("log") and "of 5,000" in open("log").read()):
+                    time.sleep(0.01)
+
+            with multiprocess.Pool(1) as pool:
+                pool.map(step, range(5000), chunksize=5000)
+        """,
+        *("--notice-after", "0.5"),
+    )
+    assert re.search(r"on items 0 to 4999 \(step\), is working: item \d+ of 5,000", done.stderr)
+
+
+@support.linux_only
+def test_a_deadlocked_worker_is_ended(run, subtests):
+    def check(package):
+        body = f"print(error_of(through_{package}, [0, 'deadlock']))"
+        printed = run(body, "--notice-after", "4").stdout
+        assert re.search(r"on item 1 \(work\), is deadlocked.*\n  at job.py:16", printed)
+
+    side_by_side(check, PACKAGES, subtests)
+
+
+def test_max_workers_is_obeyed_and_the_rest_stays_theirs(run):
+    done = run(
+        """
+            import numpy
+            def facts(item):
+                time.sleep(0.02)
+                return os.getpid(), type(item).__name__, os.environ.get("OMP_NUM_THREADS")
+
+            assert len(set(through_pathos(range(12), 3, facts))) == 1
+            arrays = [numpy.zeros(200_000)] * 6
+            (first,) = set(through_joblib(arrays, 64, facts))
+            assert first[1:] == ("memmap", "1")
+            assert set(through_joblib(arrays, 64, facts)) == {first}
+            assert set(through_joblib(arrays, 65, facts)) == {first}
+            assert type(error_of(through_joblib, ["x"], 64, int)) is ValueError
+        """,
+        *("--max-workers", "1"),
+        LOKY_MAX_CPU_COUNT="2",
+        OMP_NUM_THREADS="1",
+    )
+    assert (done.stderr, done.events) == ("", [])
+
+
+def test_healthy_pools_are_silent_and_leave_nothing(run):
+    done = run("""
+            import gc, psutil
+            from joblib.externals import loky
+            me = psutil.Process()
+
+            def use():
+                with multiprocess.Pool(2, maxtasksperchild=1) as pool:
+                    assert pool.map(work, range(6), chunksize=1) == list(range(6))
+                    pool.apply_async(time.sleep, [600])
+                executor = loky.ProcessPoolExecutor(1, timeout=0.01)
+                assert executor.submit(work, 1).result() == 1
+                support.wait_until(lambda: not executor._processes)
+                support.wait_until(executor.submit(time.sleep, 600).running)
+                executor.shutdown(kill_workers=True)
+
+            def held():
+                gc.collect()
+                return threading.active_count(), support.WINDOWS or me.num_fds()
+
+            warnings.simplefilter("ignore")
+            use()
+            before = held()
+            use()
+            support.wait_until(lambda: all(now <= then for now, then in zip(held(), before)))
+            assert not any(thread.name == "unstuck-watch" for thread in threading.enumerate())
+    """)
+    assert (done.stderr, done.events) == ("", [])
+
+
+@support.needs_signals
+def test_ctrl_c_is_no_death(run):
+    done = run("""
+            def interrupt():
+                os.killpg(0, signal.SIGINT)
+                time.sleep(600)
+
+            with multiprocess.Pool(1) as pool:
+                first = pool._pool[0]
+                try:
+                    pool.apply(interrupt)
+                except KeyboardInterrupt:
+                    support.wait_until(lambda: pool._pool and pool._pool[0] is not first)
+                    print("interrupted")
+    """)
+    assert done.stdout == "interrupted\n" and done.events == []
+
+
+def test_verbose_lists_watched_pools_and_those_left_to_stock(run):
+    done = run(
+        """
+            import concurrent.futures, multiprocess.pool, pathos.pools
+            through_joblib([1])
+            through_pathos([1])
+            multiprocess.pool.ThreadPool(1).terminate()
+            concurrent.futures.ThreadPoolExecutor(1)
+            error_of(lambda: pathos.pools.ParallelPool(1, nodes=1))  # Refused, it starts no server.
+        """,
+        "--verbose",
+    )
+    assert re.findall(r"(?m)^unstuck: (.*) at job.py:\d+(.*)", done.stderr) == [
+        ("watched: joblib.executor.MemmappingExecutor", ""),
+        ("watched: multiprocess.pool.Pool", ""),
+        ("left to stock: multiprocess.pool.ThreadPool", ": it runs threads"),
+        ("left to stock: concurrent.futures.thread.ThreadPoolExecutor", ": it runs threads"),
+        ("left to stock: pathos.parallel.ParallelPool", ": unstuck does not reach its package"),
+    ]
+
+
+def test_install_reaches_packages_imported_before_and_can_be_undone(tmp_path):
+    body = """
+        import cloudpickle, multiprocess.pool
+        from joblib.externals.loky import process_executor as loky, reusable_executor
+
+        def state():
+            kinds = multiprocess.pool.Pool, Parallel, loky.ProcessPoolExecutor
+            kinds += loky._ExecutorManagerThread, reusable_executor._ReusablePoolExecutor
+            return [dict(vars(kind)) for kind in kinds], dict(cloudpickle.Pickler._dispatch_table)
+
+        before = state()
+        unstuck.install()
+        assert "job.py:12" in str(error_of(through_joblib, ["_exit"]))
+        with multiprocess.Pool(1) as pool:
+            unstuck.uninstall()
+            assert state() == before
+            assert "job.py:12" in str(error_of(pool.map, work, ["_exit"]))
+        assert "unstuck" not in str(error_of(through_joblib, ["_exit"]))
+    """
+    support.run_script(tmp_path, TASKS + body)
