@@ -30,8 +30,24 @@ def patch_loader(private: Any, patches: Patches) -> None:
         patches.set(loader_class, "__iter__", _warning_first(loader_class.__iter__, private))
         return
     private.route_iterators(patches.set, functools.partial(_iterator, patches))
+    _note_origins(loader_class, patches)
     if os.environ.get("UNSTUCK_VERBOSE"):
         private.watch_foreign_iterators(patches.set, _note_foreign)
+
+
+def _note_origins(loader_class: Any, patches: Patches) -> None:
+    """The constructor sets this property. Wrapping the constructor would misplace its warnings."""
+    stock = vars(loader_class).get("multiprocessing_context")
+
+    def set_context(self: Any, context: Any) -> None:
+        stock.fset(self, context)
+        if vars(self).get("num_workers"):
+            from unstuck._loader.persistent import note_origin
+
+            note_origin(self)
+
+    if isinstance(stock, property):
+        patches.set(loader_class, "multiprocessing_context", stock.setter(set_context))
 
 
 def patch_fastai(module: Any, patches: Patches) -> None:
@@ -46,6 +62,7 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
     if not patches.active:
         return stock(loader)
     from unstuck._install import obstacles
+    from unstuck._loader import epochs
     from unstuck._loader.loader import iterator_for, why_left_to_stock
     from unstuck._loader.options import options_of
 
@@ -54,6 +71,8 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
     if loader.num_workers:
         obstacle = obstacle or obstacles.in_context(loader.multiprocessing_context)
     obstacles.tell("DataLoader", type(loader), obstacle)
+    if obstacle:
+        epochs.check_sampler(loader, options.reporter)
     return stock(loader) if obstacle else iterator_for(loader, options, _history(loader))
 
 

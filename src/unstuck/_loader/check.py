@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
@@ -18,7 +19,7 @@ from unstuck._inspect.walk import ObjectWalk
 from unstuck._ipc import blame
 from unstuck._ipc.packer import Peer
 from unstuck._loader import check_report as messages
-from unstuck._loader import private, raising, wrong_data
+from unstuck._loader import epochs, persistent, private, raising
 from unstuck._loader.backends.auto import MOST_PROCESSES, ranks_on_node
 from unstuck._loader.check_report import Report
 from unstuck._loader.iterator import context_of
@@ -28,6 +29,7 @@ from unstuck._os import inheritance, limits
 from unstuck._report.output import Event
 from unstuck._report.progress import Progress
 from unstuck._supervisor import main_module
+from unstuck._wrong_data.descriptors import open_files
 from unstuck.errors import TooManyErrors
 
 _TRIAL_SECONDS = 3.0
@@ -36,7 +38,10 @@ _HEAVY = 100e6
 # An allocator that is settling grows less than this in the trial's second half.
 _LEAST_GROWTH = 8e6
 _WORTH_A_WORKER = 0.0003  # seconds for each batch
-_WRONG_DATA = {"not_sharded", "repeated_generator", "shared_offset", "stop_iteration"}
+_WRONG_DATA = {
+    *("not_sharded", "repeated_generator", "repeated_epoch"),
+    *("shared_offset", "shared_connection", "stop_iteration"),
+}
 
 
 def check(
@@ -62,6 +67,7 @@ def check(
                 _read_all(loader, report, timeout)
     finally:
         sampling.set_random_state(random_state)
+    _check_epochs(loader, report)
     if report.bad_items:
         listed = [(raising.shown(item.index), item.cause) for item in report.bad_items]
         report.add("bad_items", messages.bad_items(listed))
@@ -112,8 +118,9 @@ def _check_spawn(loader: Any, report: Report) -> None:
 
 def _check_fork(loader: Any, report: Report) -> None:
     walk = ObjectWalk(_parts(loader))
-    for path, file in wrong_data.open_files(walk):
-        report.add("open_file", messages.open_file(path, str(getattr(file, "name", ""))))
+    for ref, file in open_files(walk):
+        if file.readable():
+            report.add("open_file", messages.open_file(ref.path, str(getattr(file, "name", ""))))
     others = [
         thread.name
         for thread in threading.enumerate()
@@ -125,6 +132,20 @@ def _check_fork(loader: Any, report: Report) -> None:
     ]
     if others:
         report.add("threads", messages.threads(others))
+
+
+def _check_epochs(loader: Any, report: Report) -> None:
+    """What depends on the user's loop, which a trial cannot show."""
+    found = {"same_order": epochs.sampler_warning(loader)}
+    if loader.persistent_workers:
+        if watch := getattr(private.kept_iterator(loader), "dataset_watch", None):
+            watch.compare(loader.dataset, None)
+        stale = watch and watch.warning
+        found["stale_attribute"] = stale or persistent.unseen_set_epoch(loader.dataset)
+        found["idle_workers"] = persistent.piled_up(loader)
+    for kind, lines in found.items():
+        if lines:
+            report.add(kind, lines)
 
 
 def _first_indices(loader: Any) -> list[Any]:
@@ -191,9 +212,19 @@ def _try(loader: Any, report: Report, timeout: float, to_the_end: bool) -> None:
     finally:
         if iterator is not None:
             iterator.close(at_once=True)  # type: ignore[attr-defined]
-    report.bad_items, report.items_read = trial.skipped, round(count * per_batch)
+    report.bad_items, report.items_read = trial.skipped[:], round(count * per_batch)
     if readings:
         _conclude(trial, report, readings, per_batch)
+    if not loader.persistent_workers and epochs.has_drawn(trial.dataset):
+        _second_epoch(trial)
+
+
+def _second_epoch(trial: DataLoader[Any]) -> None:
+    """Only its warnings count, and its errors have been reported."""
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        iterator: Any = iter(trial)
+        stack.callback(iterator.close, at_once=True)
+        list(itertools.islice(_surviving(iterator), 2))
 
 
 def _surviving(iterator: Iterator[Any]) -> Iterator[Any]:

@@ -28,6 +28,7 @@ class LaneConfig:
     max_memory: int | None = None
     stateful: bool = False
     may_go_inline: bool = False  # whether "auto" may move into the main process
+    examines: bool = False  # whether its workers look for wrong data
 
     @property
     def detailed(self) -> bool:

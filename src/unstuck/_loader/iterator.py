@@ -15,7 +15,7 @@ from typing import Any
 
 from unstuck._core.rotation import ReadAhead, Rotation
 from unstuck._loader import draws as samplers
-from unstuck._loader import private
+from unstuck._loader import epochs, persistent, private
 from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
 from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
@@ -51,6 +51,7 @@ class LoaderIterator(private.StockIterator):
     _lanes: Lanes | None = None
     _pinner: Pinner | None = None
     stateful = False
+    dataset_watch: persistent.DatasetWatch | None = None
 
     def __init__(self, loader: Any, options: Options, history: LoaderHistory) -> None:
         self._options, self._history, self._meter = options, history, history.meter
@@ -77,6 +78,10 @@ class LoaderIterator(private.StockIterator):
         except BaseException:
             self.close(at_once=True)
             raise
+        epochs.check_sampler(loader, self._options.reporter)
+        if self._persistent and isinstance(self._lanes, ProcessLanes):
+            self.dataset_watch = persistent.DatasetWatch(self.dataset)
+            persistent.count_in(self, loader, self._options.reporter)
 
     def _open(self, loader: Any) -> None:
         self.open(loader)
@@ -313,6 +318,9 @@ class LoaderIterator(private.StockIterator):
         if lanes is None:
             self._start(loader)
             return
+        epochs.check_sampler(loader, self._options.reporter)
+        if self.dataset_watch:
+            self.dataset_watch.compare(self.dataset, self._options.reporter)
         try:
             # Each epoch gets a new seed, as it does without persistent workers.
             if self._options.seed_per_item:
@@ -336,6 +344,11 @@ class LoaderIterator(private.StockIterator):
         except BaseException as error:
             self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))
             raise
+
+    def workers_idle_since(self, moment: float) -> int:
+        """How many it has, if it gave its last batch before that moment."""
+        is_idle = self._pid == os.getpid() and not self._is_starting and self._last < moment
+        return self._lanes.width if self._lanes and is_idle else 0
 
     def worker_handles(self) -> list[Any]:
         return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch.utils import data
 
-from unstuck._loader import private
+from unstuck._loader import persistent, private
 from unstuck._loader.history import LoaderHistory
 from unstuck._loader.iterator import LoaderIterator, context_of
 from unstuck._loader.options import Options, options_of
@@ -105,6 +105,8 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
             **newer,
         )
         self._options()
+        if persistent_workers:
+            persistent.note_origin(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

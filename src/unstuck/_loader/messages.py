@@ -9,6 +9,8 @@ from unstuck._core.events import Death
 from unstuck._core.frames import Frame
 from unstuck._report.text import duration, location, place, plural, size
 from unstuck._supervisor import messages
+from unstuck._wrong_data import messages as common
+from unstuck._wrong_data.evidence import Drew
 
 _SEEDING = "draw randomness from torch, random or numpy.random, or seed from get_worker_info().seed"
 _STATE = "keep no state between items, or use StatefulDataLoader and the dataset's state_dict()"
@@ -149,19 +151,57 @@ def not_sharded(dataset: str, lanes: int) -> list[str]:
     ]
 
 
-def repeated_generator(dataset: str, path: str, kind: str) -> list[str]:
+def repeated_generator(drew: Drew, dataset: str) -> list[str]:
     return [
-        f"{path}, a {kind} used by {dataset}, draws the same random numbers in every worker, and"
+        f"{common.generator(drew, dataset)} draws the same random numbers in every worker, and"
         " repeats them each epoch (as with torch's loader)",
-        "help: seed it in worker_init_fn from get_worker_info().seed, or use the global generators",
+        common.line(drew.where),
+        _seeding_help(drew),
     ]
 
 
-def shared_offset(dataset: str, path: str, file: str) -> list[str]:
+def repeated_epoch(drew: Drew, dataset: str) -> list[str]:
+    cause = "it moves only in workers" if drew.type_name else "worker_init_fn seeds it the same way"
     return [
-        f"{path} ({file}), used by {dataset}, was opened before the fork, so all workers share one"
-        " file offset and can read each other's data (as with torch's loader)",
-        "help: open it in worker_init_fn or at first use in the worker, or read with os.pread",
+        f"{common.generator(drew, dataset)} draws the same random numbers in every epoch: {cause},"
+        " and each epoch starts new ones (as with torch's loader)",
+        common.line(drew.where),
+        _seeding_help(drew),
+    ]
+
+
+def _seeding_help(drew: Drew) -> str:
+    other = "use the global generators" if drew.type_name else "leave it as torch has seeded it"
+    return f"help: seed it in worker_init_fn from get_worker_info().seed, or {other}"
+
+
+def same_order(sampler: str, loop: Frame | None) -> list[str]:
+    return [
+        f"a shuffling {sampler} is never told the epoch, so every epoch has the same order, and"
+        " each rank the same samples (as with torch's loader)",
+        common.line(loop),
+        "help: call sampler.set_epoch(epoch) before each epoch, or make it with shuffle=False",
+    ]
+
+
+def stale_attribute(path: str, dataset: str, where: Frame, has_changed: bool = True) -> list[str]:
+    change = "has changed" if has_changed else "is changed by set_epoch()"
+    return [
+        f"{path} {change}, but persistent workers keep the copy of {dataset} that they started"
+        " with, and read the old value (as with torch's loader)",
+        place(where),
+        "help: pass persistent_workers=False, or keep the value in a multiprocessing.Value or in a"
+        " tensor after share_memory_()",
+    ]
+
+
+def idle_workers(loaders: int, workers: int, made: Frame | None) -> list[str]:
+    return [
+        f"{loaders} earlier loaders from one line still hold {plural(workers, 'idle worker')}:"
+        " persistent workers last for as long as anything refers to their loader (as in torch)",
+        common.line(made),
+        "help: make the loader once and reuse it, drop the old ones, or pass"
+        " persistent_workers=False",
     ]
 
 

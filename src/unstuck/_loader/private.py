@@ -226,6 +226,11 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
+def kept_iterator(loader: Any) -> Any:
+    """That of a persistent loader that has been iterated, or else None."""
+    return getattr(loader, "_iterator", None)
+
+
 def is_iterable_kind(loader: Any) -> bool:
     if MISSING:
         return isinstance(loader.dataset, torch.utils.data.IterableDataset)

@@ -9,6 +9,7 @@ from unstuck._core.frames import Frame
 from unstuck._core.replay import Checkpoint
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.protocol import Record
+from unstuck._wrong_data.evidence import Evidence
 
 # The flags of a Fetch
 FLAT = 1  # The order is a parcel, not a bare pickle.
@@ -78,8 +79,7 @@ class Notes:
     outgrown: int = 0  # the worker's memory, if that has passed max_memory
     fits_inline: bool | None = None
     # Evidence of wrong data
-    draws: dict[str, tuple[str, list[int]]] = field(default_factory=dict)  # each generator's states
-    moved_file: tuple[str, str] | None = None  # its path in the dataset, and its name
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # by its path in the dataset
     stream: tuple[bool, list[int] | None] | None = None  # whether it may shard, and digests
 
 

@@ -1,115 +1,98 @@
-"""Spots where stock is silently wrong. Each alarm needs evidence, not a suspicious look."""
+"""Spots where a loader's workers are silently wrong. Each alarm needs evidence."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
-import stat
-import zlib
+import sys
 from collections import defaultdict
 from typing import Any
 
 from unstuck._inspect import generators
-from unstuck._inspect.fingerprint import raw_file
-from unstuck._inspect.walk import FILE, ObjectWalk
-from unstuck._loader import messages
+from unstuck._inspect.walk import ObjectWalk
+from unstuck._loader import epochs, messages
+from unstuck._loader.config import LaneConfig
 from unstuck._loader.protocol import Notes
 from unstuck._loader.worker.lane import Lane
 from unstuck._report.output import Reporter
+from unstuck._wrong_data import messages as common
+from unstuck._wrong_data.draws import checksum
+from unstuck._wrong_data.evidence import Drew, Evidence
+from unstuck._wrong_data.probe import Probe
 
-_MOST_ITEMS = 512
-_ENOUGH_STATES = 12
 _STREAM_BATCHES = 4
-_RESEEDING = {"seed", "manual_seed", "set_state", "setstate"}
-
-
-def open_files(walk: ObjectWalk) -> list[tuple[str, io.FileIO]]:
-    """Regular files, open for reading, whose offset a fork would share."""
-    found = {}
-    for ref in reversed(walk.references):
-        if issubclass(type(ref.value), FILE) and (file := raw_file(ref.value)):
-            with contextlib.suppress(OSError, ValueError):
-                if file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    found[id(file)] = ref.path, file
-    return list(found.values())
+_MOVES = 3  # Fewer may be a shuffle that all workers are meant to agree on.
 
 
 class LaneProbe:
-    """In the worker: watches a lane's first items, and leaves what it sees in the lane's notes."""
+    """In the worker: watches a lane's first items, and leaves what it sees in the lane's notes.
 
-    def __init__(self, lane: Lane, walk: ObjectWalk, inherited: list[tuple[str, Any]]) -> None:
-        self._lane, self._items, self._batches = lane, 0, 0
-        suspects = [] if walk.names & _RESEEDING else walk.generators()
-        self._generators = {p.path: p.value for p in suspects if not generators.is_global(p.value)}
-        self._last = {path: _state(generator) for path, generator in self._generators.items()}
-        self._states: dict[str, list[int]] = defaultdict(list)
-        # Under a lock that all workers share, seeking and reading one file is sound.
-        locked = any("Lock" in type(ref.value).__name__ for ref in walk.of_family("handle"))
-        still_used = {id(file) for _, file in open_files(walk)}
-        self._files = [
-            (path, file, _offset(file))
-            for path, file in inherited
-            if id(file) in still_used and not locked
-        ]
+    Make it before worker_init_fn runs.
+    """
+
+    def __init__(self, lane: Lane, is_forked: bool) -> None:
+        self._lane, self._batches = lane, 0
+        self._marker = list[None]() if is_forked and lane.config.lanes > 1 else None
+        self._probe: Probe | None = None
+        config = lane.config
+        may_seed = config.examines and config.worker_init_fn and not config.seed_per_item
+        self._seeded = _global_states() if may_seed else {}
+
+    def begin(self, walk: ObjectWalk) -> None:
+        lane = self._lane
         self._is_aware = "get_worker_info" in walk.names or lane.config.worker_init_fn is not None
-        if self._generators or self._files:
-            lane.after_item = self._after_item
+        if lane.config.examines:
+            # torch seeds the global generators well, so only worker_init_fn can spoil them.
+            now = _global_states() if self._seeded else {}
+            reseeded = [name for name, state in self._seeded.items() if now[name] != state]
+            self._probe = Probe(walk, self._marker, lambda _: reseeded, _MOVES, self._tell)
+            if self._probe.watches:
+                lane.after_item = self.after_item
 
-    def _after_item(self) -> None:
-        note = self._lane.note
-        for path, generator in list(self._generators.items()):
-            if (state := _state(generator)) != self._last[path]:
-                self._last[path] = state
-                self._states[path].append(state)
-                note().draws[path] = type(generator).__name__, self._states[path]
-                if len(self._states[path]) >= _ENOUGH_STATES:
-                    del self._generators[path]
-        for path, file, offset in self._files:
-            if _offset(file) not in (offset, None):
-                note().moved_file, self._files = (path, str(getattr(file, "name", ""))), []
-                break
-        self._items += 1
-        if self._items >= _MOST_ITEMS or not (self._generators or self._files):
-            self._lane.after_item = None
+    def _tell(self, evidence: Evidence) -> None:
+        self._lane.note().evidence[evidence.path] = evidence
+
+    def after_item(self, has_failed: bool = False) -> None:
+        if self._probe and not self._probe.after_item(has_failed):
+            self._lane.after_item = self._probe = None
 
     def see_stream(self, digests: list[int] | None) -> None:
         """The digests of a batch's parts, or None at the stream's end."""
-        if self._batches < _STREAM_BATCHES:
+        if self._batches < _STREAM_BATCHES and self._lane.config.lanes > 1:
             self._batches = self._batches + 1 if digests else _STREAM_BATCHES
             self._lane.note().stream = self._is_aware, digests
 
 
-def _state(generator: Any) -> int:
-    return zlib.crc32(generators.get_state(generator))
-
-
-def _offset(file: Any) -> int | None:
-    with contextlib.suppress(OSError, ValueError):
-        return os.lseek(file.fileno(), 0, os.SEEK_CUR)
-    return None
+def _global_states() -> dict[str, int]:
+    return {name: checksum(each) for name, each in generators.global_generators().items()}
 
 
 class DuplicateDetector:
-    """In the parent: compares what the lanes have seen."""
+    """In the parent: compares what the lanes have seen, with each other and with the last epoch."""
 
-    def __init__(self, reporter: Reporter, dataset: object, lanes: int) -> None:
-        self._reporter, self._name, self._lanes = reporter, type(dataset).__name__, lanes
-        self._draws: dict[str, dict[int, set[int]]] = defaultdict(dict)
+    def __init__(self, reporter: Reporter, config: LaneConfig, loader: object) -> None:
+        """`loader` is anything that stands for the loader, and lasts as long."""
+        self._reporter, self._lanes = reporter, config.lanes
+        self._name = type(config.dataset).__name__
+        self._draws: dict[str, dict[int, Drew]] = defaultdict(dict)
         self._streams: dict[int, list[Any]] = defaultdict(list)
+        self._epoch = epochs.begin(loader, config, self._draws)
+        self._judged: set[str] = set()
+
+    @property
+    def examines(self) -> bool:
+        return self._epoch is not None
+
+    def count_batches(self, done: int) -> None:
+        if self._epoch:
+            self._epoch.batches = done
 
     def compare(self, lane: int, notes: Notes) -> None:
-        for path, (kind, states) in notes.draws.items():
-            others = [seen for other, seen in self._draws[path].items() if other != lane]
-            mine = self._draws[path][lane] = set(states)
-            # One common state may be a shuffle that all workers are meant to agree on.
-            if any(len(mine & seen) >= 3 for seen in others):
-                lines = messages.repeated_generator(self._name, path, kind)
-                self._reporter.warn_once("repeated_generator", lines, path=path)
-        if notes.moved_file:
-            path, file = notes.moved_file
-            lines = messages.shared_offset(self._name, path, file)
-            self._reporter.warn_once("shared_offset", lines, path=path, file=file)
+        for evidence in notes.evidence.values():
+            if not isinstance(evidence, Drew):
+                lines = common.shared(evidence, self._name, "torch's loader", "worker_init_fn")
+                self._warn(evidence.kind, lines, evidence)
+            else:
+                self._draws[evidence.path][lane] = evidence
+                self._compare_draws(lane, evidence)
         if notes.stream:
             is_aware, digests = notes.stream
             self._streams[lane].append(digests)
@@ -117,6 +100,41 @@ class DuplicateDetector:
             if len(done) == self._lanes and _are_copies(done, is_aware):
                 lines = messages.not_sharded(self._name, self._lanes)
                 self._reporter.warn_once("not_sharded", lines, dataset=self._name)
+
+    def _compare_draws(self, lane: int, drew: Drew) -> None:
+        others = [theirs for other, theirs in self._draws[drew.path].items() if other != lane]
+        before = self._epoch and self._epoch.before.get(drew.path, {}).get(lane)
+        if any(_draw_alike(drew, theirs) for theirs in others):
+            kind, lines = "repeated_generator", messages.repeated_generator(drew, self._name)
+        elif before and before.start == drew.start and before.went_on and drew.went_on:
+            # If the workers start alike too, the other warning says more.
+            if any(drew.start == d.start for d in self._twins_before(lane, drew.path)):
+                return
+            kind, lines = "repeated_epoch", messages.repeated_epoch(drew, self._name)
+        else:
+            return
+        # An evaluation does well to see the same data each time.
+        if drew.path in self._judged or epochs.is_evaluating(sys._getframe()):
+            self._judged.add(drew.path)
+        else:
+            self._warn(kind, lines, drew)
+
+    def _twins_before(self, lane: int, path: str) -> list[Drew]:
+        assert self._epoch
+        draws = self._epoch.before[path].items()
+        return [drew for other, drew in draws if other != lane and len(drew.states) >= _MOVES]
+
+    def _warn(self, kind: str, lines: list[str], evidence: Evidence) -> None:
+        if evidence.path not in self._judged:
+            self._judged.add(evidence.path)
+            self._reporter.warn_once(kind, lines, **evidence.facts())
+
+
+def _draw_alike(one: Drew, other: Drew) -> bool:
+    if one.start == other.start and one.went_on and other.went_on:
+        return min(len(one.states), len(other.states)) >= _MOVES
+    # A library may seed a global generator for each item, and then states recur by design.
+    return bool(one.type_name) and len({*one.states} & {*other.states}) >= _MOVES
 
 
 def _are_copies(streams: list[list[Any]], is_aware: bool) -> bool:

@@ -27,6 +27,7 @@ from unstuck._supervisor.launchers import launcher_for, new_identity
 from unstuck._supervisor.start_errors import cause_of, memory_cause, start_error
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.tasks import TERMINATED, PoolProgram
+from unstuck._wrong_data.pools import Examined, PoolJudge
 from unstuck.errors import StartError, WorkerDied
 
 _MOST_SENT_AHEAD = 2 << 20  # bytes for each worker
@@ -61,6 +62,8 @@ class PoolProcesses:
         self._ended: list[tuple[Task, bool, Any, Any]] = []  # for tell_front_ends()
         self._unseen: deque[tuple[float, BaseException]] = deque()
         self.answered = 0
+        self._judge = PoolJudge(options.reporter)
+        program.forked = options.context.get_start_method() == "fork"
         self.group = WorkerGroup(
             lambda: launcher_for(options.context, program, reusable=False),
             options.reporter,
@@ -108,6 +111,8 @@ class PoolProcesses:
             self.handle(core.Declined(view.id, message.serial))
         elif isinstance(message, protocol.Ready):
             self.handle(WorkerReady(view.id))
+        elif isinstance(message, Examined):
+            self._judge.hear(view.id, message, self._scheduler.lifecycle.size)
         elif isinstance(message, protocol.Outgrown):
             lines = messages.recycled(view.worker.name, message.memory)
             self._reporter.say("recycle", lines, shown=False, memory=message.memory)

@@ -6,8 +6,8 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from unstuck._ipc import blame, parcel, slot
@@ -25,6 +25,7 @@ from unstuck._ipc.protocol import (
     make,
 )
 from unstuck._worker.worker import MemoryCap, ParentLink
+from unstuck._wrong_data.pools import TaskProbes, well_known
 
 RECEIVING, RUNNING, SENDING = Stage  # A lookup in the enum would slow each task.
 CHUNK_SECONDS = 0.25  # After this, a chunk's other items are handed back for any worker to take.
@@ -33,6 +34,7 @@ LARGE_TASK = 2 << 20  # bytes
 TERMINATED = 1 << 62
 
 _fields = slot.Fields()  # the slot of this worker, once it serves
+_probes: TaskProbes | None = None  # likewise
 
 
 def run_all(
@@ -41,6 +43,8 @@ def run_all(
     """Run one of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
     fields.first_item = first
+    if _probes and function is not _probes.settled:
+        rows = _probes.between(function, rows)
     numbered = enumerate(rows, fields.ticks)
     if spread:
         return [function(*row) for fields.ticks, row in numbered]
@@ -48,7 +52,7 @@ def run_all(
 
 
 def run_some(
-    function: Callable[[Any], Any], items: Sequence[Any], fields: slot.Fields
+    function: Callable[[Any], Any], items: Iterable[Any], fields: slot.Fields
 ) -> tuple[list[Any], BaseException | None]:
     """Run one of map's chunks, up to an error or until its time is up."""
     results: list[Any] = []
@@ -70,17 +74,20 @@ class PoolProgram:
     initargs: Any = ()
     fn: Callable[[Any], Any] | None = None  # map's function
     max_memory: int | None = None
+    forked: bool = False
+    examined: frozenset[str] = field(default_factory=well_known)
 
     def serve(self, parent_link: ParentLink) -> None:
-        global _fields
+        global _fields, _probes
         _fields = parent_link.fields
+        _probes = probes = TaskProbes(parent_link.link, self.forked, self.examined)
         try:
             if self.initializer is not None:
                 self.initializer(*self.initargs)
         except BaseException as error:
             parent_link.fail_to_start(error, in_initializer=True)
         parent_link.ready()
-        _Runner(self, parent_link).serve()
+        _Runner(self, parent_link, probes).serve()
         # With no handler to run, an orderly exit is better: it flushes what was printed.
         is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
         if parent_link.fields.revoked == TERMINATED and is_handled and sys.platform != "win32":
@@ -89,8 +96,8 @@ class PoolProgram:
 
 
 class _Runner:
-    def __init__(self, program: PoolProgram, parent_link: ParentLink) -> None:
-        self._program, self._parent_link = program, parent_link
+    def __init__(self, program: PoolProgram, parent_link: ParentLink, probes: TaskProbes) -> None:
+        self._program, self._parent_link, self._probes = program, parent_link, probes
         self._interruptible = False
         self._function_name = b""  # If this is set, calls leave their function out.
         self._function: Any = None
@@ -103,7 +110,7 @@ class _Runner:
 
     def serve(self) -> None:
         parent_link, fence, clock = self._parent_link, slot.Fence(), time.perf_counter_ns
-        link, fields = parent_link.link, parent_link.fields
+        link, fields, probes = parent_link.link, parent_link.fields, self._probes
         cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
         for message in parent_link.requests():
             if isinstance(message, tuple):
@@ -127,6 +134,8 @@ class _Runner:
             fields.phase = slot.WORKING
             answer = self._run(is_call, body)
             del body
+            if probes.current:
+                probes.after(not isinstance(answer, Packed))
             if cap and (excess := cap.excess()):
                 link.post(Outgrown(excess))
                 fields.stop = 1
@@ -151,10 +160,13 @@ class _Runner:
             try:
                 if is_call:
                     fields.ticks += 1
+                    if request[0] is not self._probes.settled and request[0] is not run_all:
+                        self._probes.before(request[0])
                     result = request[0](*request[1], **request[2])
                 else:
                     assert self._program.fn is not None
-                    result = run_some(self._program.fn, request, fields)
+                    items = self._probes.between(self._program.fn, request)
+                    result = run_some(self._program.fn, items, fields)
             finally:
                 self._interruptible = False
             stage, fields.phase = SENDING, slot.SENDING

@@ -43,7 +43,7 @@ class ProcessLanes:
         rules = core.Rules(config.retries, config.iterable, config.skip, config.seed_per_item)
         self._scheduler = core.LoaderScheduler(self.lane_states, rules)
         self.is_waiting = self.fits_inline = False
-        self._duplicates = DuplicateDetector(self._reporter, config.dataset, config.lanes)
+        self._duplicates = DuplicateDetector(self._reporter, config, meter)
         self._identities: dict[int, Identity] = {}
         self._started: list[Worker] = []  # by FirstStart, and not yet given lanes
         self._workers: dict[WorkerId, Worker] = {}
@@ -53,6 +53,7 @@ class ProcessLanes:
         self._written: set[str] = set()
         self._ticks = 0
         program = LoaderProgram(**vars(config), forked=context.get_start_method() == "fork")
+        program.examines = self._duplicates.examines
         if program.forked:
             generators.global_generators()  # Otherwise each worker would import numpy.random.
         self._group = WorkerGroup(
@@ -315,6 +316,7 @@ class ProcessLanes:
         return [self._workers[id_] for id_ in sorted(self._workers)]
 
     def report(self, done: int, total: int | None) -> None:
+        self._duplicates.count_batches(done)
         self._group.publish(done, total)
         self._meter.running |= {worker.name: (worker.pid, worker.fields) for worker in self._ids}
 

@@ -107,12 +107,10 @@ class _Server:
             self._switcher.check_opened()
 
     def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
-        walk = walk_lane(lane)
-        inherited = wrong_data.open_files(walk) if self._program.forked else []
         seed_lane(lane.config.base_seed, lane.number)
+        probe = wrong_data.LaneProbe(lane, self._program.forked)
         lane.become_worker(private.set_worker_info)
-        if lane.config.worker_init_fn is not None:
-            walk = walk_lane(lane)
+        walk = walk_lane(lane)
         # With a seed for each item nothing carries over, so nothing needs restoring.
         if not lane.config.seed_per_item:
             self._checkpointers[lane.number] = Checkpointer(lane, walk)
@@ -123,8 +121,8 @@ class _Server:
             with contextlib.suppress(Exception):
                 self._checkpointers[lane.number].restore(saved)
             return
-        if lane.config.lanes > 1:
-            self._probes[lane.number] = wrong_data.LaneProbe(lane, walk, inherited)
+        self._probes[lane.number] = probe
+        probe.begin(walk)
         lane.begin_epoch()
 
     def _answer(self, message: Message) -> None:
@@ -180,6 +178,8 @@ class _Server:
                 raise
             place = IN_PICKLING if fields.phase == slot.SENDING else lane.place_of_error()
             failure, has_failed = Failure.of(error, parent_link.packer), True
+            if lane.number in self._probes:
+                self._probes[lane.number].after_item(has_failed=True)
             answer = NoBatch(zlib.crc32(failure.name.encode()), failure, place)
         if lane.config.iterable and lane.number in self._probes and not has_failed:
             self._probes[lane.number].see_stream(parts)

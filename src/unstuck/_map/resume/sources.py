@@ -121,6 +121,7 @@ class ReportingImports:
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.fn, self._modules = fn, 0
+        self.__wrapped__ = fn
 
     def __call__(self, item: Any) -> Any:
         result = self.fn(item)

@@ -1,0 +1,184 @@
+"""Wrong data that shows only from one epoch to the next, and the loop that reads a loader."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from unstuck._core.frames import Frame
+from unstuck._inspect.kinds import attributes
+from unstuck._inspect.walk import users_modules
+from unstuck._loader import messages
+from unstuck._loader.config import LaneConfig
+from unstuck._os.stacks import origin, users_running_frame
+from unstuck._report.output import Reporter
+from unstuck._wrong_data.evidence import Drew, where_fact
+
+Draws = dict[str, dict[int, Drew]]  # by the generator's path, and the lane
+_EXAMINED_EPOCHS = 4
+_WITHOUT_GRADIENTS = {"no_grad", "inference_mode"}
+_TRAINS = {"backward", "step", "train"}
+
+
+@dataclass
+class Epoch:
+    """One pass of fresh workers over a dataset."""
+
+    loader: weakref.ref[Any]
+    loop: Frame | None
+    base_seed: int
+    draws: Draws
+    before: Draws = field(default_factory=dict)  # those of the last epoch
+    batches: int = 0
+
+
+_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_last: dict[int, Epoch] = {}  # by the id of its dataset, since a loader may be made for each epoch
+
+
+def begin(loader: object, config: LaneConfig, draws: Draws) -> Epoch | None:
+    """None once enough of this loader's epochs have been examined."""
+    count = _counts[loader] = _counts.get(loader, 0) + 1
+    if count > _EXAMINED_EPOCHS:
+        return None
+    epoch = Epoch(
+        weakref.ref(loader), users_running_frame(sys._getframe()), config.base_seed, draws
+    )
+    key = id(config.dataset)
+    if (last := _last.get(key)) is None:
+        try:
+            weakref.finalize(config.dataset, _last.pop, key, None).atexit = False
+        except TypeError:  # A list or a range has no generator of its own.
+            return epoch
+    # A look at one batch is no epoch, and whoever repeats torch's seed wants the same data again.
+    elif last.base_seed != epoch.base_seed and (
+        last.loop == epoch.loop or (last.batches > 1 and last.loader() is loader)
+    ):
+        epoch.before = last.draws
+    _last[key] = epoch
+    return epoch
+
+
+def has_drawn(dataset: object) -> bool:
+    return id(dataset) in _last and bool(_last[id(dataset)].draws)
+
+
+def _frames(innermost: FrameType) -> Iterator[FrameType]:
+    stack = (frame for frame, _ in traceback.walk_stack(innermost))
+    return (frame for frame in stack if origin(frame.f_code.co_filename) in ("user", "library"))
+
+
+def is_evaluating(innermost: FrameType) -> bool:
+    """Whether the loop that reads the loader works without gradients, now or in its body."""
+    if not torch.is_grad_enabled():
+        return True
+    frame = next((f for f in _frames(innermost) if origin(f.f_code.co_filename) == "user"), None)
+    if frame is None:
+        return False
+    steps = list(dis.get_instructions(frame.f_code))
+    # A for statement that has only just asked for its iterator is a few instructions ahead.
+    ahead = [step for step in steps if step.offset >= frame.f_lasti][:8]
+    loop = next((step for step in ahead if step.opname == "FOR_ITER"), None)
+    body = [step for step in steps if loop and loop.offset < step.offset < loop.argval]
+    names = {step.argval for step in body if step.opcode in dis.hasname}
+    if names & _TRAINS:
+        return False
+    around = set(frame.f_code.co_names)
+    is_for_evaluation = bool(around & {"eval", *_WITHOUT_GRADIENTS}) and not around & _TRAINS
+    return is_for_evaluation or bool(names & _WITHOUT_GRADIENTS)
+
+
+@dataclass
+class _Passes:
+    """A sampler's passes, all of which had the same epoch and seed."""
+
+    setting: tuple[object, object]
+    loops: list[Frame | None] = field(default_factory=list)
+    is_settled: bool = False
+    warning: list[str] | None = None
+
+
+_passes: weakref.WeakKeyDictionary[Any, _Passes] = weakref.WeakKeyDictionary()
+_PASSES_OF_ONE_EPOCH = 4  # as many as a program that does call set_epoch may make between calls
+
+
+def shuffling_sampler(loader: Any) -> Any:
+    """The loader's DistributedSampler, if only its epoch and seed decide its order."""
+    level = [attributes(loader).get(name) for name in ("batch_sampler", "sampler")]
+    level = [level[0] if level[0] is not None else level[1]]
+    for _ in range(4):
+        for sampler in level:
+            if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+                return sampler if attributes(sampler).get("shuffle") else None
+        # Any other wrapper may shuffle by itself.
+        wrappers = [s for s in level if type(s).__name__ in ("BatchSampler", "BatchSamplerShard")]
+        level = [attributes(s).get(n) for s in wrappers for n in ("batch_sampler", "sampler")]
+    return None
+
+
+def check_sampler(loader: Any, reporter: Reporter) -> None:
+    """Call as each epoch begins."""
+    with contextlib.suppress(Exception):  # A subclass may not be hashable, for one.
+        if (sampler := shuffling_sampler(loader)) is not None:
+            setting = attributes(sampler).get("epoch"), attributes(sampler).get("seed")
+            passes = _passes.setdefault(sampler, _Passes(setting))
+            passes.is_settled |= bool(passes.setting != setting)
+            if not passes.is_settled and torch.is_grad_enabled():
+                _count_pass(passes, type(sampler).__name__, reporter)
+
+
+def _count_pass(passes: _Passes, name: str, reporter: Reporter) -> None:
+    frame = sys._getframe()
+    loop = users_running_frame(frame)
+    passes.loops.append(loop)
+    if any("set_epoch" in each.f_code.co_names for each in _frames(frame)):
+        is_repeated = len(passes.loops) > _PASSES_OF_ONE_EPOCH
+    else:  # A pass from another line may be a look at the data.
+        is_repeated = passes.loops.count(loop) > 1 or len(passes.loops) > 2
+    if is_repeated:
+        passes.is_settled = True
+        if not is_evaluating(frame):
+            passes.warning = messages.same_order(name, loop)
+            reporter.warn_once("same_order", passes.warning, where=where_fact(loop))
+
+
+def sampler_warning(loader: Any) -> list[str] | None:
+    """What the epochs so far have shown, or else that no code is in sight to tell the sampler."""
+    if (sampler := shuffling_sampler(loader)) is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if (passes := _passes.get(sampler)) and passes.is_settled:
+            return passes.warning
+    frame = sys._getframe()
+    if attributes(sampler).get("epoch") or is_evaluating(frame) or _may_set_epoch():
+        return None
+    return messages.same_order(type(sampler).__name__, None)
+
+
+_TRAINERS = (
+    *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "transformers"),
+    *("ignite", "mmengine", "composer", "deepspeed", "ray.train", "catalyst", "monai"),
+)
+
+
+def _may_set_epoch() -> bool:
+    if any(name in sys.modules for name in _TRAINERS):
+        return True
+    for module in users_modules().values():
+        try:
+            with open(vars(module)["__file__"], "rb") as file:
+                if b".set_epoch" in file.read():
+                    return True
+        except (KeyError, OSError):  # A notebook's later cells cannot be read.
+            return True
+    return False

@@ -1,0 +1,274 @@
+"""Watches the files and connections that a worker has inherited, and that its code can reach.
+
+The kernel shows that a descriptor was used, and not by which process. So use counts only if the
+worker's code has a line that could be the cause.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import select
+import socket
+import stat
+import sys
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from unstuck._core.frames import Frame
+from unstuck._core.per_type import per_type
+from unstuck._inspect import kinds
+from unstuck._inspect.fingerprint import raw_file
+from unstuck._inspect.walk import FILE, ObjectWalk, Reference, family
+from unstuck._wrong_data.code import WorkerCode
+from unstuck._wrong_data.evidence import Shared, Watch
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# These attributes of a file or connection neither read from it nor write to it.
+_PASSIVE = {"name", "filename", "close", "closed", "host", "port", "dsn", "getpeername", "fileno"}
+_FILE_LOCKS = {"flock", "lockf", "FileLock", "SoftFileLock"}
+_READS = {"recv", "recv_into", "recvmsg", "makefile", "read", "readline"}
+
+
+def open_files(walk: ObjectWalk) -> list[tuple[Reference, io.FileIO]]:
+    """Regular files, whose offset a fork would share."""
+    found = {}
+    for ref in reversed(walk.references):
+        if issubclass(type(ref.value), FILE) and (file := raw_file(ref.value)):
+            with contextlib.suppress(OSError, ValueError):
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    found[id(file)] = ref, file
+    return list(found.values())
+
+
+def inherited(walk: ObjectWalk, code: WorkerCode, marker: list[None]) -> list[Watch]:
+    """In a forked worker. `marker` was made in it before any of the user's code ran."""
+    found: list[Watch] = []
+    if files := [(ref, file) for ref, file in open_files(walk) if _is_positioned(ref, file, code)]:
+        own = _made_here(marker, {id(file) for _, file in files})
+        found += [_FileWatch(ref, code, file) for ref, file in files if id(file) not in own]
+    if sys.platform == "linux":
+        found += _under_hdf5(walk, code)
+        found += _bare_descriptors(walk, code)
+        found += _connections(walk, code)
+    return [] if found and _takes_a_lock(walk, code) else found
+
+
+def _is_positioned(ref: Reference, file: io.FileIO, code: WorkerCode) -> bool:
+    """Workers that only add to a file, as to a log, do well to share its offset."""
+    if not file.writable():
+        return True
+    if "a" in file.mode and not file.readable():
+        return False
+    name = code.name_of(ref.path) or ""
+    return any(use.after(name) in ("seek", *_READS) for use in code.uses(name.__eq__))
+
+
+def _made_here(marker: list[None], ids: set[int]) -> set[int]:
+    """The keeper froze all that it had, so the collector lists only this worker's own objects."""
+    own = {id(marker), *ids}.intersection(map(id, gc.get_objects()))
+    # If the marker is missing, the user's code has frozen this worker's objects too.
+    return own if id(marker) in own else ids
+
+
+def _takes_a_lock(walk: ObjectWalk, code: WorkerCode) -> bool:
+    """Workers that take turns can share a descriptor. A thread's lock does not make them."""
+    for kind in (type(ref.value) for ref in walk.references):
+        is_shared = family(kind) == "handle" or kinds.package_of(kind) == "filelock"
+        if is_shared and any(w in kinds.name_of(kind) for w in ("Lock", "Semaphore", "Acquirer")):
+            return True
+    is_given_one = "lock" in code.words() - code.names
+    return is_given_one or not _FILE_LOCKS.isdisjoint(code.names)
+
+
+def _identity(descriptor: int | str) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(descriptor)
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _keeper_has(descriptor: int) -> bool:
+    theirs = _identity(f"/proc/{os.getppid()}/fd/{descriptor}")
+    return theirs is not None and theirs == _identity(descriptor)
+
+
+class _DescriptorWatch:
+    """It holds no object of the program's, which would keep the descriptor open."""
+
+    kind = ""
+
+    def __init__(self, ref: Reference, code: WorkerCode, descriptor: int, target: str) -> None:
+        self._path, self._name, self._code = ref.path, code.name_of(ref.path), code
+        self._descriptor, self._target = descriptor, target
+        self._identity = _identity(descriptor)
+        self.is_done = False
+
+    def was_used(self) -> bool:
+        raise NotImplementedError
+
+    def look(self) -> Shared | None:
+        self.is_done = _identity(self._descriptor) != self._identity
+        if self.is_done or not self.was_used():
+            return None
+        self.is_done, where = True, self._line()
+        if where is None and self._name and self._code.codes:
+            return None
+        return Shared(self.kind, self._path, self._target, where)
+
+    def _line(self) -> Frame | None:
+        name, code = self._name or "", self._code
+        passive = _PASSIVE - {"fileno"} if "lseek" in code.names else _PASSIVE
+        uses = list(code.uses(name.__eq__))
+        # Code that looks at the pid and assigns the name opens one of its own.
+        if "getpid" in code.names and any(use.is_store for use in uses):
+            return None
+        active = [use for use in uses if use.after(name) not in passive]
+        return min(active, key=lambda use: not use.after(name)).where if active else None
+
+
+class _FileWatch(_DescriptorWatch):
+    kind = "shared_offset"
+
+    def __init__(self, ref: Reference, code: WorkerCode, file: io.FileIO) -> None:
+        super().__init__(ref, code, file.fileno(), str(file.name))
+        self._file, self._offset = weakref.ref(file), file.tell()
+
+    def was_used(self) -> bool:
+        # Once it is closed, its number may go to the same file, opened anew.
+        file = self._file()
+        return file is not None and not file.closed and file.tell() != self._offset
+
+
+class _NumberWatch(_DescriptorWatch):
+    """For a file with no object in sight. The keeper's copy is the inherited one for certain."""
+
+    kind = "shared_offset"
+
+    def __init__(self, ref: Reference, code: WorkerCode, descriptor: int) -> None:
+        super().__init__(ref, code, descriptor, os.readlink(f"/proc/self/fd/{descriptor}"))
+        self._offset = self._keepers_offset()
+
+    def _keepers_offset(self) -> bytes:
+        with open(f"/proc/{os.getppid()}/fdinfo/{self._descriptor}", "rb") as info:
+            return info.readline()
+
+    def was_used(self) -> bool:
+        return self._keepers_offset() != self._offset
+
+
+def _is_inherited_file(descriptor: int) -> bool:
+    return _keeper_has(descriptor) and stat.S_ISREG(os.fstat(descriptor).st_mode)
+
+
+@per_type
+def _is_hdf5(kind: type) -> bool:
+    return "h5py.HLObject" in kinds.lineage(kind)
+
+
+def _under_hdf5(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
+    """h5py keeps a Python file object where no walk can see it, so it is found by its contents.
+
+    A file that HDF5 has opened by name is read with pread, and its offset stays.
+    """
+    refs = [ref for ref in walk.references if _is_hdf5(type(ref.value))]
+    used = [ref for ref in refs if code.name_of(ref.path) in code.names] or refs
+    if used and sys.platform == "linux":
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if _is_inherited_file(number) and os.pread(number, 8, 0) == _HDF5_SIGNATURE:
+                    yield _NumberWatch(used[0], code, number)
+
+
+def _bare_descriptors(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
+    for ref in walk.references if "lseek" in code.names else ():
+        if type(ref.value) is int and ref.value > 2 and _is_inherited_file(ref.value):
+            yield _NumberWatch(ref, code, ref.value)
+
+
+def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
+    seen = set()
+    for ref in walk.references:
+        if not _may_be_connection(type(ref.value)):
+            continue
+        with contextlib.suppress(Exception):  # It is closed, listening, or no connection.
+            descriptor = _descriptor_of(ref.value)
+            is_new = descriptor not in seen and stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+            if is_new and _keeper_has(descriptor):
+                seen.add(descriptor)
+                # On a Unix socket, a peer that reads looks like one that answers.
+                is_bare = issubclass(type(ref.value), socket.socket) and not ref.in_library
+                if not (is_bare and _READS.isdisjoint(code.names)):
+                    yield _ConnectionWatch(ref, code, descriptor)
+
+
+@per_type
+def _may_be_connection(kind: type) -> bool:
+    if issubclass(kind, (socket.socket, io.BufferedReader, io.BufferedRWPair, io.TextIOWrapper)):
+        return True
+    names = " ".join(kinds.lineage(kind)).lower()
+    return ("conn" in names or "cursor" in names) and not family(kind) and kinds.is_native(kind)
+
+
+def _descriptor_of(thing: Any) -> int:
+    """Of a socket, its makefile(), or a database driver's native connection or cursor."""
+    level = [thing]
+    for _ in range(5):
+        for each in level:
+            if issubclass(type(each), socket.socket):
+                socket.socket.getpeername(each)
+                return socket.socket.fileno(each)
+        wrappers = [each for each in level if issubclass(type(each), (FILE, dict))]
+        level = gc.get_referents(*wrappers)[:200]
+    # Only native members are called, since the user may have overridden the others.
+    for base in () if issubclass(type(thing), FILE) else kinds.ancestors(type(thing)):
+        members = kinds.members(base)
+        if type(method := members.get("fileno")) is types.MethodDescriptorType:
+            return int(method(thing))
+        if type(getter := members.get("socket")) is types.GetSetDescriptorType:
+            return int(getter.__get__(thing))
+        if type(member := members.get("connection")) is types.MemberDescriptorType:
+            return _descriptor_of(member.__get__(thing))
+    raise LookupError
+
+
+class _ConnectionWatch(_DescriptorWatch):
+    """An edge-triggered epoll tells that data has arrived, even once it has been read."""
+
+    kind = "shared_connection"
+
+    def __init__(self, ref: Reference, code: WorkerCode, descriptor: int) -> None:
+        super().__init__(ref, code, descriptor, "a Unix socket")
+        if sys.platform == "linux":
+            self._poll = select.epoll()
+            # An edge is reported only if the socket is still ready for something, as for writing.
+            events = select.EPOLLIN | select.EPOLLOUT | select.EPOLLRDHUP | select.EPOLLET
+            self._poll.register(descriptor, events)
+            self._poll.poll(0)
+
+    def was_used(self) -> bool:
+        if sys.platform == "linux":
+            for _, events in self._poll.poll(0):
+                self.is_done = True
+                is_open = not events & (select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR)
+                return is_open and self._is_the_only_one()
+        return False
+
+    def _is_the_only_one(self) -> bool:
+        """A client that has noticed the fork has a connection of its own to the same server."""
+        import psutil
+
+        process = psutil.Process()
+        table = getattr(process, "net_connections", None) or process.connections
+        found = {row.fd: row for row in table("all")}
+        mine = found.get(self._descriptor)
+        if mine is None or mine.type != socket.SOCK_STREAM:
+            return False
+        if mine.family == socket.AF_UNIX:
+            return True
+        self._target = f"{mine.raddr.ip}:{mine.raddr.port}"
+        return all(_keeper_has(fd) for fd, row in found.items() if row.raddr == mine.raddr)

@@ -1,0 +1,132 @@
+"""Watches the random generators that a worker's code can reach."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unstuck._core.frames import Frame
+from unstuck._inspect import generators
+from unstuck._inspect.walk import ObjectWalk, Reference
+from unstuck._wrong_data.code import WorkerCode
+from unstuck._wrong_data.evidence import Drew
+
+_MOST_STATES = 12
+_MOST_WATCHED = 8
+_LONGEST_REPLAY = 1 << 19  # words, which take about 3 ms
+_WORDS_PER_SECOND = 1 << 20  # A long item may be replayed for longer, at under 1% of its time.
+_SEEDS = re.compile(r"(?i)seed|^set_?(rng_)?state$|^bit_generator$").search
+_DRAWS = re.compile(
+    r"rand(n|int|perm|range|om|om_\w+|n?_like)?|standard_\w+|(re)?sample|shuffle|choices?|rvs"
+    r"|permutation|integers|uniform_?|(multivariate_|log)?normal_?|gauss|(bi|multi)nomial"
+    r"|bernoulli|poisson|exponential|beta|gamma|dirichlet|laplace|geometric|triangular"
+).fullmatch
+_OWN_GENERATORS = {"default_rng", "RandomState", "Random", "Generator", "random_state"}
+_GLOBAL_NAMES = {"numpy": ("np", "numpy"), "torch": ("torch",), "random": ("random",)}
+
+
+def checksum(generator: Any) -> int:
+    return zlib.crc32(generators.get_state(generator))
+
+
+def own_generators(walk: ObjectWalk, code: WorkerCode, moves: int) -> Iterator[GeneratorWatch]:
+    seeds = any(map(_SEEDS, code.names))
+    for ref in walk.generators()[:_MOST_WATCHED]:
+        # numpy's Generator has no way to be seeded but through its bit generator.
+        is_fixed = hasattr(ref.value, "bit_generator") and "bit_generator" not in code.names
+        if (is_fixed or not seeds) and not generators.is_global(ref.value):
+            yield GeneratorWatch(ref, code, moves)
+
+
+def global_generators(code: WorkerCode, moves: int, names: list[str]) -> Iterator[GeneratorWatch]:
+    if names and not any(map(_SEEDS, code.names)):
+        for name, generator in generators.global_generators().items():
+            if name in names:
+                yield GeneratorWatch(Reference(name, generator, role="root"), code, moves)
+
+
+def libraries_drawn_from(code: WorkerCode) -> list[str]:
+    """Those whose global generator this code may mean to draw from.
+
+    Many a library takes a seed from it and makes no use of that, which harms nobody.
+    """
+    if not any(map(_DRAWS, code.names)):
+        return []
+    modules = {"numpy": "numpy.random", "torch": "torch", "random": "random"}
+    return [name for name, module in modules.items() if module in sys.modules]
+
+
+class GeneratorWatch:
+    """It is done after `moves` moves, if the first is proven to have gone on from the start."""
+
+    def __init__(self, ref: Reference, code: WorkerCode, moves: int) -> None:
+        self._ref, self._code, self._moves = ref._replace(holder=None), code, moves
+        self._start, self._began = generators.get_state(ref.value), time.monotonic()
+        self._states = [zlib.crc32(self._start)]
+        self._first: tuple[Frame | None, bool, bool] | None = None
+        self.is_done = False
+
+    def look(self) -> Drew | None:
+        ref, states = self._ref, self._states
+        if (state := checksum(ref.value)) == states[-1]:
+            return None
+        states.append(state)
+        if self._first is None:
+            most = max(_LONGEST_REPLAY, (time.monotonic() - self._began) * _WORDS_PER_SECOND)
+            may_be_seeded = any(_SEEDS(w) or w == "random_state" for w in self._code.words())
+            self._first = self._line(), _went_on(ref.value, self._start, most), may_be_seeded
+        where, went_on, may_be_seeded = self._first
+        self.is_done = len(states) > (self._moves if went_on else _MOST_STATES)
+        kind = "" if ref.role == "root" else type(ref.value).__name__
+        return Drew(ref.path, kind, where, states[0], tuple(states[1:]), went_on, may_be_seeded)
+
+    def _line(self) -> Frame | None:
+        code, ref = self._code, self._ref
+        draws = [use for use in code.uses(_DRAWS) if _DRAWS(use.names[-1])]
+        if ref.role == "root":
+            found = [use for use in draws if use.names[0] in _GLOBAL_NAMES[ref.path]]
+            if not found and _OWN_GENERATORS.isdisjoint(code.words()):
+                found = draws
+        elif name := code.name_of(ref.path):
+            found = [use for use in draws if name in use.names] or list(code.uses(name.__eq__))
+        else:  # It is an argument that a partial holds, under any name.
+            found = draws
+        return found[0].where if found else None
+
+
+def _went_on(generator: Any, start: bytes, most: float) -> bool:
+    """Whether what it would give next lies within `most` words of the stream from `start`."""
+    wanted = _stream(generator, generators.get_state(generator))(4)
+    more, done, tail = _stream(generator, start), 0, b""
+    while done < most:
+        count = min(max(256, done), 1 << 16)
+        if wanted in (chunk := tail + more(count)):
+            return True
+        done, tail = done + count, chunk[-len(wanted) :]
+    return False
+
+
+def _stream(like: Any, state: bytes) -> Callable[[int], bytes]:
+    """The raw words of a new generator of the same sort, from this state on."""
+    if isinstance(like, random.Random):
+        generators.set_state(twin := random.Random(0), state)
+        return lambda count: twin.randbytes(4 * count)
+    if hasattr(like, "initial_seed"):
+        torch = sys.modules["torch"]
+        generators.set_state(source := torch.Generator(), state)
+
+        def more(count: int) -> bytes:
+            words = torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=source)
+            return ctypes.string_at(words.data_ptr(), 4 * count)
+
+        return more
+    is_legacy = not hasattr(like, "bit_generator")
+    bits = type(like._bit_generator if is_legacy else like.bit_generator)(0)
+    generators.set_state(type(like)(bits), state)
+    return lambda count: bytes(bits.random_raw(count))

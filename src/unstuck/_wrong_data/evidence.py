@@ -1,0 +1,52 @@
+"""What a worker tells its parent that it has seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from unstuck._core.frames import Frame
+
+
+def where_fact(where: Frame | None) -> dict[str, object] | None:
+    return vars(where) if where else None
+
+
+@dataclass(frozen=True)
+class Drew:
+    """A generator has moved. Its states are checksums."""
+
+    path: str
+    type_name: str  # This is empty for a library's global generator.
+    where: Frame | None
+    start: int
+    states: tuple[int, ...]
+    went_on: bool  # whether it is proven to have gone on from `start`, and not been seeded anew
+    may_be_seeded: bool  # whether the code has anything to do with seeds
+
+    def facts(self) -> dict[str, object]:
+        return {"path": self.path, "where": where_fact(self.where)}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A file or connection that was opened before the fork has been used."""
+
+    kind: str  # "shared_offset" or "shared_connection"
+    path: str
+    target: str  # the file's name, or the address of the connection's other end
+    where: Frame | None
+
+    def facts(self) -> dict[str, object]:
+        target = "file" if self.kind == "shared_offset" else "address"
+        return {"path": self.path, target: self.target, "where": where_fact(self.where)}
+
+
+Evidence = Drew | Shared
+
+
+class Watch(Protocol):
+    is_done: bool
+
+    def look(self) -> Evidence | None:
+        """Called after an item."""

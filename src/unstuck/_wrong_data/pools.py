@@ -1,0 +1,149 @@
+"""Wrong data in the workers of a pool or map: their side, and the parent's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+import types
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unstuck._inspect import kinds
+from unstuck._inspect.walk import ObjectWalk
+from unstuck._ipc.link import Link
+from unstuck._ipc.protocol import Record
+from unstuck._report.output import Reporter
+from unstuck._wrong_data import draws, messages
+from unstuck._wrong_data.evidence import Drew, Evidence, Shared
+from unstuck._wrong_data.probe import Probe
+
+_MOST_FUNCTIONS = 16  # for each worker
+# A program that makes pool after pool for one function has it examined in the first few, and then
+# at most once in this many seconds.
+_FIRST_POOLS, _PAUSE = 3, 2.0
+_examined: dict[str, tuple[int, float]] = {}  # in how many pools, and when last
+
+
+@dataclass
+class Examined(Record):
+    key: str
+    function: str
+    evidence: Evidence | None = None
+    has_failed: bool = False
+
+
+def well_known() -> frozenset[str]:
+    """The functions that a new pool need not examine."""
+    since = time.monotonic() - _PAUSE
+    counts = _examined.copy().items()
+    return frozenset(key for key, (n, at) in counts if n >= _FIRST_POOLS and at > since)
+
+
+class TaskProbes:
+    """In a worker: a probe for each function. Make it before the initializer runs."""
+
+    def __init__(self, link: Link, is_forked: bool, known: Iterable[str]) -> None:
+        self._link, self._marker = link, list[None]() if is_forked else None
+        self._probes: dict[str, Probe | None] = dict.fromkeys(known)
+        self._room, self._has_failed = _MOST_FUNCTIONS, False
+        self.settled: object = None  # the last function that needs no more looking at
+        self.current: Probe | None = None
+
+    def before(self, function: Any) -> None:
+        inner = function
+        while type(inner) in (functools.partial, types.MethodType):
+            inner = inner.func if type(inner) is functools.partial else inner.__func__
+        is_plain = type(inner) is types.FunctionType
+        name = inner.__qualname__ if is_plain else kinds.name_of(type(inner))
+        key = f"{inner.__module__}.{name}:{inner.__code__.co_firstlineno}" if is_plain else name
+        is_native = type(function) is types.BuiltinFunctionType
+        if key not in self._probes and self._room and not is_native:
+            self._room -= 1
+            self._probes[key] = self._new_probe(function, Examined(key, name))
+        probe = self._probes.get(key)
+        self.current = probe if probe and probe.watches else None
+        # Any other callable may hold data, which must be freed with its task.
+        is_bare = not function.__closure__ if is_plain and inner is function else False
+        if self.current is None and (is_bare or (is_native and _is_of_module(function))):
+            self.settled = function
+
+    def _new_probe(self, function: Any, examined: Examined) -> Probe | None:
+        def tell(evidence: Evidence) -> None:
+            self._link.send(replace(examined, evidence=evidence, has_failed=self._has_failed))
+
+        self._link.post(examined)
+        with contextlib.suppress(Exception):
+            walk = ObjectWalk({examined.function.rpartition(".")[2]: function}, 1000, 0)
+            return Probe(walk, self._marker, draws.libraries_drawn_from, 1, tell)
+        return None
+
+    def between(self, function: Any, items: Iterable[Any]) -> Iterable[Any]:
+        """The same items. While there is something to watch, it is looked at after each."""
+        if kinds.package_of(type(function)) == "unstuck":
+            function = kinds.attributes(function).get("__wrapped__", function)
+        self.before(function)
+        probe, rest = self.current, iter(items)
+
+        def first() -> Iterator[Any]:
+            for item in rest:
+                yield item
+                if not (probe and probe.after_item()):
+                    return
+
+        return itertools.chain(first(), rest) if probe else rest
+
+    def after(self, has_failed: bool) -> None:
+        probe, self.current, self._has_failed = self.current, None, has_failed
+        if probe:
+            probe.after_item(has_failed)
+
+
+def _is_of_module(builtin: Any) -> bool:
+    return issubclass(type(builtin.__self__), types.ModuleType)
+
+
+class PoolJudge:
+    """In the parent. What one worker does alone is sound, so a warning takes two."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._set_up = "the function" if reporter.job == "map" else "the pool's initializer"
+        self._counted: set[str] = set()
+        self._seen: dict[object, dict[object, Any]] = defaultdict(dict)
+        self._warned: set[object] = set()
+
+    def hear(self, worker: object, examined: Examined, workers: int) -> None:
+        evidence, function = examined.evidence, examined.function
+        if examined.key not in self._counted:
+            self._counted.add(examined.key)
+            _examined[examined.key] = _examined.get(examined.key, (0, 0))[0] + 1, time.monotonic()
+        if evidence is None or evidence.path in self._warned:
+            return
+        seen = self._seen[evidence.path]
+        others = [theirs for other, theirs in seen.items() if other != worker]
+        if len(seen) < 64:  # Workers may be replaced after every task.
+            seen[worker] = evidence
+        if isinstance(evidence, Shared):
+            # Garbled data may end the job before a second worker is heard.
+            if not (others or (examined.has_failed and workers > 1)):
+                return
+            kind = evidence.kind
+            lines = messages.shared(evidence, function, "Python's own pools", self._set_up)
+        elif evidence.where and any(_draw_alike(evidence, other) for other in others):
+            kind, lines = "repeated_generator", messages.same_draws_in_pool(evidence, function)
+        else:
+            return
+        self._warned.add(evidence.path)
+        self._reporter.warn_once(kind, lines, **evidence.facts())
+
+
+def _draw_alike(one: Drew, other: Evidence) -> bool:
+    if not isinstance(other, Drew) or one.start != other.start:
+        return False
+    # A task may draw more than can be replayed. It then ends where its twin does.
+    ends_alike = one.states[0] == other.states[0] and not one.may_be_seeded
+    return ends_alike or (one.went_on and other.went_on)
