@@ -51,3 +51,25 @@ def test_a_block_holds_what_it_is_filled_with_when_new_and_when_reused(count):
         block.fill([letter * (300_000 // count)] * count)
         assert bytes_of(block.mapping)[HEADER:][:300_000] == letter * 300_000
     block.close_handle()
+
+
+@support.linux_only
+@pytest.mark.parametrize("lacks", ["the function", "the system call too"])
+def test_pools_work_and_are_found_without_memfd_create(tmp_path, lacks):
+    source = """
+        import os, sys, unstuck
+        from multiprocessing import get_context
+        from unstuck._os.native import memory
+
+        vars(os).pop("memfd_create", None)
+        memory._libc.memfd_create = None
+        if "call" in sys.argv[1]:
+            memory._MEMFD_SYSCALLS[os.uname().machine] = 9999  # The kernel answers ENOSYS.
+        with unstuck.ProcessPoolExecutor(1, get_context("fork")) as pool:
+            assert pool.submit(bytearray, 1 << 20).result() == bytes(1 << 20)
+            assert memory.read_slots_of(pool.submit(os.getpid).result(), 8)
+        print(os.readlink(f"/proc/self/fd/{memory.create(1)}"))
+    """
+    name = support.run_script(tmp_path, source, lacks).stdout.strip()
+    assert name.endswith("(deleted)")
+    assert name.startswith("/memfd:") == (lacks == "the function")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -32,6 +33,8 @@ _HUGE_PAGE = 2 << 20
 _SLOW_HUGE_PAGE = 0.002  # seconds
 _SLOT_NAME = "unstuck-slot"
 _CAN_COPY_ON_WRITE = sys.platform != "darwin"  # macOS maps shm_open's objects only as shared.
+_MEMFD_SYSCALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
+_may_run_out = False  # whether files on a file system of limited size stand in for memfds
 
 close = os.close
 duplicate = os.dup
@@ -92,9 +95,10 @@ def read_memfds_of(pid: int, prefix: str, size: int = -1) -> list[tuple[str, byt
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError):
-                if (name := os.readlink(link).removesuffix(" (deleted)")).startswith(start):
+                _, is_ours, rest = os.readlink(link).removesuffix(" (deleted)").partition(start)
+                if is_ours:
                     with link.open("rb", buffering=0) as file:
-                        found.append((name.removeprefix(start), file.read(size)))
+                        found.append((rest, file.read(size)))
     return found
 
 
@@ -113,17 +117,38 @@ def return_free_heap() -> None:
 
 
 def memfd(name: str) -> int:
-    # Interpreters built against an old glibc, as conda's are, lack os.memfd_create.
-    handle = int(_libc.memfd_create(name.encode(), 1))  # MFD_CLOEXEC
+    """os.memfd_create is missing from a Python built against glibc before 2.27, as conda's are."""
+    flags = ctypes.c_long(1)  # MFD_CLOEXEC
+    if wrapper := getattr(_libc, "memfd_create", None):
+        handle = int(wrapper(name.encode(), flags))
+    elif number := _MEMFD_SYSCALLS.get(os.uname().machine):
+        handle = int(_libc.syscall(ctypes.c_long(number), name.encode(), flags))
+    else:
+        return _unlinked_file(name)
     if handle < 0:
+        if ctypes.get_errno() in (errno.ENOSYS, errno.EPERM):  # The kernel is old, or a sandbox.
+            return _unlinked_file(name)
         raise _last_error()
     os.fchmod(handle, 0o600)
     return handle
 
 
+def _unlinked_file(name: str) -> int:
+    """It stands in for a memfd, and has the name of one, by which other processes find it."""
+    import tempfile
+
+    global _may_run_out
+    _may_run_out = True
+    place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        return os.open(f"{folder}/memfd:{name}", os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+
+
 def _sized(handle: int, size: int) -> int:
     try:
         os.ftruncate(handle, size)
+        if sys.platform == "linux" and _may_run_out:  # A later write would end in a bus error.
+            os.posix_fallocate(handle, 0, size)
     except OSError:
         os.close(handle)
         raise
