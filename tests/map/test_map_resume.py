@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import shutil
 import sqlite3
@@ -51,6 +52,47 @@ def test_the_same_call_goes_on_from_where_it_ended(tmp_path, end):
     assert len(reads) < 1500 + 500
     support.run_script(tmp_path, JOB, "whole")
     assert len(support.Tally(tmp_path).lines()) == len(reads)
+
+
+SHORT_JOB = """
+    import sys, support, unstuck
+
+    def work(number):
+        support.Tally(".").add(number)
+
+    for at, _ in enumerate(unstuck.map(work, range(9), resume=sys.argv[1], worker_method="thread")):
+        if at == 8 and sys.argv[2:]:
+            support.kill()
+"""
+
+
+@support.needs_signals
+def test_a_killed_run_resumes_where_sqlite_cannot_have_shared_memory(tmp_path):
+    """That is so on 9p, and on other shares."""
+    support.run_script(tmp_path, SHORT_JOB, "job.db", "killed", check=False)
+    (tmp_path / "job.db-shm").symlink_to("nowhere/at all")
+    reader = sqlite3.connect(f"{(tmp_path / 'job.db').as_uri()}?mode=ro", uri=True)
+    with contextlib.closing(reader), contextlib.suppress(sqlite3.OperationalError):
+        reader.execute("SELECT * FROM results")
+        pytest.skip("this SQLite can read the log all the same")
+    support.run_script(tmp_path, SHORT_JOB, "job.db")
+    assert len(support.Tally(tmp_path).lines()) == 9
+
+
+@pytest.mark.parametrize("said", ["locking protocol", "database is locked", "disk I/O error"])
+def test_a_refusal_by_the_file_system_names_it_and_calls_nothing_damaged(
+    tmp_path, monkeypatch, said
+):
+    def refuse(*_, **__):
+        raise sqlite3.OperationalError(said)
+
+    run(abs, [1], tmp_path / "job.db")
+    mounts = [types.SimpleNamespace(mountpoint=str(tmp_path.resolve()), fstype="9p")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(sqlite3, "connect", refuse)
+    with pytest.raises(unstuck.ResumeError, match="its file system, 9p at") as refusal:
+        run(abs, [1], tmp_path / "job.db")
+    assert not any(word in str(refusal.value) for word in ("delete", "damaged", "start over"))
 
 
 def run(function, items, path, **options):

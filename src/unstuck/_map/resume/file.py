@@ -6,6 +6,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import sqlite3
 import threading
 import weakref
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from unstuck._map.resume import messages
+from unstuck._os.shares import share_of
 from unstuck.errors import ResumeError
 
 APPLICATION_ID = 0x756E7374  # "unst"
@@ -40,6 +42,12 @@ _in_use: weakref.WeakValueDictionary[str, ResumeFile] = weakref.WeakValueDiction
 
 def _checksum(job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(b"%b %d %d %b" % (job, start, count, inputs)))
+
+
+def _shows_damage(error: Exception) -> bool:
+    """Any other operational error is the file system's, and says nothing about the file."""
+    signs = "no such", "malformed", "file format", "decode", "syntax", "logic error"
+    return not isinstance(error, sqlite3.OperationalError) or any(s in str(error) for s in signs)
 
 
 class ResumeFile:
@@ -71,8 +79,7 @@ class ResumeFile:
         if os.path.getsize(self.path):
             self._identify()
             if os.path.exists(self.path + "-wal"):
-                self._verify_beside_log()
-                is_verified = True
+                is_verified = self._verify_beside_log()
         self._db = db = sqlite3.connect(
             self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
         )
@@ -102,17 +109,28 @@ class ResumeFile:
         if version < 1:
             raise self._error(messages.damaged(f"it names the format {version}"))
 
-    def _verify_beside_log(self) -> None:
-        """A killed run leaves its log, which a connection that may write merges as it closes."""
+    def _verify_beside_log(self) -> bool:
+        """A killed run leaves its log, which a connection that may write merges as it closes.
+
+        Returns False if the file cannot be read this way. A reader needs to map a file of shared
+        memory, which network shares and WSL's mounts may refuse; the exclusive writer does not.
+        """
         index = Path(self.path + "-shm")
         had_index = index.exists()
-        address = f"{Path(self.path).as_uri()}?mode=ro"
+        # SQLite refuses a server's name in the place of a URI's host, but takes it in the path.
+        address = re.sub(r"^file://(?!/)", "file:////", Path(self.path).as_uri()) + "?mode=ro"
         try:
             with contextlib.closing(sqlite3.connect(address, timeout=_PATIENCE, uri=True)) as db:
                 self._verify(db)
+        except sqlite3.Error as error:
+            if _shows_damage(error):
+                raise
+            return False
         finally:
             if not had_index:
-                index.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    index.unlink()
+        return True
 
     def _verify(self, db: sqlite3.Connection) -> None:
         marks = "application_id", "user_version"
@@ -137,8 +155,8 @@ class ResumeFile:
                 raise self._error(messages.damaged("a checksum does not match"))
             self.jobs[row[0]] = row[1], json.loads(row[2])
 
-    def _error(self, trouble: messages.Trouble) -> ResumeError:
-        return ResumeError(messages.refusal(self.path, trouble))
+    def _error(self, trouble: messages.Trouble, share: str | None = None) -> ResumeError:
+        return ResumeError(messages.refusal(self.path, trouble, share))
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -150,11 +168,13 @@ class ResumeFile:
         except MemoryError:
             raise self._error(messages.NO_MEMORY) from None
         except (sqlite3.Error, UnicodeDecodeError) as error:
-            if "locked" in str(error):
-                raise self._error(messages.USED_ELSEWHERE) from None
-            if any(word in str(error) for word in ("full", "I/O", "readonly", "unable to open")):
-                raise self._error(messages.not_written(error)) from None
-            raise self._error(messages.damaged(error)) from None
+            if _shows_damage(error):
+                trouble = messages.damaged(error)
+            elif "locked" in str(error):
+                trouble = messages.USED_ELSEWHERE
+            else:
+                trouble = messages.not_written(error)
+            raise self._error(trouble, share_of(self.path)) from None
 
     def runs(self, job: bytes, position: int, most: int) -> list[tuple[int, int]]:
         """The starts and lengths of the saved runs from `position` on. -1 sets no limit."""

@@ -10,18 +10,24 @@ from unstuck._report.output import paragraph
 Trouble = tuple[str, str]
 Verdict = Literal["agree", "vary", "differ"]
 
-_START_OVER = "pass another path, or delete this file to start over"
+_START_OVER = "pass another path to start over"
 FOREIGN = "is not a resume file of unstuck.map", "pass another path"
 USED_HERE = "is in use by another map in this program", "finish or close that one"
 USED_ELSEWHERE = "is in use by another run", "wait for it, or end it"
 NO_MEMORY = (
     "could not be read or written: SQLite could not allocate memory",
-    f"free some memory. If there is plenty, the file is damaged: {_START_OVER}",
+    f"free some memory. If there is plenty, the file may be damaged: {_START_OVER}",
 )
 
 
-def refusal(path: str, trouble: Trouble) -> str:
-    return paragraph([f"{path} {trouble[0]}", f"help: {trouble[1]}"])
+def refusal(path: str, trouble: Trouble, share: str | None = None) -> str:
+    lines = [f"{path} {trouble[0]}", f"help: {trouble[1]}"]
+    if share:
+        lines.append(
+            f"help: the cause may be its file system, {share}, since SQLite needs working locks;"
+            " if so, copy it to a local disk with its -wal file, if it has one, and resume there"
+        )
+    return paragraph(lines)
 
 
 def damaged(sign: object) -> Trouble:
