@@ -20,12 +20,13 @@ from unstuck._ipc import blame
 from unstuck._ipc.packer import Peer
 from unstuck._loader import check_report as messages
 from unstuck._loader import epochs, persistent, private, raising
-from unstuck._loader.backends.auto import MOST_PROCESSES, ranks_on_node
+from unstuck._loader.backends.auto import MOST_PROCESSES
 from unstuck._loader.check_report import Report
 from unstuck._loader.iterator import context_of
 from unstuck._loader.loader import DataLoader
 from unstuck._loader.resume.sampling import Sampling
 from unstuck._os import inheritance, limits
+from unstuck._os.node import cores_of_rank, ranks_on_node
 from unstuck._report.output import Event
 from unstuck._report.progress import Progress
 from unstuck._supervisor import main_module
@@ -257,7 +258,7 @@ def _conclude(
     if last[1] - middle[1] > _LEAST_GROWTH and middle[0] >= 4:
         report.memory_growth = (last[1] - middle[1]) / ((last[0] - middle[0]) * per_batch / 2)
         report.add("memory", messages.growing(report.memory_growth))
-    cores = max(1, limits.usable_cores() // ranks_on_node())
+    cores = int(cores_of_rank())
     # CPU times are too coarse to judge a shorter trial.
     busy = (last[2] - readings[0][2]) / seconds if seconds > 0.5 else 1.0
     count = min(MOST_PROCESSES, cores if busy > 0.4 else math.ceil(cores / max(busy, 0.01)))

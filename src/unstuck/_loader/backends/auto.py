@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from typing import Any
 
@@ -17,16 +16,10 @@ from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.checkpoints import ChangeDetector
 from unstuck._os import limits
+from unstuck._os.node import cores_of_rank, ranks_on_node
 from unstuck._supervisor.worker import Worker
 
 MOST_PROCESSES = 32
-
-
-def ranks_on_node() -> int:
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if (text := os.environ.get(name, "")).isdigit():
-            return max(1, int(text))
-    return 1
 
 
 class AutoLanes:
@@ -37,7 +30,7 @@ class AutoLanes:
     ) -> None:
         self._arguments = config, options, context, history.meter
         self._history, self._meter = history, history.meter
-        cores = min(max(1.0, limits.usable_cores() / ranks_on_node()), MOST_PROCESSES)
+        cores = min(cores_of_rank(), MOST_PROCESSES)
         self._tuner = history.tuner = history.tuner or autoscale.Tuner(cores)
         self._changes: ChangeDetector | None = None
         self._inline = InlineLanes(config, options, history.meter)
