@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 
 import pytest
 import support
@@ -30,7 +31,9 @@ def limited(tmp_path):
             pytest.skip("needs the memory controller in a new cgroup")
         (folder / names[0]).write_text(str(megabytes << 20))
         enter = ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "-"]
-        return support.run_script(tmp_path, source, *arguments, prefix=enter, check=False)
+        return support.run_script(
+            tmp_path, source, *arguments, prefix=enter, check=False, GROUP=str(folder)
+        )
 
     yield run
 
@@ -55,8 +58,72 @@ def test_a_climbing_worker_is_named_before_the_kernel_kills_it(limited):
     """
     notice, _, error = limited(250, source).stderr.partition("Traceback")
     assert "the memory of worker 0" in notice
+    assert "on task 0 (leak)" in notice
     assert "as a growing cache or a leak does" in notice
     assert "killed for lack of memory" in error
+
+
+# The limit and the kill are real. The files are those of cgroup v2 in a Kubernetes container.
+IN_A_POD = """
+    import os, pathlib, sys, time, support, unstuck
+    from unstuck._os import cgroups
+
+    real, pod = pathlib.Path(os.environ["GROUP"]), pathlib.Path("pod")
+    pod.mkdir()
+    (pod / "memory.oom.group").write_text("1")
+    for name, old in (("max", "limit_in_bytes"), ("current", "usage_in_bytes"), ("stat", "stat")):
+        name = f"memory.{name}"
+        (pod / name).symlink_to(real / (name if (real / name).exists() else f"memory.{old}"))
+    cgroups.folders = lambda *_, **__: [pod]
+
+    class Items:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            kept = []
+            while index == 5 and sys.argv[1] == "leak":
+                kept.append(b"x" * (10 << 20))
+                time.sleep(0.05)
+            return index
+
+    options = {"num_workers": 1, "retries": 0, "multiprocessing_context": "fork"}
+    batches = iter(unstuck.DataLoader(Items(), 4, **options))
+    worker = batches._workers[0]
+    if sys.argv[1] == "leak":  # The program is busy elsewhere, and never calls the loader again.
+        support.wait_until(lambda: worker.exitcode)
+        print(worker.exitcode)
+    else:
+        print(len(list(batches)))
+"""
+
+
+def test_where_the_whole_container_would_die_the_warning_needs_no_call_of_the_loader(limited):
+    done = limited(600, IN_A_POD, "leak")
+    assert done.stdout.strip() == "-9" or done.returncode == -9, done.stderr
+    assert re.search(r"worker 0 \(pid \d+\), on item 5, is climbing: it has grown by", done.stderr)
+    assert "kills the whole container" in done.stderr
+
+
+def test_a_healthy_run_in_such_a_container_prints_nothing(limited):
+    done = limited(900, IN_A_POD, "healthy")
+    assert (done.stdout.strip(), done.stderr) == ("10", "")
+
+
+def test_no_more_workers_are_forked_than_fit(limited):
+    source = """
+        import unstuck
+        from unstuck._os import limits
+
+        options = {"batch_size": 8, "num_workers": 40, "multiprocessing_context": "fork"}
+        loader = unstuck.DataLoader(range(400), **options)
+        ballast = b"x" * (limits.memory_room().available - (200 << 20))
+        batches = iter(loader)
+        print(len(batches._workers) < 40, sum(int(batch.sum()) for batch in batches))
+    """
+    done = limited(700, source)
+    assert done.stdout.split() == ["True", "79800"], done.stderr
+    assert "each process takes at least" in done.stderr
 
 
 HEAVY = """

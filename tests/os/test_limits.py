@@ -77,6 +77,59 @@ def test_a_group_outside_our_namespace_does_not_get_our_limits(tmp_path):
     assert cgroups.folders("cpu", proc=proc) == []
 
 
+@has_cgroups
+@pytest.mark.parametrize(
+    ("files", "available", "effect"),
+    [
+        ({"job/memory.oom.group": 1}, 400, "kills all"),
+        ({"job/step/memory.oom.group": 1}, 400, "kills all"),
+        ({"memory.oom.group": 1}, 400, "kills one"),  # It lies above the limit.
+        ({"job/memory.oom.group": 0, "job/memory.high": "max"}, 400, "kills one"),
+        ({"job/memory.oom.group": 1, "job/memory.high": 950 * MB}, 350, "throttles"),
+    ],
+)
+def test_what_happens_at_a_v2_limit(tmp_path, files, available, effect):
+    room = limits.linux_memory_room(machine(tmp_path, "0::/job/step", V2, V2_FILES | files))
+    assert (room.available, room.effect) == (available * MB, effect)
+
+
+@has_cgroups
+@pytest.mark.parametrize(("mode", "available"), [(0, 8000), (2, 1000)])
+def test_the_commit_limit_counts_under_strict_overcommit(tmp_path, mode, available):
+    proc = machine(tmp_path, "0::/", V2, {})
+    with open(proc / "meminfo", "a") as meminfo:
+        meminfo.write(f"CommitLimit: {8000 * 1024} kB\nCommitted_AS: {7000 * 1024} kB\n")
+    write_tree(proc, {"sys/vm/overcommit_memory": mode})
+    assert limits.linux_memory_room(proc).available == available * MB
+
+
+@has_cgroups
+@pytest.mark.parametrize(
+    "meminfo",
+    [
+        "",
+        "MemTotal: 0 kB\nMemFree: 0 kB",
+        "MemTotal: 1000 kB",
+        "MemTotal: 1000 kB\nMemAvailable: 2000 kB",
+        f"MemTotal: {2**53} kB\nMemAvailable: {2**53} kB",
+    ],
+)
+def test_a_missing_or_implausible_figure_is_unknown(tmp_path, meminfo):
+    proc = machine(tmp_path, "0::/", V2, {"memory.max": 1000 * MB})
+    write_tree(proc, {"meminfo": meminfo})
+    assert limits.linux_memory_room(proc) is limits.UNKNOWN_ROOM
+
+
+@has_cgroups
+def test_private_memory_is_unknown_under_gvisor(tmp_path, monkeypatch):
+    stat = "4 (python) S 1 1 1 0 0 0 0 0 0 0 1 0 0 0 20 0 1 0 35 278982656 30161" + " 0" * 28
+    pid = os.getpid()
+    write_tree(tmp_path, {f"{pid}/stat": stat, f"{pid}/statm": "68111 30161 0 0 0 0 0"})
+    assert not cgroups.is_imitated(pid)
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    assert (limits.private_memory(pid), bool(limits.resident_memory(pid))) == (None, True)
+
+
 def test_this_machine():
     room = limits.memory_room()
     assert 0 < room.available <= room.limit

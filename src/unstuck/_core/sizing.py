@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LOW_SHARE = 0.4
 _HORIZON = 120.0  # seconds ahead that a warning looks
-_LEAST_GROWTH = 20e6  # bytes
+_LEAST_GROWTH, _LEAST_STEP = 20e6, 1e6  # bytes
+_PEAKS = 6  # The rate of growth is taken over this many.
 
 
 def processes_that_fit(wanted: int, running: int, available: int, cost: int) -> int:
@@ -36,25 +37,46 @@ class Climb:
     """The memory growth of one worker."""
 
     private: int
+    grown: int
     rate: float  # bytes a second
     seconds_left: float
     copying: bool  # True if private memory grows but resident does not, as in copy-on-write.
 
 
-def find_climb(readings: dict[int, list[Reading]], available: int) -> tuple[int, Climb] | None:
-    """The worker that grows fastest, if the workers together would soon meet the limit."""
-    rates = {}
+def with_reading(series: list[Reading], new: Reading) -> list[Reading]:
+    """Keep the first reading and the latest peaks, since a leak may grow in rare steps."""
+    if not series or new.private < (series[0].private + series[-1].private) / 2:
+        return [new]  # What is given back was no leak.
+    if new.private < series[-1].private + _LEAST_STEP:
+        return series
+    return [series[0], *series[1:][-_PEAKS:], new]
+
+
+def find_climb(
+    readings: dict[int, list[Reading]], available: int, is_fatal: bool = False
+) -> tuple[int, Climb] | None:
+    """The worker that grows fastest, if the workers together would soon meet the limit.
+
+    If the limit `is_fatal`, one step is evidence enough when a second would not fit.
+    """
+    now = max((series[-1].time for series in readings.values()), default=0.0)
+    climbs = {}
     for pid, series in readings.items():
-        if len(series) >= 3 and series[-3].private < series[-2].private < series[-1].private:
-            grown = series[-1].private - series[0].private
-            if grown >= _LEAST_GROWTH:
-                rates[pid] = grown / (series[-1].time - series[0].time)
-    if not rates or available / sum(rates.values()) > _HORIZON:
+        first, last, recent = series[0], series[-1], series[-_PEAKS:]
+        grown, step = last.private - first.private, last.private - series[-2:][0].private
+        is_last_step = is_fatal and step >= available and last.time == now
+        is_rising = len(series) >= 3 and series[-3].private < series[-2].private < last.private
+        if grown >= _LEAST_GROWTH and (is_rising or is_last_step):
+            rate = (last.private - recent[0].private) / max(now - recent[0].time, 1e-3)
+            copying = last.resident - first.resident < grown / 2
+            left = 0.0 if is_last_step else math.inf
+            climbs[pid] = Climb(last.private, grown, rate, left, copying)
+    # Healthy workers grow too as they warm up, but by little of what is left.
+    if not climbs or sum(climb.grown for climb in climbs.values()) < available / 4:
         return None
-    pid = max(rates, key=rates.__getitem__)
-    first, last = readings[pid][0], readings[pid][-1]
-    copying = last.resident - first.resident < (last.private - first.private) / 2
-    return pid, Climb(last.private, rates[pid], available / sum(rates.values()), copying)
+    pid = max(climbs, key=lambda pid: (-climbs[pid].seconds_left, climbs[pid].rate))
+    left = min(climbs[pid].seconds_left, available / sum(c.rate for c in climbs.values()))
+    return (pid, replace(climbs[pid], seconds_left=left)) if left <= _HORIZON else None
 
 
 _FIRST_SPELL, _LONGEST_SPELL = 0.08, 2.0

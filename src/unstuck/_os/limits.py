@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import math
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from unstuck._os import cgroups
+
+_NO_LIMIT = 1 << 60  # cgroup v1 and sandboxes write a huge number for "none".
+# The kernel drops cached files before it kills. Shared memory is not on these lists.
+_V1_CACHE = ["total_active_file", "total_inactive_file"]
+_V2_CACHE = ["active_file", "inactive_file", "slab_reclaimable"]
+_WRITTEN_AFTER_FORK = 8 << 20
+
+
+class Effect(str, enum.Enum):
+    """What happens at a memory limit."""
+
+    KILLS_ONE = "kills one"
+    KILLS_ALL = "kills all"  # memory.oom.group, which Kubernetes sets for each container
+    THROTTLES = "throttles"
+    REFUSES = "refuses"
 
 
 @dataclass(frozen=True)
@@ -17,7 +35,11 @@ class MemoryRoom:
     available: int  # bytes that can still be taken
     limit: int
     source: str  # what sets the limit, as a noun phrase
-    hard: bool  # whether passing it fails or kills, rather than growing a page file
+    hard: bool  # whether passing it fails, stalls or kills, rather than growing a page file
+    effect: Effect = Effect.KILLS_ONE
+
+
+UNKNOWN_ROOM = MemoryRoom(_NO_LIMIT, _NO_LIMIT, "an unknown limit", hard=False)
 
 
 def usable_cores() -> int:
@@ -45,7 +67,7 @@ def memory_room() -> MemoryRoom:
 
         available, limit = api.commit_room()
         hard = not api.page_file_may_grow()
-        return MemoryRoom(available, limit, "the Windows commit limit", hard)
+        return MemoryRoom(available, limit, "the Windows commit limit", hard, Effect.REFUSES)
     elif sys.platform == "linux":  # noqa: RET505 (mypy follows platforms only through else)
         return linux_memory_room(cgroups.PROC)
     else:
@@ -59,43 +81,71 @@ def memory_room() -> MemoryRoom:
 
 def linux_memory_room(proc: Path) -> MemoryRoom:
     info = _kilobyte_fields(proc / "meminfo")
-    swap_free, swap_total = info.get("SwapFree", 0), info.get("SwapTotal", 0)
-    rooms = [
-        MemoryRoom(
-            info.get("MemAvailable", info.get("MemFree", 0)) + swap_free,
-            info.get("MemTotal", 0) + swap_total,
-            "the machine's memory and swap" if swap_total else "the machine's memory",
-            hard=True,
-        )
-    ]
     groups = cgroups.folders("memory", proc=proc)
+    swap_free = min(
+        [info.get("SwapFree", 0)]
+        + [_left(group, "memory.swap.max", "memory.swap.current") for group in groups]
+    )
+    rooms, effect = list[MemoryRoom](), Effect.KILLS_ONE
     for group in groups:
-        swap_free = min(swap_free, _left(group, "memory.swap.max", "memory.swap.current"))
-    rooms += filter(None, (_cgroup_room(group, swap_free) for group in groups))
-    return min(rooms, key=lambda room: room.available)
+        # This counts for the limits of the group and of its ancestors, and for the machine's.
+        if cgroups.number(group / "memory.oom.group"):
+            effect = Effect.KILLS_ALL
+        rooms += _cgroup_rooms(group, swap_free, effect)
+    rooms += _machine_rooms(info, effect)
+    if cgroups.number(proc / "sys/vm/overcommit_memory") == 2 and "Committed_AS" in info:
+        limit, source = info.get("CommitLimit", 0), "the commit limit (vm.overcommit_memory=2)"
+        left = max(0, limit - info["Committed_AS"])
+        rooms.append(MemoryRoom(left, limit, source, True, Effect.REFUSES))
+    plausible = (room for room in rooms if 0 < room.limit < _NO_LIMIT)
+    return min(plausible, key=lambda room: room.available, default=UNKNOWN_ROOM)
 
 
-def _cgroup_room(group: Path, swap_free: int) -> MemoryRoom | None:
-    stat = cgroups.counters(group / "memory.stat")
-    if (limit := cgroups.number(group / "memory.max")) is not None:
-        left = _left(group, "memory.max", "memory.current") + swap_free
-        cache = ["active_file", "inactive_file", "slab_reclaimable"]
-    elif (limit := cgroups.number(group / "memory.limit_in_bytes")) is not None:
-        left = min(
-            _left(group, "memory.limit_in_bytes", "memory.usage_in_bytes") + swap_free,
-            _left(group, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"),
-        )
-        cache = ["total_active_file", "total_inactive_file"]
-    else:
-        return None
-    # The kernel drops cached files before it kills. Shared memory is not on these lists.
-    available = max(0, left + sum(stat.get(name, 0) for name in cache))
-    return MemoryRoom(available, limit, "the cgroup's memory limit", hard=True)
+def _machine_rooms(info: dict[str, int], effect: Effect) -> Iterator[MemoryRoom]:
+    free = info.get("MemFree")
+    available, total = info.get("MemAvailable", free), info.get("MemTotal", 0)
+    if free is not None and available == free:  # gVisor and old kernels do not count the cache.
+        available = free + info.get("Active(file)", 0) + info.get("Inactive(file)", 0)
+    if available is not None and available <= total:
+        swap = info.get("SwapTotal", 0)
+        source = "the machine's memory and swap" if swap else "the machine's memory"
+        yield MemoryRoom(available + info.get("SwapFree", 0), total + swap, source, True, effect)
+
+
+def _cgroup_rooms(group: Path, swap_free: int, effect: Effect) -> Iterator[MemoryRoom]:
+    for file, usage_file, source, its_effect in (
+        ("memory.max", "memory.current", "the cgroup's memory limit", effect),
+        ("memory.high", "memory.current", "the cgroup's memory.high", Effect.THROTTLES),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "the cgroup's memory limit", effect),
+    ):
+        limit = cgroups.number(group / file) or _NO_LIMIT
+        if limit >= _NO_LIMIT or (usage := cgroups.number(group / usage_file)) is None:
+            continue
+        left, cache = limit - usage + swap_free, _V2_CACHE
+        if file == "memory.limit_in_bytes":
+            both = _left(group, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
+            left, cache = min(left, both), _V1_CACHE
+        stat = cgroups.counters(group / "memory.stat")
+        available = max(0, left + sum(stat.get(name, 0) for name in cache))
+        yield MemoryRoom(available, limit, source, True, its_effect)
 
 
 def _left(group: Path, limit_file: str, usage_file: str) -> int:
     limit = cgroups.number(group / limit_file)
     return sys.maxsize if limit is None else limit - (cgroups.number(group / usage_file) or 0)
+
+
+@functools.cache
+def dies_with_its_workers() -> bool:
+    return any(cgroups.number(group / "memory.oom.group") for group in cgroups.folders("memory"))
+
+
+def fork_cost(room: MemoryRoom) -> int:
+    """The least that a forked copy of this process takes from the room, before it reads an item."""
+    status = _kilobyte_fields(cgroups.PROC / "self/status") if sys.platform == "linux" else {}
+    if room.effect is Effect.REFUSES:  # All that it could write to is charged at the fork.
+        return status.get("VmData", 0)
+    return status.get("VmPTE", 0) + _WRITTEN_AFTER_FORK
 
 
 def oom_kills(pid: int | str = "self") -> int | None:
@@ -108,12 +158,14 @@ def oom_kills(pid: int | str = "self") -> int | None:
 
 
 def private_memory(pid: int) -> int | None:
-    """The bytes that this process alone costs, or None if it is gone or unreadable."""
+    """The bytes that this process alone costs, or None if it is gone or they are unknown."""
     if sys.platform == "linux":
         # Clean pages are left out: they are cached files, which the kernel can drop.
         rollup = _kilobyte_fields(cgroups.PROC / str(pid) / "smaps_rollup")
         if "Private_Dirty" in rollup:
             return rollup["Private_Dirty"] + rollup.get("SwapPss", 0)
+        if cgroups.is_imitated(pid):  # gVisor calls every resident page private.
+            return None
     import psutil
 
     try:
@@ -135,7 +187,7 @@ def resident_memory(pid: int) -> int | None:
     """Resident bytes, shared ones included. Cheap enough to poll."""
     if sys.platform == "linux":
         fields = cgroups.read(cgroups.PROC / str(pid) / "statm").split()
-        return (int(fields[1]) * os.sysconf("SC_PAGE_SIZE") or None) if fields else None
+        return (int(fields[1]) * os.sysconf("SC_PAGE_SIZE") or None) if fields[1:] else None
     else:  # noqa: RET505
         import psutil
 

@@ -36,6 +36,7 @@ class WorkerGroup:
     """The workers of one loader, pool or map. Only one thread at a time may use a group.
 
     `doing` describes a worker's current work, and returns None if nothing is expected of it.
+    `doing_now` does so for a worker whose latest answers may be unread.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class WorkerGroup:
         doing: Callable[[Worker], str | None],
         *,
         wakeable: bool = False,
+        doing_now: Callable[[Worker], str] | None = None,
     ) -> None:
         self.workers: list[Worker] = []
         self.reporter, self._notice_after, self._doing = reporter, notice_after, doing
@@ -67,13 +69,14 @@ class WorkerGroup:
                 raise
         self.wake = self._poller.wake
         self._watcher = Watcher(reporter, self.launcher.other_threads)
-        self._memory = MemoryWatch(reporter)
+        self._memory = MemoryWatch(reporter, doing_now or self.describe)
         # A group that is not wakeable has no thread of its own, so it runs only when the program
         # calls it.
         self.locks = LockWatch(self.workers, reporter, unattended=not wakeable)
         self._is_released = False
         self.is_cut_short = False  # Any thread may set this, to cut terminate() short.
         exits.register(self._close_at_exit, exits.GROUPS)
+        self._memory.start(self.workers)
 
     @interrupts.deferred()
     def start_worker(self, name: str, identity: Identity) -> Worker:
@@ -257,6 +260,7 @@ class WorkerGroup:
     def _ask_to_finish(self, grace: float) -> None:
         self._closed, self._doing = True, lambda _: None
         self.locks.close()
+        self._memory.close()
         self._deadline = time.monotonic() + grace
         for worker in self.workers:
             worker.fields.stop = 1

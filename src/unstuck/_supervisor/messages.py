@@ -8,10 +8,16 @@ from unstuck._core.events import Death
 from unstuck._core.sizing import Climb
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
-from unstuck._os.limits import MemoryRoom
+from unstuck._os.limits import UNKNOWN_ROOM, Effect, MemoryRoom
 from unstuck._report.text import duration, place, plural, size
 
 _TIMES = {1: "", 2: ", twice,", 3: ", three times,"}
+_AT_THE_LIMIT = {
+    Effect.KILLS_ALL: "the kernel then kills the whole container (memory.oom.group), so no worker"
+    " can be replaced",
+    Effect.THROTTLES: "the kernel then slows every process down, almost to a halt",
+    Effect.REFUSES: "allocations and forks then fail",
+}
 
 
 def who(name: str, pid: int) -> str:
@@ -75,9 +81,10 @@ MORE_MEMORY = (
 
 
 def fewer_processes(lanes: int, processes: int, cause: str, room: MemoryRoom) -> list[str]:
+    free = f"{size(room.available)} of {size(room.limit)} is free under {room.source}"
     return [
         f"running {lanes} workers on {plural(processes, 'process')}: {cause}",
-        f"{size(room.available)} of {size(room.limit)} is free under {room.source}",
+        "" if room is UNKNOWN_ROOM else free,
         f"the batches are those of {lanes} workers, each with its own dataset and random streams;"
         " state inside native code or installed libraries is shared, which cannot be checked",
         f"help: for all {lanes} processes, {MORE_MEMORY}",
@@ -158,7 +165,7 @@ def timed_out(what: str, limit: float, option: str, finding: Finding | None) -> 
     return lines
 
 
-def climbing(name: str, pid: int, climb: Climb, room: MemoryRoom) -> list[str]:
+def climbing(name: str, pid: int, doing: str, climb: Climb, room: MemoryRoom) -> list[str]:
     cause = (
         "it is copying pages that it shared with its parent, as reading a large Python list or"
         " dict does\n  help: keep the rows in unstuck.SharedList, or in a numpy array"
@@ -166,8 +173,11 @@ def climbing(name: str, pid: int, climb: Climb, room: MemoryRoom) -> list[str]:
         else "it keeps what it allocates, as a growing cache or a leak does"
         "\n  help: bound the cache, or pass max_memory= to recycle workers"
     )
+    subject = f"{who(name, pid)}, {doing}," if doing else who(name, pid)
+    when = f"in about {duration(climb.seconds_left)}" if climb.seconds_left else "at any moment"
     return [
-        f"the memory of {who(name, pid)} is climbing: {size(climb.private)}, and {size(climb.rate)}"
-        f" more each second; {room.source} will be met in about {duration(climb.seconds_left)}",
+        f"the memory of {subject} is climbing: it has grown by {size(climb.grown)} to"
+        f" {size(climb.private)}, at {size(climb.rate)} a second; {room.source} will be met {when}",
+        _AT_THE_LIMIT.get(room.effect, ""),
         cause,
     ]

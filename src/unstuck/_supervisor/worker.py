@@ -11,6 +11,7 @@ from typing import Protocol
 
 from unstuck._core.events import Death
 from unstuck._core.stalls import Stall
+from unstuck._ipc import slot
 from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import StartFailed
 from unstuck._ipc.slot import Slot
@@ -71,6 +72,10 @@ class Worker:
     @property
     def pid(self) -> int:
         return self.process.pid
+
+    def has_started(self) -> bool:
+        """Unlike `ready`, this does not wait for the parent to read the worker's message."""
+        return self.ready or self.fields.phase != slot.STARTING
 
     def progress(self) -> tuple[int, int, int]:
         fields = self.fields

@@ -162,7 +162,7 @@ class MemoryCap:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._resident = 0
+        self._resident, self._at_start = 0, limits.resident_memory(os.getpid()) or 0
         self._next_resident_check = self._next_private_check = 0.0
 
     def excess(self) -> int | None:
@@ -175,6 +175,7 @@ class MemoryCap:
         grown = resident - self._resident > self._limit / 50
         if resident <= self._limit or not (grown or now >= self._next_private_check):
             return None
-        private = limits.private_memory(os.getpid()) or resident
+        # Where private memory is unknown, only growth is sure to be the worker's own.
+        private = limits.private_memory(os.getpid()) or resident - self._at_start
         self._resident, self._next_private_check = resident, now + 100 * (time.monotonic() - now)
         return private if private > self._limit else None

@@ -48,7 +48,7 @@ class Machine:
     cpu_quota: float | None
     usable_cores: int
     max_workers: str | None  # UNSTUCK_MAX_WORKERS, as it is set
-    memory: limits.MemoryRoom
+    memory: limits.MemoryRoom | None
     descriptors: tuple[int | None, int | None] | None  # soft and hard; None for unlimited
     tasks_left: int | None  # processes and threads that the cgroup still allows
     shared_memory: int | None  # free bytes in /dev/shm
@@ -66,7 +66,7 @@ def examine() -> Machine:
         cpu_quota=cgroups.cpu_quota(cgroups.folders("cpu")),
         usable_cores=limits.usable_cores(),
         max_workers=os.environ.get("UNSTUCK_MAX_WORKERS") or None,
-        memory=limits.memory_room(),
+        memory=None if (room := limits.memory_room()) is limits.UNKNOWN_ROOM else room,
         descriptors=_descriptor_limits(),
         tasks_left=_tasks_left(),
         shared_memory=_shared_memory(),
@@ -103,7 +103,8 @@ def _tasks_left() -> int | None:
 def _shared_memory() -> int | None:
     if sys.platform != "linux":
         return None
-    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    return free if free < 1 << 50 else None  # gVisor claims exabytes.
 
 
 def _python(program: str) -> subprocess.Popen[bytes]:

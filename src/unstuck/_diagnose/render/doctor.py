@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unstuck._diagnose.probes.machine import Machine
+from unstuck._os.limits import Effect
 from unstuck._report.text import duration, escape_controls, plural, size
 
 _ENOUGH_DESCRIPTORS = 1024
@@ -65,18 +66,23 @@ def _cap(machine: Machine) -> Check | None:
 
 
 def _memory(machine: Machine) -> Check:
-    room = machine.memory
+    if (room := machine.memory) is None:
+        return Check("memory", "unknown: this system gives no plausible figure")
     cost = (machine.torch and machine.torch.memory) or _PLAIN_WORKER
     fit = room.available // cost
     found = f"{size(room.available)} free of {size(room.limit)} ({room.source}"
     found += ")" if room.hard else ", which can grow)"
     if machine.torch and machine.torch.memory:
         found += f": room to import torch {plural(fit, 'time')}"
+    if room.effect is Effect.KILLS_ALL:
+        found += "; at the limit the whole container is killed, not one worker"
     # There must be room for a worker on each core, and for the main process.
     if fit > machine.usable_cores or not room.hard:
         return Check("memory", found)
     if machine.platform == "win32":
         fix = "enlarge the page file, or let Windows manage it (System Properties > Advanced)"
+    elif room.effect is Effect.REFUSES:
+        fix = "raise vm.overcommit_ratio, or add swap"
     elif "cgroup" in room.source:
         fix = "raise the limit (docker run --memory, Kubernetes limits.memory, Slurm --mem)"
     else:

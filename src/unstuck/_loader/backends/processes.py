@@ -61,6 +61,7 @@ class ProcessLanes:
             self._reporter,
             options.notice_after,
             self._doing,
+            doing_now=self._doing_now,
         )
         self._packer = Packer(self._group.launcher.definitions, copy_tensors=True)
 
@@ -296,6 +297,11 @@ class ProcessLanes:
         id_ = self._ids.get(worker)
         at = id_ and self._scheduler.processes[id_.number].expected and self._position_of(worker)
         return at.describe() if at else None
+
+    def _doing_now(self, worker: Worker) -> str:
+        process = self._scheduler.processes[self._ids[worker].number]
+        at = WorkerPosition(worker, process, self._config, is_ahead=True)
+        return at.describe() if process.expected else "between batches"
 
     def batch_of(self, request: BatchRequest) -> Any:
         answer, request.answer = request.answer, None

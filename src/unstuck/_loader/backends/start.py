@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -51,12 +52,21 @@ class FirstStart:
     def run(self, wanted: int) -> list[Worker]:
         launcher = self._group.launcher
         if not isinstance(launcher, SpawnLauncher):
-            return [self._start_worker(number) for number in range(wanted)]
+            return [self._start_worker(number) for number in range(self._forks_that_fit(wanted))]
         began = time.monotonic()
         workers = self._spawn(launcher, wanted)
         if not launcher.keeps_workers:
             self._count(time.monotonic() - began)
         return workers
+
+    def _forks_that_fit(self, wanted: int) -> int:
+        """Only what each fork is sure to take counts. The memory watch sees to what comes later."""
+        room = limits.memory_room()
+        cost = limits.fork_cost(room)
+        fit = sizing.processes_that_fit(wanted, 0, room.available, cost) if room.hard else wanted
+        if fit < wanted:
+            self.cause = f"each process takes at least {size(cost)}, and no more fit in memory"
+        return fit
 
     def _count(self, seconds: float) -> None:
         global _spent, _has_said
@@ -83,9 +93,11 @@ class FirstStart:
         # A worker imports no more than we did, less what it shares, and gets the dataset.
         shared = _size(launcher.keeper.process.pid) if launcher.keeper else 0
         most = launcher.payload_size + max(0, _size(os.getpid()) - shared)
+        if room.effect is limits.Effect.REFUSES:
+            most = max(most, limits.fork_cost(room))
         if room.hard and room.available < most * (wanted - parked):
             self._start(max(1, min(parked, wanted)))
-            wanted = self._measure(wanted)
+            wanted = self._measure(wanted, room)
         self._start(wanted)
         while not self.workers and wanted > 1:
             # If all died for lack of memory, fewer may still fit.
@@ -98,11 +110,14 @@ class FirstStart:
             _last_fit = len(self.workers)
         return [self.workers[number] for number in sorted(self.workers)]
 
-    def _measure(self, wanted: int) -> int:
+    def _measure(self, wanted: int, before: limits.MemoryRoom) -> int:
         costs = [limits.private_memory(worker.pid) or 0 for worker in self.workers.values()]
         if not costs:
             return 1
         available = limits.memory_room().available
+        # Private memory may be unknown, and a commit limit also charges what is never written.
+        if not all(costs) or (before.effect is limits.Effect.REFUSES and sys.platform == "linux"):
+            costs = [(before.available - available) // len(costs)] * len(costs)
         fit = sizing.processes_that_fit(wanted, len(costs), available, max(costs))
         if fit < wanted:
             self.cause = f"each process takes {size(max(costs))}, and no more fit in memory"

@@ -28,22 +28,26 @@ def failed_start(worker: Worker, death: Death) -> BaseException:
 
 
 class WorkerPosition:
-    """Where a worker is at the moment that this is made."""
+    """Where a worker is at the moment that this is made. If it `is_ahead`, answers are unread."""
 
-    def __init__(self, worker: Worker, process: LoaderProcess, config: LaneConfig) -> None:
+    def __init__(
+        self, worker: Worker, process: LoaderProcess, config: LaneConfig, is_ahead: bool = False
+    ) -> None:
         self.worker, self._process, self.config = worker, process, config
-        self.work = process.expected[0] if process.expected else None
+        unread = max(0, worker.fields.task - process.answered - 1) if is_ahead else 0
+        self.work = process.expected[unread] if process.expected else None
         is_fetch = isinstance(self.work, BatchRequest) and self.work.kind == "fetch"
         self.request = self.work if is_fetch and isinstance(self.work, BatchRequest) else None
         self.place: int | None = None  # None until it has begun its oldest work
         fields = worker.fields
-        if worker.ready and process.expected and fields.task > process.answered:
+        self._has_started = worker.has_started() if is_ahead else worker.ready
+        if self._has_started and process.expected and fields.task > process.answered:
             later = IN_COLLATE if fields.phase == slot.COLLATING else IN_PICKLING
-            is_reading = fields.phase == slot.WORKING
+            is_reading = fields.phase == slot.WORKING or (is_ahead and fields.phase == slot.IDLE)
             self.place = max(IN_BATCH, fields.offset_in_task()) if is_reading else later
 
     def describe(self) -> str:
-        if not self.worker.ready:
+        if not self._has_started:
             return "in its start-up"
         if isinstance(self.work, Step):
             return f"repeating its batch {self.work.position}"
