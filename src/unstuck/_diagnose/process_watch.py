@@ -54,10 +54,11 @@ class Watch:
         ask_stack: Callable[[], str] | None = None,
         *,
         window: float = _RECENT_SECONDS,
+        ask_thread: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.pid = pid
         self.gone = False
-        self._ask_stack = ask_stack
+        self._ask_stack, self._ask_thread = ask_stack, ask_thread
         self._window = max(window, PROOF_SECONDS)
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
@@ -178,10 +179,13 @@ class Watch:
         )
 
     def _ask_for_stack(self) -> None:
-        if self._ask_stack is None or not signal_is_harmless(self._samples):
-            return
         with contextlib.suppress(Exception):
-            if frames := own_frames(parse_faulthandler(self._ask_stack())):
+            text = self._ask_thread()
+            # If the thread for it gets no turn while the process computes, native code has the GIL.
+            has_gil = text == "" and summarise(self._samples).busy
+            if not text and self._ask_stack and (has_gil or signal_is_harmless(self._samples)):
+                text = self._ask_stack()
+            if frames := own_frames(parse_faulthandler(text or "")):
                 self._dumps.append((Stack(frames, thread=self._samples[-1].threads[0].id),))
 
     def _hottest(self, thread: Stack | None) -> tuple[Stack | None, Frame | None, tuple[int, int]]:

@@ -51,6 +51,8 @@ _layout: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in Fields.__an
 Fields._fields_ = [*_layout[:-4], ("_gap", ctypes.c_int64 * 18), *_layout[-4:]]
 
 _SIZE = 1 << 16
+_STACK_REQUEST = 511  # 0, or one of these two if the worker has a thread that gives its stack
+MAY_ASK, ASKED = 1, 2
 _LINE = 512  # where a traced worker notes the line that it is on
 LOG = 2048
 
@@ -76,6 +78,12 @@ class Slot:
     def reset(self) -> None:
         """Clear the fields, for a worker that goes on to serve another job."""
         self._bytes[: ctypes.sizeof(Fields)] = bytes(Fields(VERSION, pid=self.fields.pid))
+
+    def stack_request(self) -> int:
+        return self._bytes[_STACK_REQUEST]
+
+    def set_stack_request(self, state: int) -> None:
+        self._bytes[_STACK_REQUEST] = state
 
     def log(self) -> str:
         return _text(self._bytes[LOG:])

@@ -39,7 +39,7 @@ _SHORTEST_PAUSE = 0.02
 def _watch(worker: Worker) -> Watch:
     from unstuck._diagnose.process_watch import Watch  # A healthy run does not need this import.
 
-    return Watch(worker.pid, worker.ask_stack)
+    return Watch(worker.pid, worker.ask_stack, ask_thread=worker.ask_stack_thread)
 
 
 class _Diagnosis:

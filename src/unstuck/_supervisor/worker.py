@@ -116,6 +116,20 @@ class Worker:
         if STACK_SIGNAL and self.process.exit_code() is None:
             os.kill(self.pid, STACK_SIGNAL)
             time.sleep(0.2)
+        return self._log_from(before)
+
+    def ask_stack_thread(self) -> str | None:
+        """None if it has no such thread, and empty if that cannot get the GIL."""
+        if not self.slot.stack_request():
+            return None
+        before, deadline = len(self.slot.log()), time.monotonic() + 1.0
+        self.slot.set_stack_request(slot.ASKED)
+        while self.slot.stack_request() == slot.ASKED and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.slot.set_stack_request(slot.MAY_ASK)
+        return self._log_from(before)
+
+    def _log_from(self, before: int) -> str:
         log = self.slot.log()
         self._log_seen = len(log)
         return log[before:]

@@ -25,6 +25,7 @@ from unstuck._ipc.slot import Slot
 from unstuck._os import limits
 from unstuck._os.native import memory, processes
 from unstuck._os.stacks import origin
+from unstuck._worker import own_stack
 from unstuck._worker.faults import frame_line, prepare_for_faults, stack_text
 
 # An idle process exits after this many seconds. The parent stops using it a little sooner.
@@ -112,6 +113,7 @@ def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None
 
     def run() -> None:
         prepare_for_faults(parent_link.log, identity.parent_pid)
+        own_stack.answer_requests(parent_link.slot, parent_link.log)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             processes.handle_interrupt(lambda: parent_link.on_interrupt(), restart_calls=False)
         work()
