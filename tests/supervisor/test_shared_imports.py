@@ -112,6 +112,17 @@ def test_an_import_that_forks_cannot_share_is_undone(tmp_path, library):
 
 
 @support.linux_only
+def test_an_import_is_given_up_as_soon_as_it_starts_a_gpu(tmp_path):
+    library = """
+        import sys, types
+        sys.modules["torch.cuda"] = types.SimpleNamespace(_initialized=True)
+        import colorsys
+        print("the rest of the import", flush=True)
+    """
+    assert run_importer(tmp_path, library, "print('lib' in sys.modules)") == "False\n"
+
+
+@support.linux_only
 def test_forks_reseed_only_the_generators_that_were_made_without_a_seed(tmp_path):
     pytest.importorskip("numpy")
     library = """

@@ -34,6 +34,7 @@ from unstuck._inspect.walk import (
     is_users,
 )
 from unstuck._ipc.packer import CACHED_FUNCTION
+from unstuck._os import devices
 
 LOW_BITS = 0xFFFFFFFF
 _LONGEST_NUMBER_LIST = 4096
@@ -198,7 +199,7 @@ def is_readable(value: Any) -> bool:
         return is_sound and kinds.name_of(kind) in ("ndarray", "memmap")
     torch = sys.modules["torch"]
     # A fork does not inherit pinned pages, and asking whether these are would start the device.
-    if kind not in (torch.Tensor, torch.nn.Parameter) or torch.cuda._is_in_bad_fork():
+    if kind not in (torch.Tensor, torch.nn.Parameter) or devices.was_started_before_fork():
         return False
     if not value.is_cpu or value.layout != torch.strided or value.is_quantized or value.is_nested:
         return False

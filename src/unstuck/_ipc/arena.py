@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from unstuck._ipc.slot import Fence
+from unstuck._os import devices
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY, copy_into, view_of
 
@@ -269,9 +270,12 @@ class _Received(_Mapped):
     def __init__(self, number: int, mapping: memory.Mapping, table: dict[int, _Received]) -> None:
         super().__init__(number, mapping)
         self._table = table
-        self.is_private = False
+        self.is_private = self.is_for_arrays = False
 
     def give_back(self) -> None:
+        if not self.is_for_arrays and devices.may_read_freed_tensors():
+            self.keep()
+            return
         if self.mapping.size > _LARGEST_REUSED:
             self.drop()
             return
@@ -314,6 +318,7 @@ class Inbox:
         """Return a view, and whether it must be copied. A fork does not share a `private` one."""
         block = self.blocks[number]
         block.uses, block.used = block.words[_TAKEN], used
+        block.is_for_arrays = private
         block.is_private = private and block.mapping.can_be_private
         return block.view(), block.is_private != private or Lease.count >= MOST_LEASES
 

@@ -15,6 +15,7 @@ import weakref
 from collections import deque
 from typing import Any
 
+from unstuck._os import devices
 from unstuck._os.views import ALL_MEMORY, address_of, array_type
 
 ALIGN = 64  # Torch aligns to this, and some kernels round differently on other addresses.
@@ -70,6 +71,10 @@ def private_copy(data: memoryview) -> memoryview:
 def shared_copy(data: memoryview) -> memoryview:
     """The copy is private after all if it is too large for a slot, or if no slab can be made."""
     length = len(data)
+    if length and devices.may_read_freed_tensors():
+        own = memoryview(mmap.mmap(-1, length))
+        own[:] = data
+        return own
     if not 0 < length <= _LARGEST_SLOT:
         return private_copy(data)
     size = length + -length % _PAGE if length > _PAGE else 1 << ((length - 1) | 63).bit_length()

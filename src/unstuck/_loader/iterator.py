@@ -135,7 +135,7 @@ class LoaderIterator(private.StockIterator):
             # Weakly: dropping the iterator must end its workers at once.
             me: Any = weakref.proxy(self)
             pin = functools.partial(LoaderIterator.pin, me)
-            self._pinner = Pinner(self._lanes, pin)
+            self._pinner = Pinner(self._lanes, pin, options)
         return self._lanes
 
     def _start_lanes(self, lanes: Lanes) -> None:
@@ -236,6 +236,8 @@ class LoaderIterator(private.StockIterator):
         while pending:
             waited = not pending[0].outcome
             request = self._await(lanes, started) if waited or self._pinner else pending[0]
+            if self._pinner:
+                self._pinner.wait(request)
             pending.remove(request)
             self._rotation.delivered(request.lane)
             self._delivered(request)
@@ -290,7 +292,7 @@ class LoaderIterator(private.StockIterator):
         elif not isinstance(error, Exception) and self._lanes:
             self._interrupted = True
             # A message may have been half read, so the epoch cannot go on.
-            if not self._lanes.is_waiting:
+            if not (self._lanes.is_waiting or (self._pinner and self._pinner.is_waiting)):
                 self._fail(WorkerError(f"this epoch was ended by {type(error).__name__}"))
 
     def _fail(self, error: BaseException) -> None:

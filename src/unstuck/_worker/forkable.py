@@ -14,10 +14,11 @@ import tempfile
 import time
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from unstuck._os import devices
 from unstuck._os.native import processes
 from unstuck._worker.libraries import UNLOADED, Import, refusing_users_modules
 from unstuck._worker.worker import flush_streams
@@ -56,7 +57,7 @@ class Importer:
     def _try(self, step: Import) -> bool:
         flush_streams()
         read_end, write_end = os.pipe()
-        standby = _fork()
+        pid, standby = os.getpid(), _fork()
         if standby == 0:
             os.close(write_end)
             with contextlib.suppress(KeyboardInterrupt):
@@ -65,24 +66,33 @@ class Importer:
                     return False
             os._exit(0)
         os.close(read_end)
+
+        def give_up() -> NoReturn:
+            os.write(write_end, b".")
+            _wait_for(standby)
+
+        def give_up_on_gpu() -> None:
+            """Each worker has to do this import again, so finishing it here would only add time."""
+            if os.getpid() == pid and devices.is_started():
+                give_up()
+
         try:
-            is_shared = self._import(step)
+            is_shared = self._import(step, give_up_on_gpu) and not devices.is_started()
         except (Exception, SystemExit):
             # Each worker will get this error too, and handle or report it.
             is_shared = False
         if not is_shared:
-            os.write(write_end, b".")
-            _wait_for(standby)
+            give_up()
         os.kill(standby, signal.SIGKILL)
         os.close(write_end)
         with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
             os.waitpid(standby, 0)
         return True
 
-    def _import(self, step: Import) -> bool:
+    def _import(self, step: Import, before_each_module: Callable[[], None]) -> bool:
         shared_before, modules_before = _shared_by_forks(), set(sys.modules)
         gc.disable()  # One collection afterwards is far quicker than hundreds during the import.
-        with refusing_users_modules(), self.generators.watching():
+        with refusing_users_modules(before_each_module), self.generators.watching():
             step.run()
         gc.enable()
         gc.collect()

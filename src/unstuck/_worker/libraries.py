@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, NamedTuple
 
@@ -59,12 +59,13 @@ def is_users(spec: ModuleSpec) -> bool:
 
 
 @contextlib.contextmanager
-def refusing_users_modules() -> Iterator[None]:
+def refusing_users_modules(before_each: Callable[[], None]) -> Iterator[None]:
     """Raise SystemExit if a library imports a module of the user's, such as a plug-in."""
     refused = []
     create = _LoaderBasics.create_module
 
     def create_module(loader: object, spec: ModuleSpec) -> None:
+        before_each()
         if is_users(spec):
             refused.append(spec)
             raise SystemExit  # The library would catch an ImportError.

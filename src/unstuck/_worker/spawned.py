@@ -21,7 +21,9 @@ from unstuck._inspect.fingerprint import fingerprints
 from unstuck._inspect.walk import ObjectWalk, users_modules
 from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import Identity, Parked, Ready, Record
+from unstuck._os import devices
 from unstuck._os.native import memory, processes
+from unstuck._worker import own_stack
 from unstuck._worker.faults import prepare_for_faults
 from unstuck._worker.libraries import Import
 from unstuck._worker.worker import (
@@ -84,6 +86,7 @@ def main() -> None:
 
 
 def _run_worker(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> int:
+    own_stack.answer_requests(parent_link.slot, parent_link.log)
     with _importing(parent_link):
         spawn.prepare(preparation.stock)
         for name in preparation.modules:
@@ -194,7 +197,8 @@ def _work(parent_link: ParentLink, preparation: Preparation) -> None:
         program = parent_link.load_program()
         exit_work = _exit_work()
         program.serve(parent_link)
-        if fresh is None or not parent_link.may_stay:
+        # An idle process would keep its context, and hundreds of megabytes of the GPU's memory.
+        if fresh is None or not parent_link.may_stay or devices.is_started():
             return
         del program
         parent_link.definitions.undo()

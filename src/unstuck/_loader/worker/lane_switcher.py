@@ -29,6 +29,7 @@ from unstuck._ipc.packer import CACHED_FUNCTION
 from unstuck._loader import messages, private
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.worker.shared_data import ARGUMENT, SharedData, written_names
+from unstuck._os import devices
 from unstuck._os.stacks import origin
 from unstuck._report.output import paragraph
 from unstuck.errors import NotRepeatable
@@ -60,7 +61,12 @@ class LaneSwitcher:
         for ref in large:
             if ref.path in written and size_of(ref.value) > _LARGEST_COPIED:
                 _refuse(f"they write to {ref.path}, which is too large to copy for each")
-        names = written_names(walk) if large else set()
+        # These may be pinned or lie on a device, so they are never copied.
+        unread = [ref for ref in walk.of_family("tensor") if _may_be_a_devices(ref.value)]
+        names = written_names(walk) if large or unread else set()
+        for ref in unread:
+            if not names.isdisjoint(re.findall(r"\w+", ref.path)[-1:]):
+                _refuse(f"they write to {ref.path}, a tensor that may be pinned or on a GPU")
 
         def is_copied(ref: Reference) -> bool:
             is_named = not names.isdisjoint(re.findall(r"\w+", ref.path))
@@ -214,10 +220,23 @@ def _is_lmdb(thing: object) -> bool:
     return kinds.name_of(type(thing)) == "Environment" and "begin" in kinds.members(type(thing))
 
 
+def _may_be_a_devices(tensor: Any) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return not tensor.is_cpu or (devices.was_started_before_fork() and not tensor.is_shared())
+
+
+def _is_device_generator(thing: Any) -> bool:
+    return type(thing) is torch.Generator and thing.device.type != "cpu"
+
+
 def _why_inseparable(ref: Reference) -> str | None:
     thing, kind = ref.value, type(ref.value)
     if issubclass(kind, threading.Barrier) and family(kind):
         return "is a barrier"
+    # After a fork no lane can draw from it, so it may stay shared.
+    if _is_device_generator(thing) and not devices.was_started_before_fork():
+        return "is a GPU's generator, which they would all share"
     if _is_lmdb(thing):
         return "is an open LMDB, of which a process can have only one"
     if kind is CACHED_FUNCTION:
@@ -267,6 +286,8 @@ def _can_copy(thing: Any) -> bool:
     kind, sort = type(thing), family(type(thing))
     if kind is io.BytesIO or kind is io.StringIO:
         return not thing.closed
+    if _is_device_generator(thing):
+        return False
     if sort in ("array", "tensor"):
         return is_readable(thing) and not is_shared(thing) and getattr(thing, "is_leaf", True)
     if sort or kinds.container_base(kind) or issubclass(kind, (types.MethodType, *_CODE)):

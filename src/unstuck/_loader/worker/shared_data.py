@@ -88,7 +88,7 @@ def _rows(part: Any, indices: list[int] | None) -> Any:
         return None
     if sort == "tensor" and indices is None:  # torch counts the writes to a tensor and its views
         torch = sys.modules["torch"]
-        sample = part.detach().take(torch.tensor(_spread(part.numel())))
+        sample = part.detach().take(torch.tensor(_spread(part.numel()), device="cpu"))
         return sample, 0 if part.is_inference() else part._version
     length = base.__len__(part) if base else len(part)
     if indices is None and sort:

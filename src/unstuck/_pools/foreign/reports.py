@@ -75,7 +75,7 @@ class Reports:
         self._reporter, self._first_item = watch.reporter, watch.first_item
         self._notice_after = watch.notice_after
         self._watcher = Watcher(watch.reporter, watch.threads_at_fork)
-        self._memory = MemoryWatch(watch.reporter)
+        self._memory = MemoryWatch(watch.reporter, lambda w: cast(_ForeignWorker, w).doing())
         self._workers: dict[Member, _ForeignWorker] = {}
 
     def _worker(self, member: Member) -> _ForeignWorker:
