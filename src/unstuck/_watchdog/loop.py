@@ -20,7 +20,8 @@ from unstuck._watchdog.stalls import Answer, Command, Stalls
 
 _LONGEST_INTERVAL = 2.0
 _SAMPLES_PER_LIMIT = 8
-_REST_PER_SAMPLE = 250  # Sampling gets one part in so many of the time, if the limit allows.
+_REST_PER_SAMPLE = 300  # Sampling gets one part in so many of the time, if the limit allows.
+_SAVED_UP = 100.0  # What it has not used of so many seconds it may spend at once.
 _SLOWEST = 10.0
 _POLL = 0.2
 _TOLD_LATELY = 60.0
@@ -38,6 +39,7 @@ class Watchdog:
         self._sampler = Sampler(root)
         self._look: Look | None = None
         self._relays = relay.Relays()
+        self._credit_at = -math.inf
         self._signal = ""
         self._reason = ""  # for which the job has woken us
         self._said_last_words = False
@@ -94,7 +96,8 @@ class Watchdog:
         self._relays.reap()
         limit = self._stalls.shortest_limit
         interval = min(_LONGEST_INTERVAL, limit / _SAMPLES_PER_LIMIT)
-        return now + max(0.05, interval, min(cost * _REST_PER_SAMPLE, limit / 6, _SLOWEST))
+        self._credit_at = max(self._credit_at, now - _SAVED_UP) + cost * _REST_PER_SAMPLE
+        return now + max(0.05, interval, min(self._credit_at - now, limit / 6, _SLOWEST))
 
     def _read_messages(self) -> None:
         for kind, sender, text in self._inbox.read() if self._inbox else ():
@@ -120,9 +123,8 @@ class Watchdog:
         return replace(answer, verdict="waiting", at_rest=True) if is_nested else answer
 
     def _carry_out(self, commands: list[Command]) -> None:
-        answer = self._stalls.answer
         for command in commands:
-            seconds = command.seconds
+            seconds, answer = command.seconds, command.answer
             if command.kind == "look":
                 self._look = Look(self._root)
             elif command.kind == "cancel" and self._look:

@@ -31,6 +31,8 @@ from unstuck._watchdog.stalls import Sample
 
 _BUSY_CORES = 0.25
 _MARKS_KEPT = 32
+_FIRST_FEW = 6
+_MOST_REMEMBERED = 4096
 _POLL_MEMORY = 3  # A thread that was seen to poll is taken for a poller for so many samples.
 _MORE_THAN_A_LOG = 1 << 14  # bytes written between two samples
 _RUNS_A_PROGRAM = re.compile(r"/subprocess\.py$")
@@ -39,6 +41,7 @@ _RUNS_WORKERS = re.compile(
     r"|/unstuck/_(loader|pools|map|supervisor|worker/keeper)\b"
 )
 _WAITS_FOR_THREADS = re.compile(r"/(concurrent/futures/_base|multiprocessing/pool|joblib/\w+)\.py$")
+_ON_PURPOSE = ("sleep", "terminal", "listener")
 _JOINS = ("join", "_shutdown")
 
 
@@ -83,14 +86,14 @@ class _Thread:
 
 
 class _Process:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, interpreter: Interpreter | None) -> None:
         self.pid = pid
+        self.interpreter = interpreter
         self.ran = True
         self.cores = 0.0
         self.where: Frame | None = None
         self._main = _Thread()
         self._others: dict[int, _Thread] = {}
-        self._interpreter: Interpreter | None = None
         self._files: list[str] = []  # of the main thread's frames
         self._joins = False
         self._cpu: tuple[float, float] | None = None
@@ -104,14 +107,19 @@ class _Process:
     def wait(self) -> Wait | None:
         return self._main.reading.wait if self._main.reading else None
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it may be at a dead end."""
+        return not self.ran and self.wait is not None and self.wait.kind not in _ON_PURPOSE
+
     def has_moved(self, cpu: float) -> bool:
         now = time.monotonic()
         if self._cpu:
             self.cores = (cpu - self._cpu[1]) / max(now - self._cpu[0], 1e-3)
         self._cpu = now, cpu
         last, turns = self._main.reading, readings.turns(self.pid, self.pid)
-        self.ran = not (last and turns and turns == last.turns) or self.cores > 0
-        if not self.ran and not self._joins:
+        self.ran = not (last and turns and turns == last.turns)
+        if not self.ran and not self._joins and (self.is_python or not self.cores):
             return self._main.has_stayed()
         moved = self._read_python()
         reading = readings.thread_reading(self.pid, self.pid, whole_process=not self.is_python)
@@ -130,7 +138,7 @@ class _Process:
         children = readings.children(self.pid)
         new = set() if self._children is None else set(children) - self._children
         self._children = set(children)
-        if wait and wait.kind == "child" and wait.target and not for_any:
+        if wait and wait.kind == "child" and wait.target:
             return [int(wait.target)], new
         return children[-1:] if for_one and not for_any else children, new
 
@@ -145,7 +153,7 @@ class _Process:
     def _read_python(self) -> bool:
         self._files, self._joins = [], False
         # The interpreter is forgotten if the reading fails, since the process may have called exec.
-        found, self._interpreter = self._interpreter, None
+        found, self.interpreter = self.interpreter, None
         if found is None and (dump := own_python.dump(self.pid, [])):
             found = dump.interpreter
         if found is None:
@@ -153,7 +161,7 @@ class _Process:
         with contextlib.suppress(OSError, ValueError), Memory(self.pid) as memory:
             heap = Objects(memory, found.version)
             *others, main = heap.threads(found.address)
-            self._interpreter = found
+            self.interpreter = found
             # The frames outside the user's innermost one only started it.
             users = [i for i, frame in enumerate(main.frames) if origin(frame.file) == "user"]
             inner = main.frames[users[-1] if users else 0 :]
@@ -209,6 +217,7 @@ class Sampler:
     def __init__(self, root: int) -> None:
         self._root = root
         self._processes: dict[int, _Process] = {}
+        self._interpreters: dict[int, Interpreter | None] = {}  # They are slow to find.
 
     @property
     def where(self) -> Frame | None:
@@ -222,26 +231,36 @@ class Sampler:
     def sample(self) -> Sample:
         # A process that the last sample did not reach starts anew, or its old steps would count.
         known, self._processes = self._processes, {}
-        queue = deque([(self._root, False, False)])
+        if len(self._interpreters) > _MOST_REMEMBERED:
+            self._interpreters.clear()
+        # Most jobs show a sign in their first few processes, so widen the search step by step.
+        newcomers = max(_FIRST_FEW, len(known))
+        queue, blocked = deque([(self._root, False, False)]), False
         while queue:
             pid, is_new, must_be_python = queue.popleft()
+            if pid in self._processes or (pid not in known and newcomers <= 0):
+                continue
             letter, cpu = readings.state(pid)
             if letter in ("T", "t") and pid == self._root:
                 self._processes = known
                 return Sample(stopped=True)
-            if not letter or pid in self._processes:
+            if not letter:
                 continue
-            process = known.get(pid) or _Process(pid)
+            process = known.get(pid) or _Process(pid, self._interpreters.get(pid))
             moved = process.has_moved(cpu) or (is_new and not _polls(process.wait))
+            self._interpreters[pid] = process.interpreter
             if must_be_python and not process.is_python:
                 continue
             self._processes[pid] = process
+            newcomers -= pid not in known
             if moved:
                 return Sample(moved=True)
             children, new = process.awaited_children()
             queue += [(child, child in new, process.needs_python_children) for child in children]
-        processes = self._processes.values()
+            blocked = blocked or (not children and process.is_blocked)
+        processes, is_same = self._processes.values(), known.keys() == self._processes.keys()
         return Sample(
-            ran=any(process.ran for process in processes) or known.keys() != self._processes.keys(),
+            ran=not is_same or any(process.ran or process.cores for process in processes),
             computing=any(process.cores > _BUSY_CORES for process in processes),
+            blocked=blocked and is_same,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 LEAST_LIMIT = 300.0
@@ -24,6 +24,7 @@ class Sample:
     moved: bool = False  # False is "not seen to move"; only a look can tell more.
     ran: bool = True  # Some thread on the main thread's chain has had the CPU.
     computing: bool = False
+    blocked: bool = False  # The chain ends in a wait that may be a dead end.
     stopped: bool = False  # as by Ctrl-Z
 
 
@@ -48,6 +49,7 @@ class Answer:
 class Command:
     kind: Literal["look", "cancel", "tell", "resume", "end"]
     seconds: float = 0.0
+    answer: Answer | None = None
 
 
 class Stalls:
@@ -59,10 +61,10 @@ class Stalls:
         self._longest_pause = 0.0  # that the job has ended by itself
         self._longest_doubt = 0.0  # the same, with rests and the times that only a look has ended
         self._now: float | None = None
-        self._credit_at = 0.0
+        self._cost, self._credit_at = 1.0, 0.0  # of a look, and when the next is free
         self._computing = False
         self._looking = self._woken = False
-        self._places: list[str] = []
+        self._places: dict[str, bool] = {}  # seen lately, and whether the job has rested there
         self._start_over()
 
     def _start_over(self) -> None:
@@ -70,7 +72,7 @@ class Stalls:
         self.answer: Answer | None = None  # the latest of this stall
         self.told = False
         self._waited = 0.0  # without progress, and without computing
-        self._looked_at = 0.0
+        self._looked_at = self._first_look = 0.0
         self._ran = True  # since the last look began
         self._due = self.limit
 
@@ -100,7 +102,7 @@ class Stalls:
         self._waited = 0.0 if self._computing and not sample.computing else self._waited + step
         self._computing = sample.computing
         self._ran = self._ran or sample.ran
-        return self._look() if not self._looking and self._wants_a_look(now) else []
+        return self._look() if not self._looking and self._wants_a_look(now, sample) else []
 
     def wake(self) -> list[Command]:
         """Somebody in the job knows better than the limit."""
@@ -109,48 +111,65 @@ class Stalls:
 
     def answered(self, answer: Answer) -> list[Command]:
         self._looking = False
-        self._credit_at = (self._now or 0.0) + answer.cost * _REST_PER_LOOK
+        self._cost = answer.cost
+        self._pay()
         woken, self._woken = self._woken, False
         before = self.answer
         # Steps that take longer than a look show as a new place. A poller has only a few places.
         is_new = answer.place not in self._places
-        self._places = [*self._places[-_MOST_PLACES:], answer.place]
-        has_moved = before is not None and (is_new or before.at_rest > answer.at_rest)
+        has_moved = before is not None and is_new
+        # A job that wakes for a moment during a look, to sleep on at the same line, still rests.
+        if self._places.get(answer.place) and answer.verdict == "waiting":
+            answer = replace(answer, at_rest=True)
+        self._places = dict([*self._places.items(), (answer.place, answer.at_rest)][-_MOST_PLACES:])
         commands = []
         if answer.verdict == "working" or has_moved:
             commands = self._progress(learn=False)
-        if answer.verdict != "working" or woken:
+        if self.answer is None:
+            self._first_look = self._looked_at
+        if answer.verdict != "working":
             self.answer = answer
         if not answer.waits:
             self._waited = 0.0
         # One look cannot tell a slow step from a stall, unless it proves a dead end.
         is_dead_end = answer.verdict == "deadlocked"
-        is_sure = is_dead_end or (before is not None and not has_moved)
+        is_sure = is_dead_end or (before is not None and not has_moved and self._can_compare)
         if is_sure and answer.waits and self._waited >= self._exit_after:
-            return [*commands, Command("end", self.seconds)]
+            return [*commands, Command("end", self.seconds, answer)]
         is_due = is_sure and self.seconds >= self._due
         if is_due:
             self._due = 2 * self.seconds
         if woken or (is_due and not answer.at_rest) or (is_dead_end and not self.told):
             self.told = answer.verdict != "working"
             self._due = max(self._due, 2 * self.seconds)
-            commands.append(Command("tell", self.seconds))
+            commands.append(Command("tell", self.seconds, answer))
         return commands
 
-    def _wants_a_look(self, now: float) -> bool:
-        if self.answer and self.answer.at_rest and not self._ran:
-            return False
-        if self.seconds >= self._due:
-            return True
-        if self._waited >= self._exit_after and not (self.answer and self.answer.at_rest):
-            return True
-        if self.answer is None and self.seconds >= self.shortest_limit / 2:
-            return True  # The look that is due will be compared with this one.
-        first = _LOOK_BEFORE_A_SIGNAL if self._computing or self.answer else _EARLY_LOOK
+    @property
+    def _can_compare(self) -> bool:
+        return self.seconds - self._first_look >= self.shortest_limit / 3
+
+    def _wants_a_look(self, now: float, sample: Sample) -> bool:
+        is_free, limit = now >= self._credit_at, self.shortest_limit
+        if self.answer is None:
+            # The look that is due will be compared with this one. A user's limit is kept on time.
+            is_users = self._notice_after is not None or limit < self.limit
+            if self.seconds >= (limit / 2 if is_free or is_users else limit):
+                return True
+        elif self.answer.at_rest:
+            gap = self.seconds - self._looked_at
+            is_time = self.seconds >= self._due or (is_free and gap >= limit)
+            return self._ran and is_time
+        elif self.seconds >= self._due or self._waited >= self._exit_after:
+            return self._can_compare
+        first = _EARLY_LOOK if sample.blocked and not self.answer else _LOOK_BEFORE_A_SIGNAL
         if self.seconds < max(first, 2 * self._looked_at) or not self._ran:
             return False
         is_unusual = self.seconds > 1.5 * self._longest_doubt
-        return now >= self._credit_at or (is_unusual and self._looked_at < _LOOK_BEFORE_A_SIGNAL)
+        return is_free or (is_unusual and self._looked_at < _LOOK_BEFORE_A_SIGNAL)
+
+    def _pay(self) -> None:
+        self._credit_at = (self._now or 0.0) + self._cost * _REST_PER_LOOK
 
     def _look(self) -> list[Command]:
         self._looking, self._looked_at, self._ran = True, self.seconds, False
@@ -160,6 +179,7 @@ class Stalls:
         if not self._looking or self._woken:
             return []
         self._looking, self._ran = False, True
+        self._pay()
         return [Command("cancel")]
 
     def _progress(self, learn: bool) -> list[Command]:
