@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from unstuck._report import trace
 from unstuck._report.output import Event, Reporter
 from unstuck.errors import OptionError
 
@@ -62,6 +63,8 @@ OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "quiet": _SWITCH,
     "log": (os.fspath, "a file's path"),
     "stats": _SWITCH,
+    "profile": _SWITCH,
+    "trace": (os.fspath, "a file's path"),
     "verbose": _SWITCH,
     "retries": _COUNT,
     "on_error": (_choice("raise", "skip"), "'raise' or 'skip'"),
@@ -118,9 +121,26 @@ def notice_after(given: float | None) -> float:
     return float(setting("notice_after", given, 30.0))
 
 
+def profiles(given: bool | None = None) -> bool:
+    """Whether to sample the lines that workers are on."""
+    return bool(setting("profile", given, setting("stats")))
+
+
+def trace_file(name: str = "UNSTUCK_TRACE", replace: bool = False) -> trace.Trace | None:
+    if not (path := setting("trace")):
+        return None
+    try:
+        trace.check(path, replace)
+    except OSError as error:
+        why = error.strerror or error
+        raise OptionError(f"{name} cannot be {path!r}: {why}. Name another file") from None
+    return trace.Trace(os.path.abspath(path))
+
+
 def reporter(job: str, quiet: bool | None, on_event: Callable[[Event], object] | None) -> Reporter:
     check_environment()
     if on_event is not None and not callable(on_event):
         raise OptionError(f"on_event must be a function that takes one dict, not {on_event!r}")
     log = setting("log")
-    return Reporter(job, setting("quiet", quiet, False), log and os.path.abspath(log), on_event)
+    quiet = setting("quiet", quiet, False)
+    return Reporter(job, bool(quiet), log and os.path.abspath(log), on_event, trace=trace_file())

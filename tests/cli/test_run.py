@@ -185,12 +185,14 @@ def test_every_setting_has_a_flag(tmp_path):
     values = {"log": "events", "on_error": "skip", "max_memory": "2GB", "worker_method": "thread"}
     switches = {"quiet", "stats", "verbose", "seed_per_item", "read_ahead", "reuse_workers"}
     switches.add("no_watchdog")
+    switches.add("profile")
     words, expected = [], {}
     for option in settings.OPTIONS.keys() - {"exit_if_stuck"}:  # It needs the watchdog.
         value = "1" if option in switches else values.get(option, "3")
         words += [f"--{option.replace('_', '-')}", *[value] * (option not in switches)]
         expected[f"UNSTUCK_{option.upper()}"] = value
     expected["UNSTUCK_LOG"] = str(tmp_path / "events")
+    expected["UNSTUCK_TRACE"] = str(tmp_path / "3")
     done = run(tmp_path, *words, "-c", "import json, os; print(json.dumps(dict(os.environ)))")
     assert expected.items() <= json.loads(done.stdout).items()
 

@@ -41,7 +41,9 @@ _FLAGS = {
         "let spawned workers serve later epochs, keeping their state",
     ),
     "worker_method": ("process|thread", "what a loader's workers are (default process)"),
-    "stats": (None, "say after each epoch where a loader's time went"),
+    "stats": (None, "say where the time of each epoch, pool and map went, and what to try"),
+    "profile": (None, "sample the workers' lines for stats(), and print nothing"),
+    "trace": ("FILE", "write a timeline of the loop and the workers, for ui.perfetto.dev"),
     "log": ("FILE", "append every event to this file, as JSON lines"),
     "quiet": (None, "print no notices"),
     "verbose": (None, "list what is taken over, what is left to stock, and why"),
@@ -71,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         _set_variables(options)
         command = _command(options)
+        if options.trace:
+            settings.trace_file("--trace", replace=True)
     except OptionError as error:
         options.refuse(str(error))
 
@@ -98,7 +102,7 @@ def _set_variables(options: argparse.Namespace) -> None:
         if (value := getattr(options, option)) is not None:
             settings.checked(option, value, _flag(option))
             # The program, or a child of it, may change its directory.
-            value = os.path.abspath(value) if option == "log" else value
+            value = os.path.abspath(value) if option in ("log", "trace") else value
             os.environ[f"UNSTUCK_{option.upper()}"] = value
     settings.check_environment()
     if settings.setting("exit_if_stuck") and settings.setting("no_watchdog"):

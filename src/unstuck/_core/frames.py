@@ -30,6 +30,10 @@ class Stack:
             for frame in self.frames
         )
 
+    def is_sampler(self) -> bool:
+        """The thread that --stats adds is no part of the job."""
+        return self.runs("unstuck/_worker/sampler.py", "_run")
+
     def is_within(self, *files: str) -> bool:
         """Whether every frame is in one of these files."""
         return all(any(Stack((frame,)).runs(file) for file in files) for frame in self.frames)

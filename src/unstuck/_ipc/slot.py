@@ -10,6 +10,7 @@ import ctypes
 import threading
 from typing import Any
 
+from unstuck._ipc.samples import Table
 from unstuck._os.native import memory
 from unstuck._os.views import view_of
 
@@ -55,6 +56,7 @@ _STACK_REQUEST = 511  # 0, or one of these two if the worker has a thread that g
 MAY_ASK, ASKED = 1, 2
 _LINE = 512  # where a traced worker notes the line that it is on
 LOG = 2048
+_SAMPLES = _SIZE - ctypes.sizeof(Table)
 
 
 class Slot:
@@ -78,6 +80,10 @@ class Slot:
     def reset(self) -> None:
         """Clear the fields, for a worker that goes on to serve another job."""
         self._bytes[: ctypes.sizeof(Fields)] = bytes(Fields(VERSION, pid=self.fields.pid))
+        self._bytes[_SAMPLES : _SAMPLES + 8] = bytes(8)
+
+    def samples(self) -> Table:
+        return Table.from_buffer(self._bytes, _SAMPLES)
 
     def stack_request(self) -> int:
         return self._bytes[_STACK_REQUEST]

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from unstuck._report.trace import Trace
+
 # Where an error arose, if not in the item at an offset of 0 or more
 IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP = range(-1, -5, -1)
 
@@ -29,6 +31,8 @@ class LaneConfig:
     stateful: bool = False
     may_go_inline: bool = False  # whether "auto" may move into the main process
     examines: bool = False  # whether its workers look for wrong data
+    profile: bool = False
+    trace: Trace | None = None
 
     @property
     def detailed(self) -> bool:

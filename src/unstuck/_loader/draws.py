@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +23,7 @@ class Draws:
         self.count = self.items = 0
         self.spare: tuple[Any, ...] = ()
         self.after_draw: Callable[[BatchRequest], None] | None = None
+        self.timed: Callable[[float], None] | None = None  # takes the time of each draw
         self._drawn: deque[BatchRequest] = deque()
 
     def take(self) -> BatchRequest | None:
@@ -44,10 +46,13 @@ class Draws:
         return list(order.indices) if self._config.batched else [order.indices]
 
     def _draw(self) -> bool:
+        began = time.perf_counter() if self.timed else 0.0
         try:
             indices = next(self.indices)
         except StopIteration:
             return False
+        if self.timed:
+            self.timed(time.perf_counter() - began)
         # A copy, since a sampler may reuse its list.
         order = Order(indices[:] if type(indices) is list else indices)
         if self._config.detailed:

@@ -26,9 +26,9 @@ from unstuck._loader.history import LoaderHistory
 from unstuck._loader.options import Options
 from unstuck._loader.pinning import Pinner
 from unstuck._loader.request import BatchRequest, Lanes
+from unstuck._loader.summary import Summary
 from unstuck._os import interrupts
 from unstuck._report.output import paragraph
-from unstuck._settings import setting
 from unstuck._supervisor.worker import Worker, WorkerHandle
 from unstuck.errors import Timeout, WorkerError
 
@@ -57,9 +57,12 @@ class LoaderIterator(private.StockIterator):
         self._options, self._history, self._meter = options, history, history.meter
         options.reporter.heard = history.warned
         self._pid = os.getpid()
+        self._summary = Summary(history.meter, options)
         self._start(loader)
 
     def _start(self, loader: Any) -> None:
+        began = self._meter.begin_epoch(loader, self._options, context_of(loader))
+        self._summary.expect()
         self._failure: BaseException | None = None
         self._interrupted = False
         self._epoch = 0
@@ -74,7 +77,10 @@ class LoaderIterator(private.StockIterator):
         self._meter.workers = loader.num_workers
         self._is_starting = True
         try:
-            self._open(loader)
+            try:
+                self._open(loader)
+            finally:
+                self._meter.add_wait(began, "start_up")
         except BaseException:
             self.close(at_once=True)
             raise
@@ -116,6 +122,8 @@ class LoaderIterator(private.StockIterator):
             options.max_memory,
             self.stateful,
             options.auto and not options.needs_a_worker and self.worker_init_fn is None,
+            profile=options.profile,
+            trace=options.reporter.trace,
         )
 
     @interrupts.deferred()
@@ -146,6 +154,7 @@ class LoaderIterator(private.StockIterator):
         assert lanes
         self._window = window = options.prefetch * lanes.width
         self._draws = draws
+        draws.timed = self._meter.add_draw if options.profile else None
         self._rotation = rotation or Rotation(
             self._config.lanes, None if self._in_order else window
         )
@@ -158,6 +167,7 @@ class LoaderIterator(private.StockIterator):
         self._pending: deque[BatchRequest] = deque()
         self._last = self._reported = self._began = _clock()
         self._epoch_ended = False
+        self._meter.begin_loop(self._began)
         is_bound = options.seed_per_item and not is_predictable
         self._most_pending = _FIXED_LOOKAHEAD if is_bound else math.inf
         if options.seed_per_item:
@@ -166,7 +176,7 @@ class LoaderIterator(private.StockIterator):
             self._order()
         lanes.flush()
         # Any other sampler may be endless, or costly to measure.
-        self._total = len(self.index_sampler) if is_predictable else None
+        self._meter.length = self._total = len(self.index_sampler) if is_predictable else None
         lanes.report(self.yielded, self._total)
 
     def _can_read_ahead(self, is_predictable: bool) -> bool:
@@ -195,6 +205,7 @@ class LoaderIterator(private.StockIterator):
         try:
             lanes, request = self._lanes, self._take(started)
         except BaseException as error:
+            self._meter.add_wait(started)
             self._after_interruption(error)
             raise
         meter = self._meter
@@ -207,8 +218,13 @@ class LoaderIterator(private.StockIterator):
         if request.pinned:
             pinned, request.pinned = request.pinned, None
             batch = pinned.result()
+            meter.timed["pinning"] += _clock() - arrived
         else:
-            batch = self.pin(lanes.batch_of(request)) if self.pins else lanes.batch_of(request)
+            batch = lanes.batch_of(request)
+            if self.pins:
+                unpacked = _clock()
+                batch = self.pin(batch)
+                meter.timed["pinning"] += _clock() - unpacked
         now = _clock()
         if self._is_starting:
             self._is_starting = False
@@ -217,6 +233,8 @@ class LoaderIterator(private.StockIterator):
         meter.unpacking += now - arrived
         meter.waiting += now - started
         meter.looping += now - self._last
+        if meter.track:
+            meter.trace_step(self._last, started, now, request)
         self._last = now
         if now > self._reported + _REPORT_EVERY:
             self._reported = now
@@ -266,7 +284,7 @@ class LoaderIterator(private.StockIterator):
     def _await(self, lanes: Lanes, started: float) -> BatchRequest:
         pending, limit = self._pending, self._options.timeout
         # Even if the batch has come, later ones are collected so that pinning them can begin.
-        timeout = 0.0
+        timeout, self._meter.wait_began = 0.0, started
         while True:
             answered = limit and sum(bool(request.outcome) for request in pending)
             if not pending[0].outcome and (self._in_order or not any(t.outcome for t in pending)):
@@ -308,11 +326,10 @@ class LoaderIterator(private.StockIterator):
             # Reading a process's pages takes milliseconds, which a short epoch would feel.
             if now - self._began > 2.0 or not self._meter.has_measured_memory():
                 self._meter.measure_memory()
-            if setting("stats"):
-                stats = self._meter.stats()
-                self._options.reporter.say("stats", [repr(stats)], **vars(stats))
+            self._meter.add_wait(now, "pause")
         if not self._persistent:
             self.close(wait=True)
+        self._summary.give(compares_ranks=True)
 
     def next_epoch(self, loader: Any) -> None:
         """Begin another epoch on the same workers, as `persistent_workers` asks."""
@@ -323,6 +340,9 @@ class LoaderIterator(private.StockIterator):
         epochs.check_sampler(loader, self._options.reporter)
         if self.dataset_watch:
             self.dataset_watch.compare(self.dataset, self._options.reporter)
+        self._summary.give(compares_ranks=True)  # A break may have ended the last epoch.
+        began = self._meter.begin_epoch(loader, self._options, context_of(loader))
+        self._summary.expect()
         try:
             # Each epoch gets a new seed, as it does without persistent workers.
             if self._options.seed_per_item:
@@ -343,6 +363,7 @@ class LoaderIterator(private.StockIterator):
                 self._pending.remove(request)
                 self._delivered(request)
             self._begin_epoch(self._new_draws())
+            self._meter.add_wait(began, "pause")
         except BaseException as error:
             self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))
             raise
@@ -359,11 +380,14 @@ class LoaderIterator(private.StockIterator):
         if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
             return
         with interrupts.deferred():
-            lanes, self._lanes = self._lanes, None
+            lanes, self._lanes, began = self._lanes, None, _clock()
             if self._pinner:
                 self._pinner.close()
             self._pending, self._pinner = deque(), None
             lanes.close(at_once or self._interrupted, wait)
+            if not at_once:
+                self._meter.add_wait(began, "pause")
+        self._summary.give(compares_ranks=not (at_once or self._interrupted))
 
 
 class _WorkerHandle(WorkerHandle):

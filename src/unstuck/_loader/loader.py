@@ -31,6 +31,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
     # A loader that an earlier release pickled has no such attributes.
     read_ahead: bool | None = None
     reuse_workers: bool | None = None
+    profile: bool | None = None
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         worker_method: Literal["process", "thread"] | None = None,
         read_ahead: bool | None = None,
         reuse_workers: bool | None = None,
+        profile: bool | None = None,
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each is named as its argument,
         # and there are no others.
@@ -72,7 +74,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         self.retries, self.retry_on, self.on_error = retries, retry_on, on_error
         self.max_errors, self.item_timeout, self.max_memory = max_errors, item_timeout, max_memory
         self.seed_per_item, self.worker_method = seed_per_item, worker_method
-        self.read_ahead, self.reuse_workers = read_ahead, reuse_workers
+        self.read_ahead, self.reuse_workers, self.profile = read_ahead, reuse_workers, profile
         self._history = LoaderHistory()
         self._auto = num_workers == "auto"
         if isinstance(num_workers, str):

@@ -25,6 +25,7 @@ _OURS = [
     "worker_method",
     "read_ahead",
     "reuse_workers",
+    "profile",
 ]
 
 
@@ -45,6 +46,7 @@ class Options:
     auto: bool
     read_ahead: bool
     reuse_workers: bool
+    profile: bool
 
     @property
     def needs_a_worker(self) -> bool:
@@ -54,7 +56,8 @@ class Options:
     @property
     def act_in_process(self) -> bool:
         """Whether they change anything for a loader with no workers."""
-        return self.skip or self.seed_per_item or bool(self.retry_on)
+        is_observed = self.profile or self.reporter.trace
+        return bool(self.skip or self.seed_per_item or self.retry_on or is_observed)
 
 
 def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
@@ -88,6 +91,7 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
         auto,
         setting("read_ahead", given["read_ahead"], auto),
         setting("reuse_workers", given["reuse_workers"], False),
+        settings.profiles(given["profile"]),
     )
     _refuse_conflicts(given, options, iterable, loader.num_workers)
     return options

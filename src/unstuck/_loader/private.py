@@ -5,10 +5,12 @@ It can be imported whatever torch lacks. `MISSING` then names that, and nothing 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
+import pickle
 import sys
 import threading
 import weakref
@@ -329,6 +331,29 @@ def allocate_batches_with(allocate: Callable[[int], Any] | None) -> None:
     """In this thread, replace the storage in /dev/shm that collation asks for in a worker."""
     _thread.allocate = allocate
     _storage_by_thread.ask()
+
+
+def job_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def count_of_collectives() -> int:
+    world: Any = torch.distributed.group.WORLD
+    return int(world._get_sequence_number_for_group())
+
+
+def collectives_entered() -> list[tuple[str, float]]:
+    """From the Flight Recorder: a name that all ranks share, and this rank's time.time()."""
+    found = []
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        with contextlib.suppress(Exception):  # This torch has no such recorder, or another form.
+            dump = pickle.loads(getattr(torch._C._distributed_c10d, name)(True, False, False))
+            found += [
+                (f"{e['process_group'][0]} {e['collective_seq_id']}", e["time_created_ns"] / 1e9)
+                for e in dump["entries"]
+                if not e.get("is_p2p")
+            ]
+    return sorted(found, key=lambda pair: pair[1])
 
 
 def key_error_text(text: str) -> str:

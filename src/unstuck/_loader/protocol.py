@@ -23,6 +23,7 @@ class OpenLanes(Record):
     starts: bytes  # a parcel of each lane's saved state, which may hold the user's objects
     may_recycle: bool
     written: set[str]  # the paths of large data of which each lane needs a copy
+    name: str  # the worker's
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 import time
@@ -9,30 +10,55 @@ import time
 from unstuck._core.events import Cause
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._ipc import slot
+from unstuck._ipc.samples import Table
 from unstuck._map.backend import MapJob, describe
 from unstuck._os import threads
+from unstuck._pools.meter import PoolMeter
 from unstuck._pools.options import worker_count
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.watcher import ThreadWatch
+from unstuck._worker.sampler import sampling
 from unstuck._worker.tasks import run_some
 from unstuck.errors import RemoteError, Timeout
 
 
 class _Thread(threading.Thread):
-    def __init__(self, number: int, job: MapJob, chunks: queue.SimpleQueue[Chunk | None]) -> None:
+    def __init__(
+        self,
+        number: int,
+        job: MapJob,
+        chunks: queue.SimpleQueue[Chunk | None],
+        meter: PoolMeter | None,
+    ) -> None:
         super().__init__(name=f"worker {number}", daemon=True)
-        self._job, self._chunks = job, chunks
+        self._job, self._chunks, self._meter = job, chunks, meter
         self.fields = slot.Fields()
         # Popping is atomic, so either the thread or its timeout delivers the outcome, never both.
         self.current: list[Chunk] = []
 
     def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._meter:
+                self._meter.add_worker(self, table := Table())
+                self.fields.phase = slot.WORKING
+                stack.enter_context(sampling(self.fields, table))
+            self._serve()
+
+    def _serve(self) -> None:
         fields, job = self.fields, self._job
+        track = job.reporter.trace and job.reporter.trace.track(self.name)
         while (chunk := self._chunks.get()) and not fields.stop:
             fields.task_ticks, started = fields.ticks, time.perf_counter()
             self.current.append(chunk)
             results, error = run_some(job.call, chunk.items, fields)
+            ended = time.perf_counter()
+            if self._meter:
+                self._meter.add(self, 1, ended - started, ended - started)
+            if track:
+                track.write(
+                    track.span("chunk", started, ended, first=chunk.start, items=len(results))
+                )
             if not self.take():
                 return
             if isinstance(error, (SystemExit, StopIteration)):
@@ -40,7 +66,7 @@ class _Thread(threading.Thread):
                 error = RemoteError(f"{cause!r} was raised {doing}")
                 error.__cause__ = cause
             fault = None if error is None else Fault("raised", error, len(results))
-            job.deliver(Outcome(chunk, results, time.perf_counter() - started, 0, fault))
+            job.deliver(Outcome(chunk, results, ended - started, 0, fault))
 
     def take(self) -> Chunk | None:
         try:
@@ -56,10 +82,11 @@ class ThreadRunner:
         self._job, self._chunks = job, queue.SimpleQueue[Chunk | None]()
         self.workers = worker_count(job.workers, "workers")
         self._watch = ThreadWatch(job.reporter, job.notice_after)
+        self._meter = PoolMeter.if_wanted(job.reporter, "chunk", threads=True)
         self._threads = [self._start(number) for number in range(self.workers)]
 
     def _start(self, number: int) -> _Thread:
-        thread = _Thread(number, self._job, self._chunks)
+        thread = _Thread(number, self._job, self._chunks, self._meter)
         threads.start(thread)
         return thread
 
@@ -85,3 +112,5 @@ class ThreadRunner:
             self._chunks.put(None)
         for thread in self._threads if finished else ():
             thread.join()
+        if self._meter:
+            self._meter.report(self.workers, is_cut_short=not finished)

@@ -223,10 +223,13 @@ class TaskPool:
         self.accepts_work = False
         try:
             with self._lock:
+                is_cut_short = any(each.held for each in self._scheduler.assignments.values())
                 self._processes.abort(terminate=how == "terminate")
             self._processes.tell_front_ends()
             if self.broken is not None:
                 self._fail_queued(self.broken)
+            if meter := self._processes.meter:
+                meter.report(self.size, is_cut_short)
         finally:
             self._pickler.unpickled.clear()
             self._pickler.room.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 import pickle
@@ -16,6 +17,7 @@ from unstuck._ipc import parcel, protocol, slot
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._ipc.protocol import Call, Message, TaskDone, TaskFailed, make
 from unstuck._pools import messages
+from unstuck._pools.meter import PoolMeter
 from unstuck._pools.options import PoolOptions
 from unstuck._pools.pickler import TaskPickler
 from unstuck._pools.task import Task
@@ -55,6 +57,11 @@ class PoolProcesses:
     def __init__(
         self, scheduler: core.PoolScheduler, program: PoolProgram, options: PoolOptions
     ) -> None:
+        self.meter = PoolMeter.if_wanted(
+            options.reporter, "task" if program.fn is None else "chunk"
+        )
+        trace = options.reporter.trace
+        program = dataclasses.replace(program, profile=bool(self.meter), trace=trace)
         self._scheduler, self._program, self._options = scheduler, program, options
         self._reporter, self._fence = options.reporter, slot.Fence()
         self.views: dict[WorkerId, WorkerView] = {}
@@ -101,6 +108,9 @@ class PoolProcesses:
                 answers: list[Any] = list(run)
                 self.answered += len(answers)
                 seconds = sum(map(_nanoseconds, answers)) / 1e9
+                if self.meter:
+                    longest = max(map(_nanoseconds, answers)) / 1e9
+                    self.meter.add(view.id, len(answers), seconds, longest)
                 self.handle(core.Answered(view.id, len(answers), seconds, answers))
                 continue
             for message in run:
@@ -110,6 +120,8 @@ class PoolProcesses:
         if isinstance(message, protocol.Declined):
             self.handle(core.Declined(view.id, message.serial))
         elif isinstance(message, protocol.Ready):
+            if self.meter:
+                self.meter.note_ready()
             self.handle(WorkerReady(view.id))
         elif isinstance(message, Examined):
             self._judge.hear(view.id, message, self._scheduler.lifecycle.size)
@@ -125,6 +137,8 @@ class PoolProcesses:
         cause = Cause.START_ERROR if in_initializer else cause_of(worker, death)
         was_ended = worker.killed_by_us or worker.terminated
         loss = _Loss(worker, death, task, view.offset())
+        if self.meter:
+            self.meter.retire(view.id, has_died=task is not None)
         self.handle(core.WorkerDied(view.id, cause, task is not None, was_ended, loss))
         del self.views[view.id], self._view_of[worker]
 
@@ -186,6 +200,8 @@ class PoolProcesses:
         worker = self.group.start_worker(f"worker {id_.generation - 1}", identity)
         view = WorkerView(worker, self._scheduler.assignments[id_], options)
         self.views[id_] = self._view_of[worker] = view
+        if self.meter:
+            self.meter.add_worker(id_, worker.slot.samples())
 
     def _send(self, view: WorkerView, tasks: Iterator[Task]) -> None:
         worker, link, held = view.worker, view.worker.link, view.assignment.held

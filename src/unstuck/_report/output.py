@@ -14,6 +14,7 @@ from typing import Any
 
 from unstuck._report.ranks import is_first_on_machine, own_rank
 from unstuck._report.text import escape_controls
+from unstuck._report.trace import Trace
 
 Event = dict[str, Any]
 _said_once: set[tuple[str, str]] = set()
@@ -30,6 +31,7 @@ class Reporter:
     log: str | None = None
     on_event: Callable[[Event], object] | None = None
     heard: set[tuple[str, str]] = field(default_factory=set)
+    trace: Trace | None = None
 
     def say(self, kind: str, lines: list[str], *, shown: bool = True, **facts: object) -> None:
         message = paragraph(lines)
@@ -40,6 +42,8 @@ class Reporter:
             self.show(message)
         if self.log:
             self._append(self.log, event)
+        if self.trace:
+            self.trace.notice(event)
         if self.on_event is not None:
             try:
                 self.on_event(event)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing
 import pickle
 import signal
 import sys
@@ -24,6 +26,8 @@ from unstuck._ipc.protocol import (
     Wake,
     make,
 )
+from unstuck._report.trace import Trace, Track
+from unstuck._worker.sampler import sampling
 from unstuck._worker.worker import MemoryCap, ParentLink
 from unstuck._wrong_data.pools import TaskProbes, well_known
 
@@ -76,10 +80,18 @@ class PoolProgram:
     max_memory: int | None = None
     forked: bool = False
     examined: frozenset[str] = field(default_factory=well_known)
+    profile: bool = False
+    trace: Trace | None = None
 
     def serve(self, parent_link: ParentLink) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.profile:
+                stack.enter_context(sampling(parent_link.fields, parent_link.slot.samples(), True))
+            self._serve(parent_link)
+
+    def _serve(self, parent_link: ParentLink) -> None:
         global _fields, _probes
-        _fields = parent_link.fields
+        _fields, began = parent_link.fields, time.perf_counter()
         _probes = probes = TaskProbes(parent_link.link, self.forked, self.examined)
         try:
             if self.initializer is not None:
@@ -87,7 +99,12 @@ class PoolProgram:
         except BaseException as error:
             parent_link.fail_to_start(error, in_initializer=True)
         parent_link.ready()
-        _Runner(self, parent_link, probes).serve()
+        if self.trace:
+            track = self.trace.track(multiprocessing.current_process().name, is_process=True)
+            track.write(track.span("start-up", began, time.perf_counter()))
+            _TracedRunner(track, self, parent_link, probes).serve()
+        else:
+            _Runner(self, parent_link, probes).serve()
         # With no handler to run, an orderly exit is better: it flushes what was printed.
         is_handled = signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, signal.SIG_IGN)
         if parent_link.fields.revoked == TERMINATED and is_handled and sys.platform != "win32":
@@ -191,3 +208,17 @@ class _Runner:
                 except Exception as refusal:
                     return packer.pack((results[:place], Failure.of(refusal, packer)))
             raise
+
+
+class _TracedRunner(_Runner):
+    def __init__(self, track: Track, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._track = track
+
+    def _run(self, is_call: bool, body: Any) -> Packed | tuple[Stage, Failure]:
+        fields, began = self._parent_link.fields, time.perf_counter()
+        answer = super()._run(is_call, body)
+        items = {"first": fields.first_item, "items": fields.ticks - fields.task_ticks}
+        name = "task" if is_call else "chunk"
+        self._track.write(self._track.span(name, began, time.perf_counter(), **items))
+        return answer

@@ -17,6 +17,7 @@ from unstuck._diagnose.probes import linux_waits
 from unstuck._diagnose.rules.activity import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._diagnose.rules.position import Loop
 from unstuck._os import cgroups
+from unstuck._os.thread_state import SAMPLER_NAME
 
 assert sys.platform == "linux"
 
@@ -98,7 +99,9 @@ class LinuxProbe:
                         yield Loop(number, path, offset, size - offset, path, unit="byte")
 
     def _thread_ids(self) -> list[int]:
-        return sorted(map(int, _list(f"{self._root}/task")), key=lambda id: (id != self._pid, id))
+        tasks = f"{self._root}/task"
+        ids = [id for id in _list(tasks) if _read(f"{tasks}/{id}/comm").strip() != SAMPLER_NAME]
+        return sorted(map(int, ids), key=lambda id: (id != self._pid, id))
 
     def _thread(self, id: int) -> ThreadSample | None:
         folder = f"{self._root}/task/{id}"

@@ -49,6 +49,7 @@ def dump(pid: int, threads: Sequence[int]) -> Dump | None:
             )
             for index, live in enumerate(oldest_first)
         )
+        stacks = tuple(stack for stack in stacks if not stack.is_sampler())
         return Dump(stacks, interpreter) if stacks else None
     return None
 

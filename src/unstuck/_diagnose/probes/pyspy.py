@@ -67,6 +67,7 @@ def dump(pid: int, threads: Sequence[int], timeout: float) -> Dump | Obstacle:
         )
         for trace in reversed(traces)
     ]
+    stacks = [stack for stack in stacks if not stack.is_sampler()]
     return Dump(tuple(sorted(stacks, key=lambda stack: not stack.main)), _interpreter(log))
 
 

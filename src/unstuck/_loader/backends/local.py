@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from unstuck._core.replay import Outcome
 from unstuck._inspect import generators
 from unstuck._ipc import slot
+from unstuck._ipc.samples import Table
 from unstuck._loader import raising
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.meter import Meter
@@ -19,8 +21,11 @@ from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.collation import stacking_into
 from unstuck._loader.worker.lane import Exhausted, Lane
+from unstuck._loader.worker.traced import TracedLane
+from unstuck._report.trace import Track
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.worker import Worker
+from unstuck._worker import sampler
 
 
 def answer(lane: Lane, fields: slot.Fields, request: BatchRequest) -> Outcome:
@@ -45,8 +50,23 @@ class LocalLanes:
     def __init__(self, config: LaneConfig, options: Options, meter: Meter, count: int) -> None:
         self._config, self._options, self._meter = config, options, meter
         self._fields = [slot.Fields() for _ in range(count)]
-        self.lanes = [Lane(number, config, fields) for number, fields in enumerate(self._fields)]
+        self.lanes = [self._new_lane(number, fields) for number, fields in enumerate(self._fields)]
         self.is_waiting = False
+        if config.profile:
+            meter.tables |= {id(fields): Table() for fields in self._fields}
+
+    def _new_lane(self, number: int, fields: slot.Fields) -> Lane:
+        if track := self._track_for(number):
+            return TracedLane(number, self._config, fields, track)
+        return Lane(number, self._config, fields)
+
+    def _track_for(self, number: int) -> Track | None:
+        return self._meter.track
+
+    def _sampled(self, fields: slot.Fields) -> contextlib.AbstractContextManager[Any]:
+        """Has the calling thread sampled, if that is wanted."""
+        table = self._meter.tables.get(id(fields))
+        return contextlib.nullcontext() if table is None else sampler.sampling(fields, table)
 
     def flush(self) -> None:
         pass
@@ -81,6 +101,8 @@ class InlineLanes(LocalLanes):
         super().__init__(config, options, meter, 1)
         self.waiting: deque[BatchRequest] = deque()
         self.width = 0
+        self._sampling = contextlib.ExitStack()
+        self._target = self._sampling.enter_context(self._sampled(self._fields[0]))
 
     def start(self) -> None:
         self.lanes[0].begin_epoch()
@@ -93,8 +115,16 @@ class InlineLanes(LocalLanes):
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         if wanted and not wanted.outcome:
             request = self.waiting.popleft()
+            if self._target and self._target.ident != threading.get_ident():
+                self._target.follow()
             with _as_in_a_worker() if self._config.seed_per_item else contextlib.nullcontext():
                 request.outcome = answer(self.lanes[0], self._fields[0], request)
+            if self._target:  # Another loader may be read on this thread next.
+                self._fields[0].phase = slot.IDLE
+
+    def close(self, at_once: bool, wait: bool) -> None:
+        self._sampling.close()
+        super().close(at_once, wait)
 
 
 @contextlib.contextmanager

@@ -52,6 +52,8 @@ class ProcessLanes:
         self._replays: dict[int, ReplayProgress] = {}
         self._written: set[str] = set()
         self._ticks = 0
+        # By process: the part of the account that a wait for it goes to, while it cannot serve.
+        self._absent: dict[int, str] = {}
         program = LoaderProgram(**vars(config), forked=context.get_start_method() == "fork")
         program.examines = self._duplicates.examines
         if program.forked:
@@ -78,6 +80,7 @@ class ProcessLanes:
             FirstStart(self._group, self._start_worker, self._options),
         )
         self._started = start.run(settings.worker_count(count or lanes))
+        self._meter.paid_once += start.shared_imports
         count = len(self._started)
         if start.cause:
             self._say_fewer(count, start.cause)
@@ -119,7 +122,7 @@ class ProcessLanes:
     # From pipes and deaths to events
 
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
-        group = self._group
+        group, why = self._group, self._absent and self._absence(wanted)
         self.is_waiting = True
         ready = group.wait(min(timeout, group.tick))
         self.is_waiting = False
@@ -134,7 +137,13 @@ class ProcessLanes:
             for worker in list(self._ids):
                 if (at := self._position_of(worker)) and (lines := at.overdue(limit)):
                     self._lose(Loss(at, Death(worker.pid, 0), lines), Cause.TIMEOUT)
+        if why := (self._absent and self._absence(wanted)) or why:
+            self._meter.blame(why)
         self.flush()
+
+    def _absence(self, wanted: BatchRequest | None) -> str | None:
+        process = wanted and not wanted.outcome and self._scheduler.process_of.get(wanted.lane)
+        return self._absent.get(process.number) if process else None
 
     def _on_message(self, worker: Worker, message: Message) -> None:
         if (id_ := self._ids.get(worker)) is None or isinstance(message, Ready):
@@ -157,6 +166,8 @@ class ProcessLanes:
         elif isinstance(message, protocol.CannotShare):
             raise NotRepeatable(message.message)
         else:
+            if self._absent.get(id_.number) == "start_up":
+                del self._absent[id_.number]
             self._answer(worker, id_, "batch", 0, message)
 
     def _answer(
@@ -168,6 +179,7 @@ class ProcessLanes:
 
     def _lose(self, loss: Loss, cause: Cause) -> None:
         at, id_ = loss.at, self._ids[loss.at.worker]
+        self._absent[id_.number] = "recovery"
         if at.worker.ready:
             self._handle(WorkerReady(id_))
         if cause is not Cause.TIMEOUT:
@@ -225,6 +237,9 @@ class ProcessLanes:
         worker, lanes = self._workers[command.worker], [self.lane_states[n] for n in command.starts]
         worker.name = messages.process_name(list(command.starts))
         total = sum(lane.steps_to_repeat() for lane in lanes)
+        self._absent.setdefault(command.worker.number, "recovery" if total else "start_up")
+        if self._options.profile:
+            self._meter.tables[id(worker.fields)] = worker.slot.samples()
         why = next((p.unchecked for lane in lanes for p in lane.plans[1:] if p.unchecked), "")
         self._replays[command.worker.number] = ReplayProgress(
             worker.name, total, why, self._reporter
@@ -235,7 +250,9 @@ class ProcessLanes:
         self._group.launcher.definitions.settle()
         self._group.send_definitions(worker)
         starts = parcel.lay_out(packed, None)[0]
-        worker.link.post(protocol.OpenLanes(starts, command.may_recycle, self._written))
+        worker.link.post(
+            protocol.OpenLanes(starts, command.may_recycle, self._written, worker.name)
+        )
 
     def _send(self, worker: Worker, work: Request | Step) -> None:
         self._group.send_definitions(worker)
@@ -250,7 +267,9 @@ class ProcessLanes:
 
     def _deliver(self, command: core.Deliver) -> None:
         request: Any = command.request
-        message, notes, _ = command.detail or (None, None, None)
+        message, notes, worker = command.detail or (None, None, None)
+        if self._absent and worker in self._ids:
+            self._absent.pop(self._ids[worker].number, None)
         if isinstance(message, Batch):
             request.answer = batch = message.batch
             request.size = len(batch) if isinstance(batch, bytes) else batch.size

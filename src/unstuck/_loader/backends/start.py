@@ -47,6 +47,7 @@ class FirstStart:
         self._deadline = time.monotonic() + timeout + 60 if timeout else None
         self.workers: dict[int, Worker] = {}
         self.cause: str | None = None
+        self.shared_imports = 0.0  # seconds, which later epochs do not spend again
         self._error: BaseException | None = None
 
     def run(self, wanted: int) -> list[Worker]:
@@ -85,7 +86,9 @@ class FirstStart:
             for thread in threading.enumerate():
                 if thread.name == "unstuck-close" and thread.is_alive():
                     thread.join()
+        began = time.monotonic()
         start_keeper(self._group, self._deadline)
+        self.shared_imports = time.monotonic() - began
         parked = idle.worker_count() if launcher.keeps_workers else 0
         if 0 < _last_fit <= parked < wanted:
             wanted = parked  # No more fitted in the last epoch, and a notice said so then.

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from unstuck._inspect.walk import family
+from unstuck._ipc import slot
 from unstuck._loader import private, raising
 from unstuck._loader.backends.local import LocalLanes, answer
 from unstuck._loader.config import LaneConfig
@@ -21,6 +22,7 @@ from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.lane import Lane
 from unstuck._os import threads
+from unstuck._report.trace import Track
 from unstuck._supervisor.watcher import ThreadWatch
 
 
@@ -54,6 +56,7 @@ class ThreadLanes(LocalLanes):
         self._answered = threading.Event()
         self._current: list[BatchRequest | None] = [None] * config.lanes
         self._closed = False
+        self._starting = set(range(config.lanes))
         self._threads = [
             threading.Thread(
                 target=self._run, args=(lane,), name=f"worker {lane.number}", daemon=True
@@ -63,6 +66,9 @@ class ThreadLanes(LocalLanes):
         self._watch = ThreadWatch(options.reporter, options.notice_after)
         self.width = config.lanes
 
+    def _track_for(self, number: int) -> Track | None:
+        return self._config.trace.track(f"worker {number}") if self._config.trace else None
+
     def start(self) -> None:
         for thread in self._threads:
             threads.start(thread)
@@ -71,8 +77,14 @@ class ThreadLanes(LocalLanes):
         fields = self._fields[lane.number]
         private.allocate_batches_with(torch.UntypedStorage)
         lane.owns_random_state = False
+        with self._sampled(fields):
+            self._serve(lane, fields)
+
+    def _serve(self, lane: Lane, fields: slot.Fields) -> None:
         lane.become_worker(private.set_thread_worker_info)
         lane.begin_epoch()
+        self._starting.discard(lane.number)
+        self._answered.set()
         while (request := self._orders[lane.number].get()) and not self._closed:
             self._current[lane.number] = request
             try:
@@ -89,10 +101,13 @@ class ThreadLanes(LocalLanes):
         self._orders[request.lane].put(request)
 
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
+        is_starting = self._starting and wanted and wanted.lane in self._starting
         self.is_waiting = True
         self._answered.wait(min(timeout, self._watch.tick))
         self.is_waiting = False
         self._answered.clear()
+        if is_starting:
+            self._meter.blame("start_up")
         if self._watch.is_due():
             for lane, thread in zip(self.lanes, self._threads, strict=True):
                 self._watch.look(thread, self._fields[lane.number], self._doing(lane))

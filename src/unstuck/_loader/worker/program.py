@@ -25,7 +25,9 @@ from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
 from unstuck._loader.worker.shared_data import Written
+from unstuck._loader.worker.traced import TracedLane
 from unstuck._worker.faults import record_exit
+from unstuck._worker.sampler import sampling
 from unstuck._worker.worker import MemoryCap, ParentLink, noting_lines
 from unstuck.errors import NotRepeatable
 
@@ -42,9 +44,11 @@ class LoaderProgram(LaneConfig):
         torch.set_num_threads(1)
         parent_link.fields.first_item = -1
         parent_link.ready()
-        with collating_into(parent_link.link.outbox):
+        with collating_into(parent_link.link.outbox), contextlib.ExitStack() as stack:
+            if self.profile:
+                stack.enter_context(sampling(parent_link.fields, parent_link.slot.samples(), True))
             try:
-                _Server(self, parent_link).serve()
+                (_TracedServer if self.trace else _Server)(self, parent_link).serve()
             except BaseException as error:  # This ends the worker, as it does in torch.
                 call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
                 record_exit(parent_link.log, f"exit: {call}", error)
@@ -89,10 +93,13 @@ class _Server:
             config = self._switcher.configs[number] if self._switcher else program
             if self._switcher:
                 self._switcher.switch_to(number, None)
-            lane = self._lanes[number] = Lane(number, config, self._parent_link.fields)
+            lane = self._lanes[number] = self._new_lane(number, config)
             with self._watching(lane, None):
                 self._open_lane(lane, saved)
         self._link.post(protocol.Done())
+
+    def _new_lane(self, number: int, config: LaneConfig) -> Lane:
+        return Lane(number, config, self._parent_link.fields)
 
     @contextlib.contextmanager
     def _watching(self, lane: Lane, indices: Any) -> Iterator[None]:
@@ -204,3 +211,21 @@ class _Server:
     def _post_notes(self, lane: Lane) -> None:
         packed, lane.notes = self._parent_link.packer.pack(lane.notes), None
         self._link.post(protocol.Noted(parcel.lay_out(packed, None)[0]))
+
+
+class _TracedServer(_Server):
+    """Writes what it does to the timeline."""
+
+    def _open(self, message: protocol.OpenLanes) -> None:
+        assert self._program.trace
+        began, self._track = time.perf_counter(), self._program.trace.track(message.name, True)
+        super()._open(message)
+        self._track.write(self._track.span("start-up", began, time.perf_counter()))
+
+    def _new_lane(self, number: int, config: LaneConfig) -> Lane:
+        return TracedLane(number, config, self._parent_link.fields, self._track)
+
+    def _fetch(self, lane: Lane, checkpointer: Checkpointer | None, message: Fetch) -> None:
+        assert isinstance(lane, TracedLane)
+        with lane.sending("replay" if message.flags & REPLAY else "batch"):
+            super()._fetch(lane, checkpointer, message)
