@@ -83,3 +83,14 @@ def test_a_kept_worker_sees_the_scripts_globals_as_they_are_now(tmp_path):
     """
     done = support.run_script(tmp_path, source)
     assert (done.stdout, done.stderr) == ("True 1\nTrue 2\n", "")
+
+
+def test_it_works_inside_a_worker_of_loky(tmp_path):
+    source = """
+        import joblib, unstuck
+        unstuck.install()
+        def inner():
+            return joblib.Parallel(2, backend="unstuck")([joblib.delayed(abs)(-1)])
+        print(joblib.Parallel(2)([joblib.delayed(inner)()]))
+    """
+    assert support.run_script(tmp_path, source).stdout == "[[1]]\n"

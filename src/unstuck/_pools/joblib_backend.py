@@ -35,7 +35,7 @@ class Backend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
-            raise ValueError("n_jobs must not be 0")
+            raise ValueError("n_jobs == 0 in Parallel has no meaning: give 1 or more, or -1")
         if n_jobs is None or (self.nesting_level and not self.in_main_thread()):
             return 1
         return n_jobs if n_jobs > 0 else max(1, limits.usable_cores() + 1 + n_jobs)

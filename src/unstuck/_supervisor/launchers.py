@@ -95,6 +95,9 @@ class SpawnLauncher:
         self._stock = spawn.get_preparation_data("Process")
         self._stock["authkey"] = bytes(self._stock["authkey"])
         self._stock["sys_argv"] = list(self._stock["sys_argv"])
+        # In a worker of loky the default method is "loky", which a fresh interpreter does not know.
+        if self._stock["start_method"] not in ("fork", "spawn", "forkserver"):
+            del self._stock["start_method"]
         names = main_module.importable_names()
         if names is None:
             for key in _MAIN_KEYS:
