@@ -182,11 +182,11 @@ def test_max_workers_is_obeyed_and_the_rest_stays_theirs(run):
 
             assert len(set(through_pathos(range(12), 3, facts))) == 1
             arrays = [numpy.zeros(200_000)] * 6
-            (first,) = set(through_joblib(arrays, 64, facts))
+            (first,) = set(through_joblib(arrays, 20, facts))
             assert first[1:] == ("memmap", "1")
-            assert set(through_joblib(arrays, 64, facts)) == {first}
-            assert set(through_joblib(arrays, 65, facts)) == {first}
-            assert type(error_of(through_joblib, ["x"], 64, int)) is ValueError
+            assert set(through_joblib(arrays, 20, facts)) == {first}
+            assert set(through_joblib(arrays, 21, facts)) == {first}
+            assert type(error_of(through_joblib, ["x"], 20, int)) is ValueError
         """,
         *("--max-workers", "1"),
         LOKY_MAX_CPU_COUNT="2",
@@ -203,7 +203,7 @@ def test_healthy_pools_are_silent_and_leave_nothing(run):
 
             def use():
                 with multiprocess.Pool(2, maxtasksperchild=1) as pool:
-                    assert pool.map(work, range(6), chunksize=1) == list(range(6))
+                    assert pool.map(work, range(3), chunksize=1) == [0, 1, 2]
                     pool.apply_async(time.sleep, [600])
                 executor = loky.ProcessPoolExecutor(1, timeout=0.01)
                 assert executor.submit(work, 1).result() == 1

@@ -19,7 +19,7 @@ from unstuck._ipc import slot
 from unstuck._os.native import memory
 from unstuck._worker import faults
 
-READING, WRITING = 1, 2
+WAITING, MID_MESSAGE = 1, 2
 _DEEPEST_WRAPPING = 10
 # Dataset.filter and loky's map pass the user's function as the first argument of these.
 _RUNNERS = (
@@ -39,7 +39,7 @@ class TaskNote(ctypes.Structure):
         ("first_row", ctypes.c_int64),  # where its shard of a dataset starts
         ("rows_per_call", ctypes.c_int64),  # 0 if it is no shard
         ("line", ctypes.c_int64),
-        ("pipe", ctypes.c_int8),  # READING or WRITING, while it holds that queue's lock
+        ("pipe", ctypes.c_int8),  # WAITING or MID_MESSAGE, while it holds a queue's lock
         ("is_datasets", ctypes.c_bool),  # Datasets notices a death by itself.
         ("prints_crash", ctypes.c_bool),  # whether stock would print faulthandler's dump
         ("is_interrupted", ctypes.c_bool),
@@ -105,6 +105,7 @@ class _Recorder:
         """Wrap the methods of this process's copies of the two queues."""
         fields, note, head = self.fields, self.note, self.note.head
         get, receive = tasks.get, tasks._reader._recv_bytes
+        read: Any
         put, send = results.put, results._writer._send_bytes
 
         def get_task(*args: Any, **kwargs: Any) -> Any:
@@ -119,7 +120,7 @@ class _Recorder:
             return task
 
         def receive_task(*args: Any) -> Any:
-            note.pipe = READING
+            note.pipe = WAITING
             try:
                 pickled = receive(*args)
             finally:
@@ -132,6 +133,11 @@ class _Recorder:
             fields.task_ticks, fields.phase = fields.ticks, slot.WORKING
             return pickled
 
+        def read_part(*args: Any) -> Any:
+            part = read(*args)
+            note.pipe = MID_MESSAGE
+            return part
+
         def put_result(result: Any) -> None:
             if fields.phase == slot.WORKING:
                 fields.phase = slot.SENDING
@@ -139,12 +145,14 @@ class _Recorder:
             fields.phase = slot.IDLE
 
         def send_result(pickled: Any) -> None:
-            note.pipe = WRITING
+            note.pipe = MID_MESSAGE
             try:
                 send(pickled)
             finally:
                 note.pipe = 0
 
+        if read := getattr(tasks._reader, "_recv", None):  # Windows reads a message in one go.
+            tasks._reader._recv = read_part
         tasks.get, tasks._reader._recv_bytes = get_task, receive_task
         results.put, results._writer._send_bytes = put_result, send_result
 
@@ -177,7 +185,7 @@ class _Recorder:
         elif _is(runner, "datasets.utils.py_utils", "_write_generator_to_queue"):
             self.note.is_datasets = True
             queue, steps, options = args
-            function = options.get("function") or steps
+            function = options.get("function", steps)
             if not self._follow_shard(options):
                 args = queue, lambda **given: self._counted(steps(**given)), options
         else:

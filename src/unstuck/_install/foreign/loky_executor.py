@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from unstuck._install.foreign.wrapping import (
     UNKNOWN_VERSION,
-    add_causes,
     around,
     capped,
     has,
@@ -135,4 +134,4 @@ def _explain(watch: PoolWatch, manager: Any, error: BaseException) -> None:
     for loss in losses:
         is_unseen = not (manager.pending_work_items or loss.note.is_interrupted)
         watch.reporter.say("death", loss.lines, shown=is_unseen, **loss.facts)
-    add_causes(error, [str(loss.error) for loss in losses])
+    error.args = ("\n".join([str(error), *(f"unstuck: {loss.error}" for loss in losses)]),)

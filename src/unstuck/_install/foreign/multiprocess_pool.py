@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from unstuck._install.foreign.wrapping import (
     UNKNOWN_VERSION,
-    add_causes,
     around,
     capped,
     has,
@@ -40,20 +40,21 @@ class _Workers:
         self._has_failed_to_start = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The pool asks for a new process as soon as it has reaped an old one.
-        with contextlib.suppress(Exception):
-            for loss in self.watch.losses():
-                with contextlib.suppress(Exception):  # It runs the user's error_callback.
-                    self._settle(loss)
         return self.watch.make_process(self._make, *args, **kwargs)
+
+    def settle_losses(self) -> None:
+        with contextlib.suppress(Exception):  # The pool's thread must live on, whatever happens.
+            for loss in self.watch.losses():
+                with contextlib.suppress(Exception):  # This runs the user's error_callback.
+                    self._settle(loss)
 
     def _settle(self, loss: Loss) -> None:
         from unstuck._ipc.slot import STARTING
         from unstuck._pools import messages
-        from unstuck._worker.foreign import READING
+        from unstuck._worker.foreign import WAITING
 
         note, lines = loss.note, loss.lines
-        if note.pipe == READING and not self._tasks._reader.poll():
+        if note.pipe == WAITING and not (sys.platform == "win32" and self._tasks._reader.poll()):
             # It died waiting for a task, with the lock that every worker and terminate() need.
             self._tasks._rlock.release()
         elif note.pipe:
@@ -68,6 +69,23 @@ class _Workers:
             job, index = _task_of(note)
             if result := self._cache.get(job):
                 result._set(index, (False, loss.error))
+
+
+class _PoolClass:
+    """The Pool's class as its worker handler sees it, which uninstall() must not change."""
+
+    def __init__(self, kind: Any, workers: _Workers) -> None:
+        self._kind, self._workers = kind, workers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def _maintain_pool(self, *args: Any) -> None:
+        # Tasks fail only once the replacement is there, since map() divides by the worker count.
+        try:
+            self._kind._maintain_pool(*args)
+        finally:
+            self._workers.settle_losses()
 
 
 def _task_of(note: TaskNote) -> tuple[int, int]:
@@ -93,7 +111,7 @@ def _first_item_in_pool(cache: dict[int, Any], note: TaskNote) -> int | None:
 
 def patch_pool(module: Any, patches: Patches) -> None:
     pool_class: Any = getattr(module, "Pool", None)
-    if not has(pool_class, "_repopulate_pool", "_handle_workers"):
+    if not has(pool_class, "_repopulate_pool", "_handle_workers", "_maintain_pool"):
         list_when_made(pool_class, patches, UNKNOWN_VERSION)
         return
 
@@ -109,10 +127,12 @@ def patch_pool(module: Any, patches: Patches) -> None:
         return stock(pool)
 
     @around(patches, pool_class, "_handle_workers")
-    def handle(stock: Any, *args: Any) -> None:
-        workers = next((arg for arg in args if isinstance(arg, _Workers)), None)
-        with workers.watch.running() if workers else contextlib.nullcontext():
-            stock(*args)
+    def handle(stock: Any, kind: Any, *args: Any) -> None:
+        if workers := next((arg for arg in args if isinstance(arg, _Workers)), None):
+            with workers.watch.running():
+                stock(_PoolClass(kind, workers), *args)
+        else:
+            stock(kind, *args)
 
     @around(patches, pool_class, "__exit__")
     def leave(stock: Any, pool: Any, kind: Any, error: Any, trace: Any) -> Any:
@@ -121,4 +141,6 @@ def patch_pool(module: Any, patches: Patches) -> None:
         finally:
             is_from_datasets = kind is RuntimeError and "abruptly died" in str(error)
             if is_from_datasets and isinstance(pool.Process, _Workers):
-                add_causes(error, pool.Process.deaths)
+                # Its text stays as it is, since callers compare it. Python 3.11 shows the notes.
+                causes = [f"unstuck: {death}" for death in pool.Process.deaths]
+                error.__notes__ = [*getattr(error, "__notes__", ()), *causes]

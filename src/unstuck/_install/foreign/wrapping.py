@@ -68,7 +68,3 @@ def list_as_left(module: Any, patches: Patches) -> None:
 
 def has(kind: Any, *names: str) -> bool:
     return all(hasattr(kind, name) for name in names)
-
-
-def add_causes(error: BaseException, causes: list[str]) -> None:
-    error.args = ("\n".join([str(error), *(f"unstuck: {cause}" for cause in causes)]),)
