@@ -51,9 +51,9 @@ class Run:
         return [event for event in self.events if event["kind"] == kind]
 
     def decisions(self):
-        return {
-            event["name"].split(".")[-1]: event["obstacle"] for event in self.of_kind("takeover")
-        }
+        """Frameworks make pools of threads for their own ends, and those are left out."""
+        events = [e for e in self.of_kind("takeover") if e["obstacle"] != "it runs threads"]
+        return {event["name"].split(".")[-1]: event["obstacle"] for event in events}
 
 
 def job(name):
@@ -80,7 +80,7 @@ def survived(folder, command, flags=(), kills=1, **variables):
         ("lightning", ["DataLoader"]),
         ("accelerate", ["DataLoader"]),
         ("transformers", ["DataLoader"]),
-        ("datasets", ["DataLoader"]),
+        ("datasets", ["Pool", "DataLoader"]),
         ("datasets_streaming", ["DataLoader"]),
         ("fastai", ["_FakeLoader", "ProcessPoolExecutor"]),
         ("ignite", ["DataLoader"]),

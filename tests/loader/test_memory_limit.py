@@ -153,3 +153,19 @@ def test_four_workers_give_their_batches_where_only_two_fit(limited, method):
     assert done.stdout.strip() == "True", done.stderr
     assert "running 4 workers on" in done.stderr
     assert "the cgroup's memory limit" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "call", ["joblib.Parallel(2)([joblib.delayed(leak)()])", "multiprocess.Pool(1).apply(leak)"]
+)
+def test_another_packages_worker_gets_the_memory_verdict(limited, call):
+    package = pytest.importorskip(call.partition(".")[0]).__name__
+    source = f"""
+        import {package}, unstuck
+        unstuck.install()
+        def leak():
+            return [b"x" * (size << 20) for size in range(1000)]
+        {call}
+    """
+    error = limited(250, source).stderr.partition("Traceback")[2]
+    assert "killed for lack of memory" in error and "in leak, defined at job.py:4" in error
