@@ -75,6 +75,8 @@ class DuplicateDetector:
         self._draws: dict[str, dict[int, Drew]] = defaultdict(dict)
         self._streams: dict[int, list[Any]] = defaultdict(list)
         self._epoch = epochs.begin(loader, config, self._draws)
+        self._users: dict[int, set[int]] = defaultdict(set)  # the lanes that use a descriptor
+        self._has_set_up = config.worker_init_fn is not None
         self._judged: set[str] = set()
 
     @property
@@ -88,8 +90,12 @@ class DuplicateDetector:
     def compare(self, lane: int, notes: Notes) -> None:
         for evidence in notes.evidence.values():
             if not isinstance(evidence, Drew):
-                lines = common.shared(evidence, self._name, "torch's loader", "worker_init_fn")
-                self._warn(evidence.kind, lines, evidence)
+                users = self._users[evidence.descriptor]
+                users.add(lane)
+                # worker_init_fn may have given each worker another of the parent's descriptors.
+                if len(users) > self._has_set_up:
+                    lines = common.shared(evidence, self._name, "torch's loader", "worker_init_fn")
+                    self._warn(evidence.kind, lines, evidence)
             else:
                 self._draws[evidence.path][lane] = evidence
                 self._compare_draws(lane, evidence)

@@ -69,7 +69,7 @@ class PoolProcesses:
         self._ended: list[tuple[Task, bool, Any, Any]] = []  # for tell_front_ends()
         self._unseen: deque[tuple[float, BaseException]] = deque()
         self.answered = 0
-        self._judge = PoolJudge(options.reporter)
+        self._judge = PoolJudge(options.reporter, program.initializer is not None)
         program.forked = options.context.get_start_method() == "fork"
         self.group = WorkerGroup(
             lambda: launcher_for(options.context, program, reusable=False),

@@ -31,6 +31,7 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # These attributes of a file or connection neither read from it nor write to it.
 _PASSIVE = {"name", "filename", "close", "closed", "host", "port", "dsn", "getpeername", "fileno"}
 _FILE_LOCKS = {"flock", "lockf", "FileLock", "SoftFileLock"}
+_WORKER_IDS = {"get_worker_info", "current_process"}
 _READS = {"recv", "recv_into", "recvmsg", "makefile", "read", "readline"}
 
 
@@ -118,12 +119,15 @@ class _DescriptorWatch:
         self.is_done, where = True, self._line()
         if where is None and self._name and self._code.codes:
             return None
-        return Shared(self.kind, self._path, self._target, where)
+        return Shared(self.kind, self._path, self._target, self._descriptor, where)
 
     def _line(self) -> Frame | None:
         name, code = self._name or "", self._code
         passive = _PASSIVE - {"fileno"} if "lseek" in code.names else _PASSIVE
         uses = list(code.uses(name.__eq__))
+        # The parent may have opened one for each worker.
+        if f"{name}[" in self._path and not _WORKER_IDS.isdisjoint(code.names):
+            return None
         # Code that looks at the pid and assigns the name opens one of its own.
         if "getpid" in code.names and any(use.is_store for use in uses):
             return None

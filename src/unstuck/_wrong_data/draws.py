@@ -67,7 +67,7 @@ class GeneratorWatch:
 
     def __init__(self, ref: Reference, code: WorkerCode, moves: int) -> None:
         self._ref, self._code, self._moves = ref._replace(holder=None), code, moves
-        self._start, self._began = generators.get_state(ref.value), time.monotonic()
+        self._start, self._began = generators.get_state(ref.value), time.process_time()
         self._states = [zlib.crc32(self._start)]
         self._first: tuple[Frame | None, bool, bool] | None = None
         self.is_done = False
@@ -78,13 +78,20 @@ class GeneratorWatch:
             return None
         states.append(state)
         if self._first is None:
-            most = max(_LONGEST_REPLAY, (time.monotonic() - self._began) * _WORDS_PER_SECOND)
-            may_be_seeded = any(_SEEDS(w) or w == "random_state" for w in self._code.words())
-            self._first = self._line(), _went_on(ref.value, self._start, most), may_be_seeded
+            self._first = self._line(), *self._how_it_moved()
         where, went_on, may_be_seeded = self._first
         self.is_done = len(states) > (self._moves if went_on else _MOST_STATES)
         kind = "" if ref.role == "root" else type(ref.value).__name__
         return Drew(ref.path, kind, where, states[0], tuple(states[1:]), went_on, may_be_seeded)
+
+    def _how_it_moved(self) -> tuple[bool, bool]:
+        now = time.process_time()
+        most = max(_LONGEST_REPLAY, (now - self._began) * _WORDS_PER_SECOND)
+        went_on = _went_on(self._ref.value, self._start, most)
+        # Code that ran for less time than the replay cannot have drawn beyond the replay's end.
+        has_jumped = not went_on and now - self._began < time.process_time() - now
+        words = self._code.words()
+        return went_on, has_jumped or "random_state" in words or any(map(_SEEDS, words))
 
     def _line(self) -> Frame | None:
         code, ref = self._code, self._ref
@@ -93,10 +100,10 @@ class GeneratorWatch:
             found = [use for use in draws if use.names[0] in _GLOBAL_NAMES[ref.path]]
             if not found and _OWN_GENERATORS.isdisjoint(code.words()):
                 found = draws
-        elif name := code.name_of(ref.path):
+        else:
+            name = code.name_of(ref.path) or ""
             found = [use for use in draws if name in use.names] or list(code.uses(name.__eq__))
-        else:  # It is an argument that a partial holds, under any name.
-            found = draws
+            found = found or draws  # A partial's argument goes by another name.
         return found[0].where if found else None
 
 

@@ -22,7 +22,7 @@ class Drew:
     start: int
     states: tuple[int, ...]
     went_on: bool  # whether it is proven to have gone on from `start`, and not been seeded anew
-    may_be_seeded: bool  # whether the code has anything to do with seeds
+    may_be_seeded: bool  # whether anything suggests that it was
 
     def facts(self) -> dict[str, object]:
         return {"path": self.path, "where": where_fact(self.where)}
@@ -35,6 +35,7 @@ class Shared:
     kind: str  # "shared_offset" or "shared_connection"
     path: str
     target: str  # the file's name, or the address of the connection's other end
+    descriptor: int
     where: Frame | None
 
     def facts(self) -> dict[str, object]:

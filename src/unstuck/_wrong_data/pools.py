@@ -75,11 +75,14 @@ class TaskProbes:
         def tell(evidence: Evidence) -> None:
             self._link.send(replace(examined, evidence=evidence, has_failed=self._has_failed))
 
-        self._link.post(examined)
+        probe = None
         with contextlib.suppress(Exception):
             walk = ObjectWalk({examined.function.rpartition(".")[2]: function}, 1000, 0)
-            return Probe(walk, self._marker, draws.libraries_drawn_from, 1, tell)
-        return None
+            probe = Probe(walk, self._marker, draws.libraries_drawn_from, 1, tell)
+        self._link.post(examined)
+        if probe and probe.watches:  # The task may never end.
+            self._link.flush()
+        return probe
 
     def between(self, function: Any, items: Iterable[Any]) -> Iterable[Any]:
         """The same items. While there is something to watch, it is looked at after each."""
@@ -109,27 +112,31 @@ def _is_of_module(builtin: Any) -> bool:
 class PoolJudge:
     """In the parent. What one worker does alone is sound, so a warning takes two."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, reporter: Reporter, has_initializer: bool) -> None:
+        self._reporter, self._has_initializer = reporter, has_initializer
         self._set_up = "the function" if reporter.job == "map" else "the pool's initializer"
-        self._counted: set[str] = set()
+        self._runners: dict[str, set[object]] = defaultdict(set)  # of each function
         self._seen: dict[object, dict[object, Any]] = defaultdict(dict)
         self._warned: set[object] = set()
 
     def hear(self, worker: object, examined: Examined, workers: int) -> None:
         evidence, function = examined.evidence, examined.function
-        if examined.key not in self._counted:
-            self._counted.add(examined.key)
+        if not (runners := self._runners[examined.key]):
             _examined[examined.key] = _examined.get(examined.key, (0, 0))[0] + 1, time.monotonic()
+        if len(runners) < 2:
+            runners.add(worker)
         if evidence is None or evidence.path in self._warned:
             return
-        seen = self._seen[evidence.path]
+        seen = self._seen[evidence.descriptor if isinstance(evidence, Shared) else evidence.path]
         others = [theirs for other, theirs in seen.items() if other != worker]
         if len(seen) < 64:  # Workers may be replaced after every task.
             seen[worker] = evidence
         if isinstance(evidence, Shared):
-            # Garbled data may end the job before a second worker is heard.
-            if not (others or (examined.has_failed and workers > 1)):
+            # Garbled data may end the job, and a stolen answer hang a worker, before it is heard.
+            may_hang = evidence.kind == "shared_connection" and len(runners) > 1
+            is_urgent = may_hang or (examined.has_failed and workers > 1)
+            # An initializer may have given each worker another of the parent's descriptors.
+            if not others and (self._has_initializer or not is_urgent):
                 return
             kind = evidence.kind
             lines = messages.shared(evidence, function, "Python's own pools", self._set_up)
