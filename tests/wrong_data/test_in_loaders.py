@@ -83,7 +83,7 @@ def test_a_loader_for_each_epoch_repeats_too(heard):
     [
         (np.random.seed, ["repeated_epoch"]),
         (lambda _: np.random.seed(7), ["repeated_generator"]),
-        (lambda _: np.random.seed(torch.initial_seed() % 2**32), []),
+        (lambda _: np.random.seed(data.get_worker_info().seed % 2**32), []),
     ],
 )
 def test_worker_init_fn_seeds_a_global_generator(heard, init, expected):

@@ -72,7 +72,7 @@ def test_numpys_global_state(how, chunk):
 
 def draws_from_held(number):
     meet()
-    return [held.rng.random() for _ in range(1 + number)][0]
+    return [held.rng.random() for _ in range(1 + number)].pop(0)
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])

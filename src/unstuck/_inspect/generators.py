@@ -43,18 +43,21 @@ def set_state(generator: Any, saved: bytes) -> None:
         generator.set_state(_with_arrays(state))
 
 
-def global_generators() -> dict[str, Any]:
-    """The generators behind the module-level functions of whichever libraries are imported."""
+def global_generators(may_import: bool = True) -> dict[str, Any]:
+    """The generators behind the module-level functions of whichever libraries are imported.
+
+    numpy imports its `random` at first use, which is now if `may_import`.
+    """
     found = {"random": random.random.__self__}  # type: ignore[attr-defined]
     if torch := sys.modules.get("torch"):
         found["torch"] = torch.default_generator
-    if numpy := sys.modules.get("numpy"):
+    if (numpy := sys.modules.get("numpy")) and (may_import or "numpy.random" in sys.modules):
         found["numpy"] = numpy.random.mtrand._rand
     return found
 
 
 def is_global(thing: object) -> bool:
-    return any(thing is generator for generator in global_generators().values())
+    return any(thing is generator for generator in global_generators(may_import=False).values())
 
 
 def get_global_state() -> dict[str, bytes]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+import types
 from collections import defaultdict
 from typing import Any
 
 from unstuck._inspect import generators
-from unstuck._inspect.walk import ObjectWalk
+from unstuck._inspect.walk import ObjectWalk, names_in
 from unstuck._loader import epochs, messages
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.protocol import Notes
@@ -33,8 +34,8 @@ class LaneProbe:
         self._marker = list[None]() if is_forked and lane.config.lanes > 1 else None
         self._probe: Probe | None = None
         config = lane.config
-        may_seed = config.examines and config.worker_init_fn and not config.seed_per_item
-        self._seeded = _global_states() if may_seed else {}
+        may_spoil = config.examines and _may_seed_badly(config.worker_init_fn)
+        self._seeded = _global_states() if may_spoil and not config.seed_per_item else {}
 
     def begin(self, walk: ObjectWalk) -> None:
         lane = self._lane
@@ -59,6 +60,13 @@ class LaneProbe:
         if self._batches < _STREAM_BATCHES and self._lane.config.lanes > 1:
             self._batches = self._batches + 1 if digests else _STREAM_BATCHES
             self._lane.note().stream = self._is_aware, digests
+
+
+def _may_seed_badly(worker_init_fn: Any) -> bool:
+    """The recipe of torch's manual, which starts from initial_seed(), needs no watching."""
+    if type(worker_init_fn) is types.FunctionType:
+        return "initial_seed" not in names_in(worker_init_fn.__code__)
+    return worker_init_fn is not None
 
 
 def _global_states() -> dict[str, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import random
-import re
 import sys
 import time
 import zlib
@@ -21,14 +20,20 @@ _MOST_STATES = 12
 _MOST_WATCHED = 8
 _LONGEST_REPLAY = 1 << 19  # words, which take about 3 ms
 _WORDS_PER_SECOND = 1 << 20  # A long item may be replayed for longer, at under 1% of its time.
-_SEEDS = re.compile(r"(?i)seed|^set_?(rng_)?state$|^bit_generator$").search
-_DRAWS = re.compile(
-    r"rand(n|int|perm|range|om|om_\w+|n?_like)?|standard_\w+|(re)?sample|shuffle|choices?|rvs"
-    r"|permutation|integers|uniform_?|(multivariate_|log)?normal_?|gauss|(bi|multi)nomial"
-    r"|bernoulli|poisson|exponential|beta|gamma|dirichlet|laplace|geometric|triangular"
-).fullmatch
+_DRAWING = {
+    *("rand", "randn", "randint", "randperm", "randrange", "random", "random_sample", "rvs"),
+    *("rand_like", "randn_like", "sample", "resample", "shuffle", "permutation", "choice"),
+    *("choices", "integers", "uniform", "uniform_", "normal", "normal_", "gauss", "lognormal"),
+    *("standard_normal", "standard_t", "multivariate_normal", "binomial", "multinomial", "beta"),
+    *("bernoulli", "poisson", "exponential", "gamma", "dirichlet", "laplace", "geometric"),
+    *("triangular", "chisquare", "weibull", "pareto", "zipf", "gumbel", "logistic", "rayleigh"),
+}
 _OWN_GENERATORS = {"default_rng", "RandomState", "Random", "Generator", "random_state"}
 _GLOBAL_NAMES = {"numpy": ("np", "numpy"), "torch": ("torch",), "random": ("random",)}
+
+
+def _is_seeding(name: str) -> bool:
+    return "seed" in name.lower() or name in ("set_state", "setstate", "set_rng_state")
 
 
 def checksum(generator: Any) -> int:
@@ -36,17 +41,18 @@ def checksum(generator: Any) -> int:
 
 
 def own_generators(walk: ObjectWalk, code: WorkerCode, moves: int) -> Iterator[GeneratorWatch]:
-    seeds = any(map(_SEEDS, code.names))
+    seeds = any(map(_is_seeding, code.names))
     for ref in walk.generators()[:_MOST_WATCHED]:
         # numpy's Generator has no way to be seeded but through its bit generator.
-        is_fixed = hasattr(ref.value, "bit_generator") and "bit_generator" not in code.names
-        if (is_fixed or not seeds) and not generators.is_global(ref.value):
+        is_new_style = hasattr(ref.value, "bit_generator")
+        may_be_seeded = "bit_generator" in code.names if is_new_style else seeds
+        if not may_be_seeded and not generators.is_global(ref.value):
             yield GeneratorWatch(ref, code, moves)
 
 
 def global_generators(code: WorkerCode, moves: int, names: list[str]) -> Iterator[GeneratorWatch]:
-    if names and not any(map(_SEEDS, code.names)):
-        for name, generator in generators.global_generators().items():
+    if names and not any(map(_is_seeding, code.names)):
+        for name, generator in generators.global_generators(may_import=False).items():
             if name in names:
                 yield GeneratorWatch(Reference(name, generator, role="root"), code, moves)
 
@@ -56,10 +62,7 @@ def libraries_drawn_from(code: WorkerCode) -> list[str]:
 
     Many a library takes a seed from it and makes no use of that, which harms nobody.
     """
-    if not any(map(_DRAWS, code.names)):
-        return []
-    modules = {"numpy": "numpy.random", "torch": "torch", "random": "random"}
-    return [name for name, module in modules.items() if module in sys.modules]
+    return [] if _DRAWING.isdisjoint(code.names) else list(_GLOBAL_NAMES)
 
 
 class GeneratorWatch:
@@ -91,11 +94,11 @@ class GeneratorWatch:
         # Code that ran for less time than the replay cannot have drawn beyond the replay's end.
         has_jumped = not went_on and now - self._began < time.process_time() - now
         words = self._code.words()
-        return went_on, has_jumped or "random_state" in words or any(map(_SEEDS, words))
+        return went_on, has_jumped or "random_state" in words or any(map(_is_seeding, words))
 
     def _line(self) -> Frame | None:
         code, ref = self._code, self._ref
-        draws = [use for use in code.uses(_DRAWS) if _DRAWS(use.names[-1])]
+        draws = [use for use in code.uses(_DRAWING.__contains__) if use.names[-1] in _DRAWING]
         if ref.role == "root":
             found = [use for use in draws if use.names[0] in _GLOBAL_NAMES[ref.path]]
             if not found and _OWN_GENERATORS.isdisjoint(code.words()):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from unstuck._core.frames import Frame
 
@@ -12,8 +11,7 @@ def where_fact(where: Frame | None) -> dict[str, object] | None:
     return vars(where) if where else None
 
 
-@dataclass(frozen=True)
-class Drew:
+class Drew(NamedTuple):
     """A generator has moved. Its states are checksums."""
 
     path: str
@@ -28,8 +26,7 @@ class Drew:
         return {"path": self.path, "where": where_fact(self.where)}
 
 
-@dataclass(frozen=True)
-class Shared:
+class Shared(NamedTuple):
     """A file or connection that was opened before the fork has been used."""
 
     kind: str  # "shared_offset" or "shared_connection"

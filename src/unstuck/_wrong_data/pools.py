@@ -57,19 +57,23 @@ class TaskProbes:
         inner = function
         while type(inner) in (functools.partial, types.MethodType):
             inner = inner.func if type(inner) is functools.partial else inner.__func__
-        is_plain = type(inner) is types.FunctionType
-        name = inner.__qualname__ if is_plain else kinds.name_of(type(inner))
+        kind = type(inner)
+        if inner is self.settled or kind is self.settled:
+            return
+        if kind is types.BuiltinFunctionType:
+            self.settled = inner if _is_of_module(inner) else self.settled
+            return
+        is_plain = kind is types.FunctionType
+        name = inner.__qualname__ if is_plain else kinds.name_of(kind)
         key = f"{inner.__module__}.{name}:{inner.__code__.co_firstlineno}" if is_plain else name
-        is_native = type(function) is types.BuiltinFunctionType
-        if key not in self._probes and self._room and not is_native:
+        if key not in self._probes and self._room:
             self._room -= 1
             self._probes[key] = self._new_probe(function, Examined(key, name))
-        probe = self._probes.get(key)
-        self.current = probe if probe and probe.watches else None
-        # Any other callable may hold data, which must be freed with its task.
-        is_bare = not function.__closure__ if is_plain and inner is function else False
-        if self.current is None and (is_bare or (is_native and _is_of_module(function))):
-            self.settled = function
+        if (probe := self._probes.get(key)) and probe.watches:
+            self.current = probe
+        # An object or a closure may hold data, which must be freed with its task.
+        elif not (is_plain and inner.__closure__):
+            self.settled = inner if is_plain else kind
 
     def _new_probe(self, function: Any, examined: Examined) -> Probe | None:
         def tell(evidence: Evidence) -> None:
