@@ -1,11 +1,13 @@
 """Loaders warn of shared descriptors, of epochs that repeat, and of persistent workers."""
 
+import gc
 import http.client
 import http.server
 import multiprocessing
 import random
 import socket
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -144,6 +146,16 @@ def test_a_sampler_that_is_never_told_the_epoch(heard, workers, persistent):
     assert "torch.cat(list(loader))" in heard[0]["message"]
 
 
+def test_looking_at_the_loop_keeps_no_iterator_alive(heard):
+    loader = heard.loader(range(16), sampler=distributed())
+    gc.disable()
+    try:
+        assert [weakref.ref(iter(loader))() for _ in range(2)] == [None, None]
+    finally:
+        gc.enable()
+    assert heard.kinds == ["same_order"]
+
+
 class CountsByItself(data.DistributedSampler):
     def __iter__(self):
         self.epoch += 1
@@ -169,7 +181,9 @@ class Scheduled(Rows):
     epoch = 0
 
     def __getitem__(self, index):
-        return self.epoch
+        item = {}
+        item["epoch"] = self.epoch
+        return item["epoch"]
 
     def set_epoch(self, epoch):
         self.epoch = epoch

@@ -72,7 +72,7 @@ def test_numpys_global_state(how, chunk):
 
 def draws_from_held(number):
     meet()
-    return [held.rng.random() for _ in range(1 + number)].pop(0)
+    return (held.rng.random(), [held.rng.random() for _ in range(number)])[0]
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
@@ -93,7 +93,14 @@ def draws_from_argument(rng, number):
     return rng.normal()
 
 
+def seeds_another_generator(number):
+    meet()
+    random.seed(number)
+    return np.random.random()
+
+
 def test_other_ways_to_repeat():
+    assert kinds(seeds_another_generator) == ["repeated_generator"]
     assert kinds(draws_too_much_to_replay, count=2) == ["repeated_generator"]
     partial = functools.partial(draws_from_argument, np.random.default_rng(0))
     assert kinds(partial) == ["repeated_generator"]

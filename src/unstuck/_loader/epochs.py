@@ -94,8 +94,7 @@ def is_evaluating(innermost: FrameType) -> bool:
     if names & _TRAINS:
         return False
     around = set(frame.f_code.co_names)
-    is_for_evaluation = bool(around & {"eval", *_WITHOUT_GRADIENTS}) and not around & _TRAINS
-    return is_for_evaluation or bool(names & _WITHOUT_GRADIENTS)
+    return bool(names & _WITHOUT_GRADIENTS) or ("eval" in around and not around & _TRAINS)
 
 
 @dataclass
@@ -138,7 +137,7 @@ def check_sampler(loader: Any, reporter: Reporter) -> None:
 
 
 def _count_pass(passes: _Passes, name: str, reporter: Reporter) -> None:
-    frame = sys._getframe()
+    frame = sys._getframe(1)  # A frame that held itself would keep the iterator alive.
     loop = users_running_frame(frame)
     passes.loops.append(loop)
     if any("set_epoch" in each.f_code.co_names for each in _frames(frame)):
@@ -159,7 +158,7 @@ def sampler_warning(loader: Any) -> list[str] | None:
     with contextlib.suppress(TypeError):
         if (passes := _passes.get(sampler)) and passes.is_settled:
             return passes.warning
-    frame = sys._getframe()
+    frame = sys._getframe(1)
     if attributes(sampler).get("epoch") or is_evaluating(frame) or _may_set_epoch():
         return None
     return messages.same_order(type(sampler).__name__, None)

@@ -25,7 +25,7 @@ _ALWAYS_COMPARED = 3  # epochs. Later ones are compared only as often as costs n
 _TIME_BETWEEN = 500  # as a multiple of the time that a comparison takes
 _MOST_IDLE = 10  # sets of workers from one line
 _IN_PLACE = {"append", "extend", "insert", "pop", "popleft", "clear", "update", "setdefault", "add"}
-_SETS_AN_ITEM = re.compile(r"\]\s*[-+*/|&]?=(?!=)").search
+_SETS_AN_ITEM = r"\s*\[.*\]\s*[-+*/|&]?=(?!=)"
 
 
 def _walk(dataset: object) -> tuple[ObjectWalk, list[Reference]]:
@@ -69,8 +69,9 @@ def _line_that_reads(path: str, code: WorkerCode) -> Frame | None:
     ]
     if any(use.is_store and use.names[-1] in names for use in code.uses(names.__contains__)):
         return None
+    sets_an_item = re.escape(names[-1]) + _SETS_AN_ITEM
     for use in uses:
-        if use.after(names[-1]) in _IN_PLACE or _SETS_AN_ITEM(source_line(use.where)):
+        if use.after(names[-1]) in _IN_PLACE or re.search(sets_an_item, source_line(use.where)):
             return None
     return uses[0].where if uses else None
 
@@ -134,7 +135,7 @@ _running: weakref.WeakKeyDictionary[Any, Frame] = weakref.WeakKeyDictionary()  #
 
 def note_origin(loader: Any) -> None:
     """Call from a loader's constructor."""
-    frame = sys._getframe()
+    frame = sys._getframe(1)
     for outer, _ in traceback.walk_stack(frame):
         if origin(outer.f_code.co_filename) == "user":
             frame = outer

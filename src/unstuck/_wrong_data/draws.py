@@ -51,10 +51,14 @@ def own_generators(walk: ObjectWalk, code: WorkerCode, moves: int) -> Iterator[G
 
 
 def global_generators(code: WorkerCode, moves: int, names: list[str]) -> Iterator[GeneratorWatch]:
-    if names and not any(map(_is_seeding, code.names)):
-        for name, generator in generators.global_generators(may_import=False).items():
-            if name in names:
-                yield GeneratorWatch(Reference(name, generator, role="root"), code, moves)
+    if names and any(map(_is_seeding, code.names)):
+        # To seed Python's generator or torch's, and then draw from numpy's, is a common slip.
+        seeded = {use.names[0] for use in code.uses(_is_seeding)}
+        is_slip = seeded <= {"random", "torch"} and not code.names.isdisjoint(("np", "numpy"))
+        names = [name for name in names if name == "numpy" and is_slip]
+    for name, generator in generators.global_generators(may_import=False).items():
+        if name in names:
+            yield GeneratorWatch(Reference(name, generator, role="root"), code, moves)
 
 
 def libraries_drawn_from(code: WorkerCode) -> list[str]:
