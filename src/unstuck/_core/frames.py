@@ -25,7 +25,7 @@ class Stack:
     def runs(self, file: str, *functions: str) -> bool:
         """Whether any frame's path ends in `file`, and its function is among any `functions`."""
         return any(
-            frame.file.replace("\\", "/").endswith("/" + file)
+            _standard_path(frame.file).endswith("/" + file)
             and (not functions or frame.function in functions)
             for frame in self.frames
         )
@@ -41,3 +41,8 @@ class Stack:
     def is_at(self, file: str, *functions: str) -> bool:
         """Like runs(), but for the innermost frame only."""
         return Stack(self.frames[:1]).runs(file, *functions)
+
+
+def _standard_path(file: str) -> str:
+    # The multiprocess package is a copy of multiprocessing, with the same files and functions.
+    return file.replace("\\", "/").replace("/multiprocess/", "/multiprocessing/")

@@ -1,4 +1,4 @@
-"""Watches a process and all its descendants."""
+"""Watches a process and all its descendants, and the other processes that they wait for."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
+from unstuck._core.frames import Frame
 from unstuck._diagnose.probes import process_tree
 from unstuck._diagnose.process_watch import Watch, pause
 from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules.activity import PROOF_SECONDS
+from unstuck._diagnose.rules.graph import follow
 from unstuck._diagnose.rules.job import (
     Exit,
     Job,
@@ -19,7 +22,8 @@ from unstuck._diagnose.rules.job import (
     with_shared_evidence,
 )
 from unstuck._diagnose.rules.position import READINGS_NEEDED
-from unstuck._ipc import slot
+from unstuck._diagnose.rules.threads import DeadThread
+from unstuck._ipc import notes, slot
 from unstuck._os import limits
 from unstuck._os.native import memory
 
@@ -28,6 +32,8 @@ _DUMPS_PER_LOOK = 5
 _DUMPS_IN_ALL = 60
 _DUMPS_AT_ONCE = 4
 _DUMP_TIMEOUT = 10.0
+_MOST_OUTSIDE_HOPS = 3
+_MOST_OUTSIDERS = 16
 
 
 @dataclass
@@ -35,6 +41,7 @@ class _Watched:
     watch: Watch
     parent: int
     exit_reader: process_tree.ExitCodeReader
+    in_job: bool
     since: float = field(default_factory=time.monotonic)
     python: bool = False
     dumping: Future[None] | None = None
@@ -50,17 +57,31 @@ class JobWatch:
         self._seconds = seconds
         self._watched: dict[int, _Watched] = {}
         self._exits: dict[int, Exit] = {}
+        self._outside: list[int] = []
 
     def look(self) -> Job | None:
         """None if the process has ended."""
         self._exits.clear()
+        self._outside.clear()
+        job = self._look()
+        # Whoever holds a lock or serves a socket may belong to another job, and wait in turn.
+        for _ in range(_MOST_OUTSIDE_HOPS):
+            unseen = follow(job, self._pid).unseen if job else ()
+            if not (wanted := [pid for pid in unseen if pid not in self._outside]):
+                break
+            self._outside += wanted[:_MOST_OUTSIDERS]
+            job = self._look()
+        return job
+
+    def _look(self) -> Job | None:
         with ThreadPoolExecutor(_DUMPS_AT_ONCE) as dumpers:
             # Loops can be read only once py-spy has found the interpreter.
             self._step(dumpers)
             wait([s.dumping for s in self._watched.values() if s.dumping])
             start, steps = time.monotonic(), 0
+            least = PROOF_SECONDS if self._outside else self._seconds
             # A loaded machine gives fewer readings a second, so go on until there are enough.
-            while time.monotonic() - start < self._seconds or steps <= READINGS_NEEDED:
+            while time.monotonic() - start < least or steps <= READINGS_NEEDED:
                 pause(_STEP)
                 self._step(dumpers)
                 steps += 1
@@ -68,28 +89,34 @@ class JobWatch:
                     return None
         seconds = time.monotonic() - start
         # Too little is known of a process that has only just started.
-        members = tuple(
-            self._member(watched)
+        judged = [
+            (self._member(watched), watched.in_job)
             for watched in self._watched.values()
             if watched.since <= start + seconds * 0.7 and not watched.watch.gone
-        )
+        ]
+        members = tuple(member for member, in_job in judged if in_job)
         if not members or members[0].pid != self._pid:
             return None
         job = Job(
             members,
             exits=tuple(self._exits.values()),
-            new_processes=len(self._watched) - len(members),
-            seconds=seconds,
+            new_processes=sum(w.in_job for w in self._watched.values()) - len(members),
+            seconds=max(seconds, self._seconds),
             oom_kills=limits.oom_kills(self._pid) or 0,
+            outsiders=tuple(member for member, in_job in judged if not in_job),
         )
         return with_shared_evidence(job)
 
     def _step(self, dumpers: ThreadPoolExecutor) -> None:
         entries = process_tree.entries(self._pid)
-        living = {entry.pid: entry for entry in entries if not entry.dead}
+        own = {entry.pid: entry for entry in entries if not entry.dead}
+        others = (e for pid in self._outside for e in process_tree.entries(pid)[:_MOST_OUTSIDERS])
+        living = own | {entry.pid: entry for entry in others if not entry.dead}
         # A list of children that is read while it changes can leave one out.
         for pid in self._watched.keys() - living.keys():
-            if self._watched[pid].watch.gone or not process_tree.is_alive(pid):
+            if not self._watched[pid].in_job:
+                del self._watched[pid]
+            elif self._watched[pid].watch.gone or not process_tree.is_alive(pid):
                 ended = self._watched.pop(pid)
                 self._exits[pid] = Exit(pid, ended.parent, False, ended.exit_reader.exit_code())
         for pid, exit in self._exits.items():
@@ -99,7 +126,8 @@ class JobWatch:
         for pid, entry in living.items():
             if pid not in self._watched:
                 watch = Watch(pid, window=self._seconds)
-                self._watched[pid] = _Watched(watch, entry.parent, process_tree.ExitCodeReader(pid))
+                reader = process_tree.ExitCodeReader(pid)
+                self._watched[pid] = _Watched(watch, entry.parent, reader, pid in own)
         for watched in self._watched.values():
             self._read(watched, dumpers)
 
@@ -132,9 +160,15 @@ class JobWatch:
             published = Published(first, status, now - then)
             watched.first_status = now, status
         role = "worker" if published else stock.role_of(finding)
-        return Member(
-            finding, watched.parent, process_tree.short_command(finding.pid), role, published
-        )
+        command = process_tree.short_command(finding.pid)
+        return Member(finding, watched.parent, command, role, published, _dead_threads(finding.pid))
+
+
+def _dead_threads(pid: int) -> tuple[DeadThread, ...]:
+    return tuple(
+        DeadThread(dead["name"], dead["error"], Frame(dead["file"], dead["line"], dead["function"]))
+        for dead in notes.read(pid).get("dead threads", ())
+    )
 
 
 def read_status(pid: int) -> WorkerStatus | None:

@@ -6,14 +6,16 @@ import contextlib
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from unstuck._core.frames import Frame, Stack
-from unstuck._diagnose.probes import own_python, pyspy
+from unstuck._diagnose.probes import own_python, pyspy, tasks
 from unstuck._diagnose.probes.cpython import Dump, Interpreter
 from unstuck._diagnose.probes.loops import read_loops
+from unstuck._diagnose.probes.objects import with_real_files
 from unstuck._diagnose.probes.probe import open_probe
+from unstuck._diagnose.probes.python_waits import read_facts
 from unstuck._diagnose.rules.activity import (
     PROOF_SECONDS,
     Activity,
@@ -24,6 +26,8 @@ from unstuck._diagnose.rules.activity import (
     summarise,
 )
 from unstuck._diagnose.rules.position import READINGS_NEEDED, Loop, LoopTracker, Position
+from unstuck._diagnose.rules.progress import with_progress
+from unstuck._diagnose.rules.threads import ThreadFacts
 from unstuck._diagnose.rules.verdict import Finding, Obstacle, guess_wait, judge
 from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_line, users_frame
 
@@ -63,6 +67,7 @@ class Watch:
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
         self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
+        self._task_states: deque[tuple[float, dict[int, Hashable]]] = deque(maxlen=8)
         self._interpreter: Interpreter | None = None
         self._obstacle: Obstacle | None = None
         self._dumped_after: ProcessSample | None = None
@@ -138,29 +143,33 @@ class Watch:
             self._obstacle, dump = (answer, None) if isinstance(answer, str) else (None, answer)
         if dump := dump or own_python.dump(self.pid, threads):
             self._interpreter = dump.interpreter
-            self._dumps.append(dump.stacks)
+            self._dumps.append(with_real_files(self.pid, dump))
             self._dumped_after = sample
+            if any(
+                stack.runs("asyncio/base_events.py") or stack.runs("asyncio/runners.py")
+                for stack in dump.stacks
+            ):
+                self._task_states.append((sample.time, tasks.states(self.pid, dump.interpreter)))
 
     def conclude(self) -> Finding:
         if self.gone:
             return Finding(self.pid, "unknown", obstacle="gone")
         activity = summarise(self._samples)
-        # Threads of one pool wait alike, and there may be hundreds.
-        explained = {wait: self._probe.explain(wait) for wait in set(activity.waits.values())}
-        activity = replace(activity, waits={i: explained[w] for i, w in activity.waits.items()})
         stacks = self._dumps[-1] if self._dumps else ()
+        threads = self._read_threads(stacks, activity)
         leading = _leading_threads(stacks, activity)
-        idents = [stack.ident for stack in leading]
-        position = self._loops.moving(idents)
+        position = self._loops.moving([stack.ident for stack in leading])
+        reading = self._files.moving([None])
         if position is None or position.total is None:
-            position = self._files.moving([None]) or position
+            position = reading or position
         focus = next((s for s in leading if position and s.ident == position.thread), None)
         focus, where, hits = self._hottest(focus or (leading[0] if leading else None))
-        wait = None if activity.busy else self._wait(focus, activity)
+        facts = threads[focus.ident if focus else 0]
+        wait = None if activity.busy else facts.wait
         verdict = judge(
             activity,
             deadlocked=self.deadlocked(),
-            moving=position is not None,
+            moving=position is not None or facts.advance is not None,
             wait=wait,
             has_stack=bool(stacks),
         )
@@ -168,7 +177,9 @@ class Watch:
             self.pid,
             verdict,
             where=where,
-            position=position if verdict == "working" else None,
+            position=position
+            if verdict == "working" and position and position.unit != "step"
+            else None,
             standing=self._users_standing_loop(focus),
             wait=wait,
             stack=focus,
@@ -176,7 +187,34 @@ class Watch:
             hits=hits,
             activity=activity,
             obstacle=None if stacks else self._obstacle,
+            threads=threads,
+            delivers=reading is not None,
         )
+
+    def _read_threads(
+        self, stacks: tuple[Stack, ...], activity: Activity
+    ) -> dict[int, ThreadFacts]:
+        # A process without stacks is taken for its one thread that is most clearly blocked.
+        blocked = (
+            i for i, wait in activity.waits.items() if wait.writing and i not in activity.waking
+        )
+        stacks = stacks or (Stack((), thread=next(blocked, next(iter(activity.threads), None))),)
+        waits = {s.ident: wait for s in stacks if (wait := _wait(s, activity))}
+        found = read_facts(self.pid, self._interpreter, stacks, waits)
+        since = self._samples[0].time if self._samples else 0
+        states = [states for time, states in list(self._task_states) if time >= since]
+        for stack in stacks:
+            ident = stack.ident
+            own = [by_thread.get(ident) for by_thread in states]
+            found[ident] = with_progress(
+                self._probe.explain(found[ident]),
+                stack,
+                activity,
+                self._loops.moving([ident]),
+                (self._loops.counts(ident), *own[-1:]),
+                tasks_move=len(set(own[1:])) > 1,
+            )
+        return found
 
     def _ask_for_stack(self) -> None:
         with contextlib.suppress(Exception):
@@ -198,20 +236,19 @@ class Watch:
         where, count = places.most_common(1)[0]
         return by_place[where], where, (count, len(looks))
 
-    @staticmethod
-    def _wait(focus: Stack | None, activity: Activity) -> Wait | None:
-        main = activity.threads[0] if activity.threads else 0
-        if wait := activity.waits.get((focus and focus.thread) or main):
-            return wait
-        if focus and focus.frames and not activity.wakeups:
-            return guess_wait(focus, source_line(focus.frames[0]))
-        return None
-
     def _users_standing_loop(self, focus: Stack | None) -> Position | None:
         for loop in self._loops.standing([focus.ident] if focus else []):
             if origin(loop.file) == "user" and (loop.total or 0) > 1:
                 return replace(loop, rate=0.0, seconds_left=None)
         return None
+
+
+def _wait(stack: Stack, activity: Activity) -> Wait | None:
+    if wait := activity.waits.get(stack.thread or 0):
+        return wait
+    if stack.frames and not activity.wakeups:
+        return guess_wait(stack, source_line(stack.frames[0]))
+    return None
 
 
 def _leading_threads(stacks: tuple[Stack, ...], activity: Activity) -> list[Stack]:

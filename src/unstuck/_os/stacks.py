@@ -22,6 +22,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STDLIB = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+\.zip/|^<frozen ")
+_PROCESS_FILES = ("/multiprocessing/process.py", "/multiprocess/process.py")
 _OURS = re.compile(r"/unstuck/_[\w/]+\.py$")
 
 # Cloudpickle 3.1.3 gives this file name to all code that it sends by value.
@@ -104,9 +105,7 @@ def own_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
 
 def starts_a_child(file: str, function: str) -> bool:
     path = file.replace("\\", "/")
-    is_stock = function == "_bootstrap" and path.endswith(
-        ("/multiprocessing/process.py", "/multiprocess/process.py")
-    )
+    is_stock = function == "_bootstrap" and path.endswith(_PROCESS_FILES)
     return is_stock or (path.endswith("/keeper.py") and origin(file) == "unstuck")
 
 
@@ -126,13 +125,17 @@ def origin(file: str) -> str:
 
 
 def source_line(frame: Frame) -> str:
+    return "".join(source_lines(frame.file)[frame.line - 1 : frame.line]).strip()
+
+
+def source_lines(file: str) -> list[str]:
     # A foreign process chooses these names, and opening a FIFO would block.
-    if os.path.exists(frame.file) and not os.path.isfile(frame.file):
-        return ""
+    if os.path.exists(file) and not os.path.isfile(file):
+        return []
     try:
-        return linecache.getline(frame.file, frame.line).strip()
+        return linecache.getlines(file)
     except (SyntaxError, ValueError):  # The file is not text.
-        return ""
+        return []
 
 
 def _unescape(text: str) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
 from unstuck._core.frames import Frame
 from unstuck._os.stacks import origin, source_line
 
 _LONGEST_SOURCE = 80
+_MOST_LISTED = 3
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -38,6 +40,10 @@ def size(count: float) -> str:
 def plural(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def some(items: Sequence[str]) -> str:
+    return ", ".join([*items[:_MOST_LISTED], *(["..."] if len(items) > _MOST_LISTED else [])])
 
 
 def place(frame: Frame) -> str:

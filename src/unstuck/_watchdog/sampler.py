@@ -199,7 +199,7 @@ def _mark(heap: Objects, thread: LiveThread) -> Hashable:
     # A loop that is found in its `except` block may be counting its retries.
     if heap.handled_exception(thread):
         return hash(tuple(lines))
-    running = loops._loops_of_thread(heap, thread.ident, thread.frames)
+    running = loops.loops_of_thread(heap, thread)
     return hash((*lines, *((loop.done, loop.left) for loop in running)))
 
 

@@ -74,7 +74,7 @@ class Dump:
     interpreter: Interpreter | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LiveFrame:
     address: int
     code: int

@@ -6,16 +6,16 @@ import contextlib
 import os
 import re
 import signal
-import socket
-import struct
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from unstuck._diagnose.probes import linux_waits
+from unstuck._diagnose.probes import linux_waits, peers
+from unstuck._diagnose.probes.native import AddressSpace
 from unstuck._diagnose.rules.activity import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._diagnose.rules.position import Loop
+from unstuck._diagnose.rules.threads import ThreadFacts
 from unstuck._os import cgroups
 from unstuck._os.thread_state import SAMPLER_NAME
 
@@ -25,7 +25,6 @@ _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _STATES: dict[str, ThreadState] = {"R": "running", "T": "stopped", "t": "stopped"}
 _FORKED_WITHOUT_EXEC = 0x40
 _SMALLEST_TRACKED_FILE = 1 << 16
-_MOST_DESCRIPTORS = 256
 # A sleeping process can have arranged for these signals to wake it. Others, such as a scheduler's
 # SIGUSR1, come from outside and do not count. Linux does not show whether an alarm is set, so a
 # handler for SIGALRM is taken as one.
@@ -42,10 +41,12 @@ class LinuxProbe:
         self._is_imitated = cgroups.is_imitated()
         self._started: str | None = None
         self._files: list[str] = []
+        self._address_space: AddressSpace | None = None
         self._next_file_search = 0.0
 
     def sample(self) -> ProcessSample | None:
         """None once the process has ended."""
+        self._address_space = None
         stat = _stat_fields(self._root)
         ids = self._thread_ids()
         threads = tuple(filter(None, map(self._thread, ids)))
@@ -73,20 +74,37 @@ class LinuxProbe:
             written=_number(io, "wchar"),
         )
 
-    def explain(self, wait: Wait) -> Wait:
+    def explain(self, facts: ThreadFacts) -> ThreadFacts:
         """Adds the details that cost too much to read in every sample."""
-        if wait.kind == "lock":
-            return replace(wait, library=self._library_at(wait.caller))
-        if wait.target.startswith("socket:"):
-            return self._with_address(wait)
-        if wait.target.startswith("pipe:") and not wait.timed:
-            return replace(wait, peers=self._others_holding(wait.target))
-        return wait
+        wait, awaited, pid = facts.wait, facts.awaited, self._pid
+        if wait is None or (wait.kind == "lock" and awaited):
+            semaphores = facts.semaphores and tuple(map(self._memory().inode_at, facts.semaphores))
+            return replace(facts, semaphores=semaphores)
+        memory = self._memory()
+        libraries, function = memory.callers(wait.caller, wait.stack)
+        inode = memory.inode_at(wait.address)
+        wait = replace(wait, libraries=libraries, function=function, inode=inode)
+        if awaited and awaited.kind == "lock file":
+            polled = peers.polled_lock(pid, wait, awaited.name)
+            # A path in the user's own code may be that of a lock which the thread holds.
+            if polled and (awaited.sure or (pid not in polled.peers and _only_polls(facts))):
+                wait = polled
+        elif wait.kind == "sleep" and (libraries or _only_polls(facts)):
+            wait = peers.contended_file(pid, wait) or wait
+        else:
+            wait = peers.with_peers(pid, wait)
+        return replace(facts, wait=wait, semaphores=tuple(map(memory.inode_at, facts.semaphores)))
+
+    def _memory(self) -> AddressSpace:
+        self._address_space = self._address_space or AddressSpace(self._pid)
+        return self._address_space
 
     def files_being_read(self) -> Iterator[Loop]:
         # A worker of a large pool holds hundreds of pipes, so look for files only now and then.
         if time.monotonic() >= self._next_file_search:
-            self._files = [n for n, target in _descriptors(self._pid) if target.startswith("/")]
+            self._files = [
+                n for n, target in peers.descriptors(self._pid) if target.startswith("/")
+            ]
             self._next_file_search = time.monotonic() + 2
         for number in self._files:
             info = _read(f"{self._root}/fdinfo/{number}")
@@ -123,6 +141,7 @@ class LinuxProbe:
             wakeups=_number(status, "voluntary_ctxt_switches") or None,
             preemptions=_number(status, "nonvoluntary_ctxt_switches"),
             wait=wait,
+            written=_number(_read(f"{folder}/io"), "wchar"),
         )
 
     def _wakers(self, status: str, threads: list[int]) -> Iterator[str]:
@@ -148,46 +167,9 @@ class LinuxProbe:
             for group in self._freezers
         )
 
-    def _library_at(self, address: int) -> str:
-        for line in _read(f"{self._root}/maps").splitlines():
-            start, end = (int(bound, 16) for bound in line.partition(" ")[0].split("-"))
-            if start <= address < end:
-                return line.rpartition("/")[2] if "/" in line else ""
-        return ""
 
-    def _with_address(self, wait: Wait) -> Wait:
-        inode = wait.target[len("socket:[") : -1]
-        for table in ("tcp", "tcp6", "udp", "udp6"):
-            for line in _read(f"{self._root}/net/{table}").splitlines()[1:]:
-                _, local, remote, state, *rest = line.split()
-                if rest[5] != inode:
-                    continue
-                if state == "0A" or remote.endswith(":0000"):  # It is listening, or not connected.
-                    return replace(wait, kind="listener", target=_address(local))
-                return replace(wait, target=_address(remote))
-        return replace(wait, target="")
-
-    def _others_holding(self, pipe: str) -> tuple[int, ...]:
-        # Pipes are inherited, so look in the session and not through the whole machine.
-        session = _stat_fields(self._root)[3:4]
-        others = (pid for pid in _list("/proc") if pid.isdigit() and int(pid) != self._pid)
-        related = (pid for pid in others if _stat_fields(f"/proc/{pid}")[3:4] == session)
-        return tuple(pid for pid in map(int, related) if pipe in dict(_descriptors(pid)).values())
-
-
-def _descriptors(pid: int) -> Iterator[tuple[str, str]]:
-    for number in _list(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
-        with contextlib.suppress(OSError):
-            yield number, os.readlink(f"/proc/{pid}/fd/{number}")
-
-
-def _address(field: str) -> str:
-    digits, port = field.split(":")
-    words = (int(digits[i : i + 8], 16) for i in range(0, len(digits), 8))
-    packed = b"".join(struct.pack("I", word) for word in words)
-    if len(packed) == 4:
-        return f"{socket.inet_ntoa(packed)}:{int(port, 16)}"
-    return f"[{socket.inet_ntop(socket.AF_INET6, packed)}]:{int(port, 16)}"
+def _only_polls(facts: ThreadFacts) -> bool:
+    return facts.loop is not None and (facts.loop.idles or facts.loop.retries or bool(facts.error))
 
 
 def _read(path: str) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import stat
+import time
 from dataclasses import replace
 
 from unstuck._diagnose.probes.remote_memory import Memory
@@ -22,7 +23,8 @@ _NUMBERS = {
         "poll": (7,),
         "ppoll": (271,),
         "select": (23, 270),
-        "epoll": (232, 281, 441),
+        "epoll": (232, 281),
+        "epoll_pwait2": (441,),
         "futex": (202,),
         "nanosleep": (35,),
         "clock_nanosleep": (230,),
@@ -38,7 +40,8 @@ _NUMBERS = {
         "flock": (25, 32),
         "ppoll": (73,),
         "select": (72,),
-        "epoll": (22, 441),
+        "epoll": (22,),
+        "epoll_pwait2": (441,),
         "futex": (98,),
         "nanosleep": (101,),
         "clock_nanosleep": (115,),
@@ -50,7 +53,8 @@ _NUMBERS = {
 _MACHINE = os.uname().machine if hasattr(os, "uname") else ""
 _NAMES = {n: name for name, numbers in _NUMBERS.get(_MACHINE, {}).items() for n in numbers}
 
-_FUTEX_PRIVATE = 128
+_FUTEX_PRIVATE, _FUTEX_REALTIME = 128, 256
+_MONOTONIC = 1
 _FUTEX_WAITS = (0, 6, 9)  # WAIT, LOCK_PI, WAIT_BITSET
 _TIMER_ABSTIME = 1
 _POLLOUT = 4
@@ -76,10 +80,10 @@ def decode(pid: int, syscall: str, wchan: str) -> Wait | None:
     """`syscall` and `wchan` are the thread's files of those names, empty if unreadable."""
     fields = syscall.split()
     if len(fields) == 9 and (name := _NAMES.get(int(fields[0]))):
-        *arguments, _, caller = (int(field, 16) for field in fields[1:])
+        *arguments, stack, caller = (int(field, 16) for field in fields[1:])
         with contextlib.suppress(OSError):
             if wait := _decode_call(pid, name, arguments):
-                return replace(wait, caller=caller)
+                return replace(wait, caller=caller, stack=stack)
     return next((w for known, w in _BY_KERNEL_FUNCTION.items() if re.search(known, wchan)), None)
 
 
@@ -88,37 +92,54 @@ def _decode_call(pid: int, name: str, arguments: list[int]) -> Wait | None:
     match name:
         case "futex" if second & 0x7F in _FUTEX_WAITS:
             kind: WaitKind = "lock" if second & _FUTEX_PRIVATE else "shared lock"
-            return Wait(kind, timed=fourth != 0, resumes=True)
+            wait = Wait(kind, timed=fourth != 0, resumes=True, address=first)
+            clock = time.time if second & _FUTEX_REALTIME else time.monotonic
+            now = clock() if second & 0x7F else 0  # Only a plain wait is given a duration.
+            return replace(wait, timeout=_seconds(pid, fourth) - now) if fourth else wait
         case "clock_nanosleep" | "nanosleep":
             # Python sleeps until a deadline, and goes back to sleep after a signal. C's usleep
             # and sleep give a duration, and return early.
             until = name == "clock_nanosleep" and second == _TIMER_ABSTIME
-            return Wait("sleep", timed=True, resumes=until)
+            left = (
+                _seconds(pid, third) - time.monotonic() if until and first == _MONOTONIC else None
+            )
+            return Wait("sleep", timed=True, resumes=until, timeout=left)
         case "pause":
             return Wait("signal")
         case "wait4" | "waitid":
             child = _int32(first if name == "wait4" else second)
             return Wait("child", str(child) if child > 0 else "", timed=False)
         case "read" | "write":
-            return replace(_descriptor(pid, first), writing=name == "write", timed=False)
+            return replace(on_descriptor(pid, first), writing=name == "write", timed=False)
         case "accept":
-            return replace(_descriptor(pid, first), kind="listener")
+            return replace(on_descriptor(pid, first), kind="listener")
         case "flock":
-            return replace(_descriptor(pid, first), kind="file lock")
+            return replace(on_descriptor(pid, first), kind="file lock", timed=False)
         case "openat":
             with Memory(pid) as memory:
                 return Wait("file", memory.c_string(second, 1024))
         case "poll" | "ppoll":
             timed = _int32(third) >= 0 if name == "poll" else third != 0
-            return _one_of(pid, _polled(pid, first, _int32(second)), timed)
+            wait = _one_of(pid, _polled(pid, first, _int32(second)), timed)
+            return replace(wait, timeout=_int32(third) / 1000) if timed and name == "poll" else wait
         case "select" if _int32(first) == 0:
             # Before Python 3.11, time.sleep() calls select.
             return Wait("sleep", timed=fifth != 0, resumes=True)
         case "select":
             return _one_of(pid, _selected(pid, _int32(first), second, third), fifth != 0)
         case "epoll":
-            return Wait("events")
+            timed = _int32(fourth) >= 0
+            timeout = _int32(fourth) / 1000 if timed else None
+            return Wait("events", timed=timed, timeout=timeout, descriptor=_int32(first))
+        case "epoll_pwait2":
+            return Wait("events", timed=fourth != 0, descriptor=_int32(first))
     return None
+
+
+def _seconds(pid: int, timespec: int) -> float:
+    with Memory(pid) as memory:
+        seconds, nanoseconds = memory.unpack("qq", timespec)
+    return seconds + nanoseconds / 1e9
 
 
 def _polled(pid: int, array: int, count: int) -> list[tuple[int, bool]]:
@@ -142,13 +163,17 @@ def _selected(pid: int, count: int, readers: int, writers: int) -> list[tuple[in
 
 def _one_of(pid: int, descriptors: list[tuple[int, bool]], timed: bool) -> Wait:
     if len(descriptors) != 1:
-        return Wait("events" if descriptors else "sleep", timed=timed)
+        return Wait("events" if descriptors else "sleep", timed=timed, ends=tuple(descriptors))
     number, writing = descriptors[0]
-    return replace(_descriptor(pid, number), writing=writing, timed=timed)
+    return replace(on_descriptor(pid, number), writing=writing, timed=timed)
 
 
-def _descriptor(pid: int, number: int) -> Wait:
-    link = f"/proc/{pid}/fd/{_int32(number)}"
+def on_descriptor(pid: int, number: int) -> Wait:
+    wait = _on_file(f"/proc/{pid}/fd/{_int32(number)}")
+    return wait if wait.kind == "events" else replace(wait, descriptor=_int32(number))
+
+
+def _on_file(link: str) -> Wait:
     target = os.readlink(link)
     # Go by the name where possible, since stat() on a dead network mount would hang this process.
     if target.startswith("pipe:"):

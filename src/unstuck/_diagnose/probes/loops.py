@@ -1,61 +1,81 @@
 """Finds the running loops of another Python process, and how far each has come.
 
-It reads the iterators' counters, never the items.
+It reads the counters of iterators and of `while` loops, never the items.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
-from unstuck._diagnose.probes.cpython import LAYOUTS, Interpreter, LiveFrame
-from unstuck._diagnose.probes.objects import Objects
-from unstuck._diagnose.probes.remote_memory import Memory
+from unstuck._diagnose.probes import source, tasks
+from unstuck._diagnose.probes.cpython import Interpreter, LiveFrame, LiveThread
+from unstuck._diagnose.probes.objects import Objects, open_heap
 from unstuck._diagnose.rules.position import Loop
+from unstuck._diagnose.rules.threads import SourceLoop
 from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _DEEPEST_WRAPPING = 5
+_MOST_TASKS = 32
 
 Counts = tuple[int | None, int | None]  # items handed out, items still to hand out
 
 
 def read_loops(pid: int, interpreter: Interpreter) -> list[Loop] | None:
     """None if the process cannot be read."""
-    if interpreter.version not in LAYOUTS:
-        return None
-    try:
-        with Memory(pid) as memory:
-            heap = Objects(memory, interpreter.version)
-            return [
-                loop
-                for thread in heap.threads(interpreter.address)
-                for loop in _loops_of_thread(heap, thread.ident, thread.frames)
-            ]
-    except OSError:
-        return None
+    with contextlib.suppress(OSError), open_heap(pid, interpreter) as (heap, threads):
+        return [loop for thread in threads for loop in loops_of_thread(heap, thread)]
+    return None
 
 
-def _loops_of_thread(heap: Objects, ident: int, frames: list[LiveFrame]) -> Iterator[Loop]:
+def loops_of_thread(heap: Objects, thread: LiveThread) -> Iterator[Loop]:
+    yield from _loops_of_frames(heap, thread.ident, 0, thread.frames)
+    for task in tasks.tasks_of(heap, thread, _MOST_TASKS):
+        yield from _loops_of_frames(heap, thread.ident, task.address, task.frames)
+
+
+def _loops_of_frames(
+    heap: Objects, ident: int, task: int, frames: list[LiveFrame]
+) -> Iterator[Loop]:
     seen: set[int] = set()
     function = ""
     for depth, frame in enumerate(frames):
         function = function if frame.function in COMPREHENSIONS else frame.function
+        kind = origin(frame.file)
         # Our own loops, over lanes and messages, say nothing about the user's task.
-        if origin(frame.file) == "unstuck":
+        if kind == "unstuck" or (kind == "library" and source.is_for_retries(frame.file, function)):
             continue
+        around = source.loops_around(heap.place(frame)) if kind == "user" else ()
+        if [loop.retries for loop in around if loop.is_for][-1:] == [True]:
+            # Counting attempts is no progress.
+            seen.update([x for x in frame.stack if heap.type_name(x) == "range_iterator"][-1:])
+        here = Loop((), 0, None, None, frame.file, function, ident, depth * 100)
         for slot, value in enumerate(frame.objects):
             for part, (address, (taken, left)) in enumerate(_counters(heap, value, seen)):
                 # The item that was handed out last is still being worked on.
-                yield Loop(
-                    site=(ident, depth, frame.code, slot, part),
+                yield replace(
+                    here,
+                    site=(ident, task, depth, frame.code, slot, part),
                     run=address,
                     done=None if taken is None else taken - 1,
                     left=None if left is None else left + 1,
-                    file=frame.file,
-                    function=function,
-                    thread=ident,
-                    depth=depth * 100 + slot,
+                    depth=here.depth + slot,
                 )
+        for loop in around:
+            yield from _of_while(heap, frame, loop, replace(here, site=(ident, task, depth)))
+
+
+def _of_while(heap: Objects, frame: LiveFrame, loop: SourceLoop, here: Loop) -> Iterator[Loop]:
+    variables = heap.variables(frame) if loop.counters or loop.drains else {}
+    for name in (*loop.counters, *loop.drains):
+        first, *attributes = name.split(".")
+        value = heap.attribute(variables.get(first, 0), *attributes)
+        found = replace(here, site=(here.site, frame.code, name))
+        if name in loop.counters and (count := heap.integer(value)) is not None:
+            yield replace(found, done=count, unit="step")
+        elif name in loop.drains and (length := heap.length(value)):
+            yield replace(found, run=value, left=length)
 
 
 def _counters(
@@ -68,8 +88,8 @@ def _counters(
     name = heap.type_name(address)
     found = []
     with contextlib.suppress(OSError):
-        for source in _sources(heap, name, address):
-            found += _counters(heap, source, seen, level + 1)
+        for inner in _sources(heap, name, address):
+            found += _counters(heap, inner, seen, level + 1)
         counts = _counts(heap, name, address)
         begun = counts is not None and counts[0] != 0
         if counts and begun and all(count is None or count >= 0 for count in counts):

@@ -7,14 +7,48 @@ stands for an object that is not there.
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 
-from unstuck._diagnose.probes.cpython import Heap, LiveFrame, LiveThread
+from unstuck._core.frames import Frame, Stack
+from unstuck._diagnose.probes.cpython import LAYOUTS, Dump, Heap, Interpreter, LiveFrame, LiveThread
+from unstuck._diagnose.probes.remote_memory import Memory
 
+_RENAMED = "<dynamic-code>"
 _MOST_ITEMS = 4096
 _TP_BASICSIZE, _TP_FLAGS, _TP_MEMBERS, _TP_BASE, _TP_DICTOFFSET = 32, 168, 240, 256, 288
 _INLINE_VALUES, _MANAGED_DICT, _HEAP_TYPE = 1 << 2, 1 << 4, 1 << 9
+_LENGTH_OFFSETS = {"list": 16, "dict": 16, "collections.deque": 16, "set": 24}
 _SLOT_MEMBER = 16  # T_OBJECT_EX
+
+
+@contextlib.contextmanager
+def open_heap(
+    pid: int, interpreter: Interpreter | None
+) -> Iterator[tuple[Objects, list[LiveThread]]]:
+    """A reader of the process's objects, and its threads. Raises OSError if there can be none."""
+    if interpreter is None or interpreter.version not in LAYOUTS:
+        raise OSError("unknown interpreter")
+    with Memory(pid) as memory:
+        heap = Objects(memory, interpreter.version)
+        yield heap, list(heap.threads(interpreter.address))
+
+
+def with_real_files(pid: int, dump: Dump) -> tuple[Stack, ...]:
+    """cloudpickle renames the file of the code that it sends, but sends `__file__` along."""
+    if not any(frame.file == _RENAMED for stack in dump.stacks for frame in stack.frames):
+        return dump.stacks
+    real = {}
+    with contextlib.suppress(OSError), open_heap(pid, dump.interpreter) as (heap, threads):
+        for live in (frame for thread in threads for frame in thread.frames):
+            if live.file == _RENAMED and (file := heap.text(heap.globals(live).get("__file__", 0))):
+                real[_RENAMED, live.function] = file
+
+    def renamed(frame: Frame) -> Frame:
+        return replace(frame, file=real.get((frame.file, frame.function), frame.file))
+
+    return tuple(replace(s, frames=tuple(map(renamed, s.frames))) for s in dump.stacks)
 
 
 class Objects(Heap):
@@ -34,6 +68,9 @@ class Objects(Heap):
                 if value := word(value + 16) if self.type_name(value) == "cell" else value:
                     found[name] = value
         return found
+
+    def constants(self, frame: LiveFrame) -> tuple[int, ...]:
+        return self.items(self.memory.word(frame.code + self.layout.code_names - 8))
 
     def globals(self, frame: LiveFrame) -> dict[str, int]:
         with contextlib.suppress(OSError):
@@ -77,7 +114,7 @@ class Objects(Heap):
         return []
 
     def items(self, container: int) -> tuple[int, ...]:
-        """The items of a tuple, list or set, or the keys of a dict."""
+        """The items of a tuple, list, set or SimpleQueue, or the keys of a dict."""
         with contextlib.suppress(OSError):
             word = self.memory.word
             match self.type_name(container):
@@ -92,6 +129,10 @@ class Objects(Heap):
                     # The hash -1 marks an item that was removed.
                     keys = zip(pairs[::2], pairs[1::2], strict=True)
                     return tuple(key for key, hashed in keys if key and hashed != -1)
+                case "_queue.SimpleQueue" if self.version < (3, 13):
+                    return self.items(word(container + 32))
+                case "_queue.SimpleQueue":
+                    return self.slots(word(container + 40), word(container + 48), _MOST_ITEMS)
                 case "dict":
                     return tuple(key for key, _ in self.entries(container))
         return ()
@@ -102,6 +143,18 @@ class Objects(Heap):
             if self.type_name(address) == "str":
                 return self.string(address)
         return ""
+
+    def path(self, address: int) -> str:
+        """The text of a str or of a path from pathlib."""
+        if not self.type_name(address).endswith("Path"):
+            return self.text(address)
+        found = self.attributes(address)
+        parts = self.items(found.get("_raw_paths") or found.get("_parts", 0))
+        return os.path.join("", *map(self.text, parts))
+
+    def length(self, container: int) -> int | None:
+        offset = _LENGTH_OFFSETS.get(self.type_name(container))
+        return None if offset is None else self.memory.word(container + offset)
 
     def integer(self, address: int) -> int | None:
         with contextlib.suppress(OSError):

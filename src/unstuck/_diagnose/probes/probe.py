@@ -5,17 +5,19 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Protocol
 
 import psutil
 
 from unstuck._diagnose.rules.activity import ProcessSample, ThreadSample, ThreadState, Wait
 from unstuck._diagnose.rules.position import Loop
+from unstuck._diagnose.rules.threads import ThreadFacts
 
 
 class Probe(Protocol):
     def sample(self) -> ProcessSample | None: ...
-    def explain(self, wait: Wait) -> Wait: ...
+    def explain(self, facts: ThreadFacts) -> ThreadFacts: ...
     def files_being_read(self) -> Iterable[Loop]: ...
 
 
@@ -72,8 +74,10 @@ class PortableProbe:
         threads = tuple(ThreadSample(id, state, seconds) for id, seconds in times.items())
         return ProcessSample(time.monotonic(), cpu, threads) if threads else None
 
-    def explain(self, wait: Wait) -> Wait:
-        return wait
+    def explain(self, facts: ThreadFacts) -> ThreadFacts:
+        if facts.awaited and facts.awaited.kind == "lock file" and facts.awaited.sure:
+            return replace(facts, wait=Wait("file lock", facts.awaited.name))
+        return facts
 
     def files_being_read(self) -> Iterable[Loop]:
         return ()  # Neither system shows the file offsets of another process.

@@ -87,6 +87,18 @@ def is_alive(pid: int) -> bool:
         return False
 
 
+def started_before(pid: int, moment: float) -> bool:
+    """Whether the process lives, and is not a later one that was given the same pid."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return is_alive(pid) and psutil.Process(pid).create_time() <= moment + 2
+    return False
+
+
+def is_observer(pid: int) -> bool:
+    """Whether it is this process or a watchdog, neither of which is part of a job."""
+    return pid == os.getpid() or "unstuck._watchdog" in cgroups.read(Path(f"/proc/{pid}/cmdline"))
+
+
 def _readable(pid: int) -> bool:
     try:
         with Memory(pid):
@@ -120,7 +132,7 @@ def entries(pid: int) -> list[Entry]:
         for process in [root, *_descendants(root)]:
             with contextlib.suppress(psutil.Error, OSError):
                 parent = process.ppid()
-                if process is root or (parent in found and process.pid != os.getpid()):
+                if process is root or (parent in found and not is_observer(process.pid)):
                     dead = process.status() == psutil.STATUS_ZOMBIE
                     code = _exit_code(process.pid) if dead else None
                     found[process.pid] = Entry(process.pid, parent, dead, code)

@@ -43,7 +43,7 @@ def state(finding: Finding) -> str:
         case "waiting":
             return "waiting in a native call"
         case "starved":
-            return f"starved: {_starvation(finding.activity)}"
+            return f"starved: {starvation(finding.activity)}"
         case "deadlocked" if finding.inherited == "OpenMP":
             return "deadlocked in an OpenMP thread pool that did not survive fork"
         case "deadlocked":
@@ -100,7 +100,7 @@ def evidence(finding: Finding) -> list[str]:
         if finding.standing:
             lines.append(f"all this is one step of {_standing(finding.standing)}")
         if activity.starvation:
-            lines.append(f"slowed down: {_starvation(activity)}")
+            lines.append(f"slowed down: {starvation(activity)}")
     elif finding.verdict == "busy":
         if finding.where and finding.hits[1] > 1:
             lines.append("its hottest line: there in {} of {} looks".format(*finding.hits))
@@ -175,7 +175,7 @@ def advice(finding: Finding) -> list[str]:
     return lines
 
 
-def _starvation(activity: Activity) -> str:
+def starvation(activity: Activity) -> str:
     share = f"{activity.share:.0%} of the CPU time that it asks for"
     match activity.starvation:
         case "stopped":

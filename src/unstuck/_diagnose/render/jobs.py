@@ -9,29 +9,31 @@ from typing import Any
 
 from unstuck._diagnose.probes import pyspy
 from unstuck._diagnose.probes.process_tree import Candidate, Refusal
-from unstuck._diagnose.render import findings, waits
+from unstuck._diagnose.render import chain, dead_ends, findings, waits
+from unstuck._diagnose.render.advice import advice as chain_advice
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
-from unstuck._diagnose.rules.dead_ends import DeadEnd
 from unstuck._diagnose.rules.job import Job, Member
+from unstuck._diagnose.rules.steps import Node
 from unstuck._diagnose.rules.verdict import Finding
-from unstuck._os.native import processes
-from unstuck._report.text import duration, escape_controls, plural
+from unstuck._report.text import duration, escape_controls, plural, some
 
 LIVE_HINT = "Ctrl-C ends this view, not the job."
 _MOST_GROUPS = 4
-_MOST_PIDS = 3
 
 Variables = Mapping[int, Mapping[str, str]]
 
 
 def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
-    lines = [f"{conclusion.verdict}: {summary(job, conclusion)}"]
-    lines += [f"  help: {line}" for line in advice(job, conclusion)]
+    first, *rest = paragraph(job, conclusion)
+    lines = [f"{conclusion.verdict}: {first}", *(f"  {line}" for line in rest)]
+    if hops := _hop_lines(job, conclusion):
+        lines += ["", *hops]
     groups = _grouped(job.root, list(job.descendants(job.root)), conclusion)
     for group in groups[:_MOST_GROUPS]:
-        lines += ["", *_block(job, conclusion, group, variables)]
-    footer = f"Watched {plural(len(job.members), 'process')} for {duration(job.seconds)}."
+        name, *body = _block(job, conclusion, group, variables)
+        lines += ["", name, *(line for line in body if not any(line.strip() in r for r in rest))]
+    footer = f"Watched {plural(len(job.everyone), 'process')} for {duration(job.seconds)}."
     if helpers := sum(member.role == "helper" for member in job.members[1:]):
         footer += f" Not shown: {plural(helpers, 'idle helper')}."
     if hidden := sum(map(len, groups[_MOST_GROUPS:])):
@@ -41,32 +43,65 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
 
 def notice(job: Job, conclusion: Conclusion) -> list[str]:
     """The answer for the job's own log."""
-    where = findings.location_lines(conclusion.subjects[0].finding)
-    return [summary(job, conclusion), *where, *(f"help: {h}" for h in advice(job, conclusion))]
+    first, *rest = paragraph(job, conclusion)
+    first = first if conclusion.verdict == "waiting" else f"{conclusion.verdict}: {first}"
+    return [first, *rest, *_hop_lines(job, conclusion)]
+
+
+def paragraph(job: Job, conclusion: Conclusion) -> list[str]:
+    """The cause and the culprit, the user's lines, and the fix."""
+    if _tells_chain(conclusion):
+        places = chain.places(job, conclusion.chain)
+    elif conclusion.verdict == "working":
+        places = []
+    else:
+        places = findings.location_lines(conclusion.subjects[0].finding)[:2]
+    fixes = (f"help: {line}" for line in advice(job, conclusion))
+    return [summary(job, conclusion), *places, *fixes]
+
+
+def _tells_chain(conclusion: Conclusion) -> bool:
+    """Whether the answer is about a wait, rather than about how some process gets on."""
+    hops = conclusion.chain.hops
+    if conclusion.dead_end or (conclusion.verdict, len(hops)) == ("unknown", 1):
+        return False
+    if (stack := hops[-1].node.stack) and stock.being_imported(stack):
+        return True
+    if conclusion.verdict in ("busy", "starved"):
+        return any(hop.step.kind not in ("workers", "thread") for hop in hops[:-1])
+    return conclusion.verdict != "working"
+
+
+def _hop_lines(job: Job, conclusion: Conclusion) -> list[str]:
+    shown = _tells_chain(conclusion) and len(conclusion.chain.hops) > 1
+    return chain.hop_lines(job, conclusion.chain) if shown else []
 
 
 def summary(job: Job, conclusion: Conclusion) -> str:
     if conclusion.dead_end:
-        return _dead_end_summary(conclusion.dead_end, job, _who_is(conclusion.subjects))
-    subjects = _leading_group(conclusion)
+        return dead_ends.summary(conclusion.dead_end, job, _who_is(conclusion.subjects))
+    if _tells_chain(conclusion):
+        return chain.summary(job, conclusion.chain)
+    subjects, end = conclusion.subjects, conclusion.chain.end.node
     finding = _merged(subjects)
     if conclusion.verdict == "working" and finding.position is None:
-        return "results keep coming" + (f" from {_who(subjects)}" if subjects[0].is_worker else "")
-    text = findings.state(finding)
-    if conclusion.verdict == "waiting":
-        return f"{_who_is(subjects)} {_state(job, subjects)}"
-    if finding.inherited:
-        return _inherited(finding, _who_is(subjects))
-    text = text.partition(": ")[2]
-    return text if subjects == [job.root] else f"{text} ({_who(subjects)})"
+        text = waits.advance(end)
+        if subjects[0].is_worker and text.startswith("results"):
+            return f"{text} from {_who(subjects)}"
+    else:
+        text = findings.state(finding).partition(": ")[2]
+    if end.key[1]:
+        return f"{text} ({chain.name(job, end)})"
+    return text if end.member is job.root and len(subjects) == 1 else f"{text} ({_who(subjects)})"
 
 
 def advice(job: Job, conclusion: Conclusion) -> list[str]:
-    subjects = _leading_group(conclusion)
-    first = subjects[0]
+    first = conclusion.subjects[0]
     lines = findings.advice(replace(first.finding, obstacle=None))
     if conclusion.dead_end:
-        lines = _dead_end_advice(conclusion.dead_end, job)
+        lines = dead_ends.advice(conclusion.dead_end, job)
+    elif _tells_chain(conclusion):
+        lines = chain_advice(job, conclusion.chain)
     elif conclusion.verdict == "working":
         timed = first.finding.position and first.finding.position.seconds_left
         note = "; the estimate covers the running tasks only" if timed and first.is_worker else ""
@@ -88,7 +123,8 @@ def as_data(job: Job, conclusion: Conclusion, variables: Variables) -> dict[str,
         "pid": job.root.pid,
         "verdict": conclusion.verdict,
         "summary": summary(job, conclusion),
-        "dead_end": conclusion.dead_end.kind if conclusion.dead_end else None,
+        "dead_end": conclusion.dead_end_name,
+        "chain": chain.as_data(job, conclusion.chain),
         "position": waits.position_data(combined(conclusion.subjects) if working else None),
         "help": advice(job, conclusion),
         "seconds": round(job.seconds, 2),
@@ -112,13 +148,17 @@ def _member_data(job: Job, member: Member, variables: Variables) -> dict[str, An
 
 
 def _grouped(root: Member, others: list[Member], conclusion: Conclusion) -> list[list[Member]]:
-    """The processes that decide the verdict first, then the root, then the rest."""
-    groups = [[root], *_alike(others)]
-    return sorted(groups, key=lambda group: group[0] not in conclusion.subjects)
+    """Those that decide the verdict first, then the root, then the rest with the rarest first."""
+    groups = [[root], *sorted(_alike(others), key=lambda group: (group[0].idle, len(group)))]
+    return sorted(groups, key=lambda group: not _decides(group, conclusion))
+
+
+def _decides(group: Sequence[Member], conclusion: Conclusion) -> bool:
+    return not {m.pid for m in group}.isdisjoint(m.pid for m in conclusion.subjects)
 
 
 def _alike(members: Sequence[Member]) -> list[list[Member]]:
-    """Group the processes that are doing the same thing, the largest group first."""
+    """Group the processes that are doing the same thing."""
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
         finding = member.finding
@@ -132,12 +172,7 @@ def _alike(members: Sequence[Member]) -> list[list[Member]]:
         else:
             doing = (finding.where, finding.wait and finding.wait.kind, finding.activity.starvation)
         groups[member.role, member.command, finding.verdict, doing].append(member)
-    return sorted(groups.values(), key=len, reverse=True)
-
-
-def _leading_group(conclusion: Conclusion) -> list[Member]:
-    groups = _alike(conclusion.subjects)
-    return next((group for group in groups if group[0].finding.position), groups[0])
+    return list(groups.values())
 
 
 def _merged(group: Sequence[Member]) -> Finding:
@@ -150,12 +185,9 @@ def _block(job: Job, end: Conclusion, group: list[Member], variables: Variables)
     name = _who(group) if len(group) == 1 else f"{_who(group)} ({_pids(group)})"
     if first is job.root or (first.command != job.root.command and not first.is_worker):
         name += f" ({first.command})"
-    decides = first in end.subjects
+    decides = _decides(group, end)
     # Do not repeat what the first line of the screen has said in full.
-    if end.dead_end:
-        repeated = decides and finding.verdict == "deadlocked"
-    else:
-        repeated = group == _leading_group(end) or (decides and end.verdict == "starved")
+    repeated = decides and finding.verdict == ("deadlocked" if end.dead_end else end.verdict)
     lines = [f"{name}: {finding.verdict if repeated else _state(job, group)}"]
     if first.idle:
         return lines
@@ -179,7 +211,7 @@ def _state(job: Job, group: Sequence[Member]) -> str:
         workers = all(member.is_worker for member in job.descendants(first))
         return f"only waiting for its {'workers' if workers else 'children'}"
     if first.finding.verdict == "working" and first.finding.position is None:
-        return "working: results keep coming"
+        return f"working: {waits.advance(Node(first, first.finding.stack))}"
     return findings.state(_merged(group))
 
 
@@ -198,7 +230,7 @@ def _published(group: Sequence[Member]) -> list[str]:
     if rate:
         line += f", {waits.rate(replace(first.job_position, rate=rate))}"
     if items := [f"{r.last.item:,}" for r in readings if r.last.item is not None]:
-        line += f"; now on item {_some(items)}"
+        line += f"; now on item {some(items)}"
     return [line]
 
 
@@ -212,11 +244,7 @@ def _who_is(group: Sequence[Member]) -> str:
 
 
 def _pids(group: Sequence[Member]) -> str:
-    return _some([str(member.pid) for member in group])
-
-
-def _some(items: Sequence[str]) -> str:
-    return ", ".join([*items[:_MOST_PIDS], *(["..."] if len(items) > _MOST_PIDS else [])])
+    return some([str(member.pid) for member in group])
 
 
 def refused(pid: int, refusal: Refusal, command: str, python_below: int | None) -> str:
@@ -252,71 +280,3 @@ def candidate_table(candidates: Sequence[Candidate]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
     return [*map(escape_controls, lines), "", f"Ask about one: unstuck why {candidates[0].pid}"]
-
-
-def _dead_end_summary(dead_end: DeadEnd, job: Job, who: str) -> str:
-    """`who` is the sentence's subject and verb, such as "2 workers are"."""
-    match dead_end.kind:
-        case "lost task":
-            return "a Pool waits for a task that no worker has: its worker was killed or exited"
-        case "child died starting":
-            return f"{who} blocked writing to a child that died while starting{_deaths(dead_end)}"
-        case "child died":
-            wait = dead_end.members[0].finding.wait
-            doing = "writing to" if wait and wait.writing else "reading from"
-            return f"{who} blocked {doing} a child that died{_deaths(dead_end)}"
-        case "unread pipe":
-            parent, child = (member.pid for member in dead_end.members)
-            return f"process {parent} waits for {child} to end, but never reads the pipe it filled"
-        case "respawning":
-            deaths = f"{plural(len(dead_end.exits), 'worker')} died in {duration(job.seconds)}"
-            return f"a Pool is respawning its workers for ever: at least {deaths}"
-        case "inherited lock" | "inherited OpenMP":
-            return _inherited(dead_end.members[0].finding, who)
-
-
-def _inherited(finding: Finding, who: str) -> str:
-    if finding.inherited == "OpenMP":
-        return f"{who} stuck in an OpenMP thread pool, whose threads fork did not copy"
-    return f"{who} stuck on a lock, most likely one that was held at the moment of fork"
-
-
-def _dead_end_advice(dead_end: DeadEnd, job: Job) -> list[str]:
-    match dead_end.kind:
-        case "lost task":
-            cause = "look for a crash, an exit inside the task, or an out-of-memory kill (dmesg)"
-            if job.oom_kills:
-                kills = plural(job.oom_kills, "process")
-                cause = (
-                    f"the kernel has killed {kills} of this cgroup for memory: use fewer workers"
-                )
-            return [cause, "unstuck.Pool and ProcessPoolExecutor raise when a worker dies"]
-        case "child died starting":
-            return [
-                "the child's own error is in this job's output: usually a failed import, too"
-                " little memory, or a missing `if __name__ == '__main__':`"
-            ]
-        case "child died":
-            return [
-                "the child's error is in this job's output; to get an exception in place of this"
-                " hang, close the child's end of the Pipe in the parent, or use a timeout"
-            ]
-        case "unread pipe":
-            return [
-                "read first: communicate() in place of wait(), or empty the queue before join()"
-            ]
-        case "respawning":
-            return [
-                "their error is in this job's output: usually the initializer raises, an import"
-                " fails, or `if __name__ == '__main__':` is missing"
-            ]
-        case "inherited lock" | "inherited OpenMP":
-            return findings.advice(dead_end.members[0].finding)
-
-
-def _deaths(dead_end: DeadEnd) -> str:
-    for exit in dead_end.exits:
-        if exit.code:
-            how = f"exit code {exit.code}" if exit.code > 0 else processes.exit_name(exit.code)
-            return f" (pid {exit.pid}, {how})"
-    return ""

@@ -8,7 +8,8 @@ from typing import Any
 from unstuck._core.frames import Stack
 from unstuck._diagnose.rules.activity import Wait
 from unstuck._diagnose.rules.position import Position
-from unstuck._report.text import size
+from unstuck._diagnose.rules.steps import Node
+from unstuck._report.text import duration, size
 
 # Python builds all of these on locks, so only the stack tells them apart.
 _BUILT_ON_LOCKS = {
@@ -18,7 +19,7 @@ _BUILT_ON_LOCKS = {
 }
 
 
-def _on_a_lock(stack: Stack | None) -> str:
+def on_a_lock(stack: Stack | None) -> str:
     if stack is None or not stack.is_at("threading.py"):
         return "on a lock"
     callers = Stack(stack.frames[:3])
@@ -34,21 +35,21 @@ def waiting_for(wait: Wait, stack: Stack | None) -> str:
     direction = "to write to" if wait.writing else "to read from"
     match wait.kind:
         case "lock":
-            return _on_a_lock(stack)
+            return on_a_lock(stack)
         case "shared lock":
             return "on a lock shared between processes"
         case "file lock":
             return f"for the lock on {target or 'a file'}"
         case "sleep":
-            return "in a sleep"
+            long = wait.timeout and wait.timeout > 60
+            return "in a sleep" + (f" that ends in {duration(wait.timeout or 0)}" if long else "")
         case "signal":
             return "for a signal"
         case "child":
             return f"for child process {target}" if target else "for a child process"
         case "pipe":
             pipe = "a full pipe" if wait.writing else "a pipe"
-            peer = f" shared with process {wait.peers[0]}" if len(wait.peers) == 1 else ""
-            return f"on {pipe}" if wait.guessed else f"{direction} {pipe}{peer}"
+            return f"on {pipe}" if wait.guessed else f"{direction} {pipe}"
         case "socket" if wait.guessed:
             return "on a socket"
         case "socket":
@@ -72,9 +73,11 @@ def advice(wait: Wait) -> str:
         case "lock" | "shared lock":
             return "it goes on when another thread or process acts: check the one that should"
         case "file lock":
-            return "another process holds that file's lock; `lslocks` names it"
+            if wait.peers:
+                return f"it goes on when process {wait.peers[0]} releases that lock"
+            return "on a shared file system, look for its holder on the other machines"
         case "sleep":
-            return "it goes on when the sleep ends; in a retry loop, check what it retries"
+            return "it goes on when the sleep ends"
         case "signal":
             return "it goes on when a signal arrives"
         case "child":
@@ -93,6 +96,19 @@ def advice(wait: Wait) -> str:
             return "check the file's disk or mount; a named pipe waits for its other end"
         case "device" | "disk":
             return "check the disk, mount or device; `dmesg` shows its errors"
+
+
+def advance(node: Node) -> str:
+    """How a thread is seen to work when it has no position."""
+    match None if node.member.finding.delivers else node.facts.advance:
+        case "steps" | "rounds":
+            return "its loop keeps taking steps"
+        case "output":
+            return "it keeps writing"
+        case "tasks":
+            return "its asyncio tasks keep moving"
+        case _:
+            return "results keep coming"
 
 
 def reached(position: Position) -> str:

@@ -41,9 +41,17 @@ class Wait:
     writing: bool = False
     timed: bool | None = None  # None where the system does not say
     resumes: bool = False  # a signal with a handler does not cut it short
+    timeout: float | None = field(default=None, compare=False)  # seconds, at least
+    descriptor: int = -1
+    ends: tuple[tuple[int, bool], ...] = ()  # each polled descriptor, and whether for writing
+    address: int = 0  # of a lock
+    inode: int = 0  # of the memory that holds a shared lock
     caller: int = 0  # the address of the native code that made the call
-    library: str = ""  # the file which that code is from
-    peers: tuple[int, ...] = ()  # the other processes that have this pipe open
+    stack: int = 0  # the top of the native stack
+    libraries: tuple[str, ...] = ()  # the native ones between Python and the call, innermost first
+    function: str = ""  # in the first of those
+    peers: tuple[int, ...] = ()  # the processes at the other end, or that hold the file's lock
+    unowned: bool = False  # a connection that was never accepted, or a lock file with no holder
     guessed: bool = False  # read from the source line, not from the system
 
 
@@ -55,6 +63,7 @@ class ThreadSample:
     wakeups: int | None = None  # voluntary context switches so far
     preemptions: int | None = None  # involuntary ones, so that any run makes samples differ
     wait: Wait | None = None
+    written: int = 0  # bytes so far
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,10 @@ class Activity:
     thread_cores: Mapping[int, float] = field(default_factory=dict)
     wakeups: Mapping[int, int] = field(default_factory=dict)  # of threads that slept at the start
     waits: Mapping[int, Wait] = field(default_factory=dict)  # each thread's usual wait
+    running: Mapping[int, float] = field(default_factory=dict)  # the share of the samples
+    waking: frozenset[int] = frozenset()  # the threads that woke in both halves of the time
+    writing: frozenset[int] = frozenset()  # those that wrote in both halves
+    totals: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # wake-ups, bytes written
     wakers: tuple[str, ...] = ()
     forked: bool = False
     read: int = 0
@@ -97,6 +110,13 @@ class Activity:
     @property
     def busy(self) -> bool:
         return self.cores >= _BUSY_CORES or self.demand >= 0.6
+
+    def computes(self, thread: int) -> bool:
+        """Whether the thread has a real part in making the process busy."""
+        part = self.thread_cores.get(thread, 0.0) > max(
+            self.cores / (4 * len(self.threads) or 1), 0.03
+        )
+        return self.busy and (part or self.running.get(thread, 0.0) >= 0.5)
 
     @property
     def quiet(self) -> bool:
@@ -135,6 +155,12 @@ def summarise(samples: Sequence[ProcessSample]) -> Activity:
             if len(seen) == len(samples) and seen[0].wakeups is not None and seen[-1].wakeups
         },
         waits={i: wait for i, seen in living.items() if (wait := _usual_wait(seen))},
+        running={
+            i: sum(t.state == "running" for t in seen) / len(seen) for i, seen in living.items()
+        },
+        waking=frozenset(i for i, seen in living.items() if _rises([t.wakeups or 0 for t in seen])),
+        writing=frozenset(i for i, seen in living.items() if _rises([t.written for t in seen])),
+        totals={thread.id: (thread.wakeups or 0, thread.written) for thread in last.threads},
         wakers=last.wakers,
         forked=last.forked,
         read=last.read - first.read,
@@ -179,6 +205,10 @@ def _all_on_untimed_locks(sample: ProcessSample) -> bool:
         and thread.wait.timed is False
         for thread in sample.threads
     )
+
+
+def _rises(counts: Sequence[int]) -> bool:
+    return counts[0] < counts[len(counts) // 2] < counts[-1]
 
 
 def _usual_wait(seen: Sequence[ThreadSample]) -> Wait | None:

@@ -1,4 +1,4 @@
-"""One verdict for a whole job, from those of its processes."""
+"""One verdict for a whole job, from the chain of its waits."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.dead_ends import DeadEnd, find_dead_end
+from unstuck._diagnose.rules.graph import Chain, Hop, follow
 from unstuck._diagnose.rules.job import Job, Member
 from unstuck._diagnose.rules.position import Position
+from unstuck._diagnose.rules.steps import Node
 from unstuck._diagnose.rules.verdict import Verdict
 
 
@@ -16,56 +18,105 @@ from unstuck._diagnose.rules.verdict import Verdict
 class Conclusion:
     verdict: Verdict
     subjects: tuple[Member, ...]  # the processes that decide it
+    chain: Chain
     dead_end: DeadEnd | None = None
+    at_rest: bool = False  # it waits on purpose: for a person, for a client, or in one sleep
+    place: Hashable = ()  # equal in two looks if nothing that the job waits for has moved
 
     @property
-    def at_rest(self) -> bool:
-        """Whether the job waits on purpose: for a person, for a client, or in one sleep."""
-        return self.verdict == "waiting" and all(
-            (wait := member.finding.wait) is not None
-            and wait.kind in ("terminal", "listener", "sleep")
-            and not any(member.finding.activity.wakeups.values())
-            for member in self.subjects
-        )
-
-    @property
-    def place(self) -> Hashable:
-        """Equal in two looks if nothing that the job waits for has moved."""
-        return tuple((m.pid, m.finding.where, m.finding.standing) for m in self.subjects)
+    def dead_end_name(self) -> str | None:
+        """The well-known mistake behind it, if any."""
+        if self.dead_end:
+            return self.dead_end.kind
+        end, cycle = self.chain.end, self.chain.cycle
+        if end.step.kind == "fork" and self.verdict == "deadlocked":
+            if end.node.unsafe_library:
+                return "inherited OpenMP" if end.node.unsafe_library == "omp" else "lost thread"
+            awaited = end.node.facts.awaited
+            return (
+                "lost thread"
+                if awaited and awaited.kind not in ("lock", "import")
+                else "inherited lock"
+            )
+        waits = (hop.node.wait for hop in self.chain.hops[cycle:] if cycle is not None)
+        return "unread pipe" if any(w and w.kind == "pipe" and w.writing for w in waits) else None
 
 
 def conclude(job: Job) -> Conclusion:
-    root = job.root
-    members = [root, *job.descendants(root)]
+    chain = follow(job, job.root.pid)
+    if chain.verdict != "deadlocked" and chain.end.step.kind != "halted":
+        chain = _to_a_halted_worker(job) or chain
+    place = _place(job, chain)
+    if chain.hops[0].step.kind != "halted" and (dead_end := find_dead_end(job)):
+        return Conclusion(dead_end.verdict, dead_end.members, chain, dead_end, place=place)
+    subjects = {node.member.pid: _subject(node, chain) for node in chain.alike or [chain.end.node]}
+    return Conclusion(chain.verdict, tuple(subjects.values()), chain, None, _rests(chain), place)
 
-    def having(verdict: Verdict) -> list[Member]:
-        return [member for member in members if member.finding.verdict == verdict]
 
-    if _halted(root) and root.finding.verdict == "starved":
-        return Conclusion("starved", tuple(filter(_halted, having("starved"))))
-    if dead_end := find_dead_end(job):
-        return Conclusion(dead_end.verdict, dead_end.members, dead_end)
-    working, busy, starved = having("working"), having("busy"), having("starved")
-    running = [*working, *busy, *(member for member in starved if not _halted(member))]
-    # A halted worker holds a task, so the job cannot end however well the others do. Any other
-    # process may be parked on purpose, and counts only if it is all that the job waits for.
-    awaited = not running and stock.waits_for_children(root.finding)
-    for verdict in ("deadlocked", "starved"):
-        halted = [m for m in having(verdict) if _halted(m) and (m.is_worker or awaited)]
-        if halted:
-            return Conclusion(verdict, tuple(halted))
-    if working:
-        return Conclusion("working", (root,) if root in working else tuple(working))
-    if running:
-        slowed = [member for member in running if member not in busy]
-        if len(slowed) >= len(busy):
-            return Conclusion("starved", tuple(slowed))
-        return Conclusion("busy", tuple(busy))
-    if root.finding.verdict == "deadlocked":
-        return Conclusion("deadlocked", (root,))
-    if unknown := having("unknown"):
-        return Conclusion("unknown", tuple(unknown))
-    return Conclusion("waiting", _cause_of_waiting(job, root))
+def _subject(node: Node, chain: Chain) -> Member:
+    """The process, described by the thread that the chain ends at."""
+    finding = node.member.finding
+    if chain.verdict in ("working", "busy", "starved") and not finding.delivers:
+        finding = replace(finding, stack=node.stack, where=node.where, position=node.facts.position)
+    return replace(node.member, finding=replace(finding, verdict=chain.verdict))
+
+
+def _to_a_halted_worker(job: Job) -> Chain | None:
+    """A halted worker holds a task, so the job cannot end however well the others do."""
+    workers = (member for member in job.descendants(job.root) if member.is_worker)
+    chains = [follow(job, worker.pid) for worker in workers if _may_be_halted(worker)]
+    halted = [c for c in chains if c.verdict == "deadlocked" or c.end.step.kind == "halted"]
+    if not halted:
+        return None
+    first = halted[0]
+    alike = (c.end.node for c in halted if c.end.step.kind == first.end.step.kind)
+    return replace(first, alike=tuple(alike))
+
+
+def _may_be_halted(worker: Member) -> bool:
+    return worker.finding.verdict not in ("working", "busy") and not worker.idle
+
+
+def _rests(chain: Chain) -> bool:
+    *way, end = chain.hops
+    node, wait = end.node, end.node.wait
+    if chain.verdict != "waiting" or chain.cycle is not None or wait is None:
+        return False
+    if any(hop.step.kind not in ("workers", "thread", "event") for hop in way):
+        return False
+    if wait.kind == "terminal":
+        return not wait.writing
+    if _listens(node):
+        return not node.member.is_worker
+    if any(hop.node.finished for hop in chain.hops):
+        return False
+    if _keeps_alive(end):
+        return any(_listens(Node(node.member, stack)) for stack in node.member.finding.stacks)
+    one_sleep = wait.kind == "sleep" and end.step.kind == "system"
+    return one_sleep and not any(hop.node.runs_users_code for hop in way)
+
+
+def _listens(node: Node) -> bool:
+    in_server = node.stack is not None and stock.is_idle_server(node.stack)
+    return in_server or (node.wait is not None and node.wait.kind == "listener")
+
+
+def _keeps_alive(hop: Hop) -> bool:
+    """Whether the thread waits as a main thread does that leaves the work to a server's thread."""
+    loop, wait = hop.node.facts.loop, hop.node.wait
+    forever = hop.step.kind == "poll" and loop is not None and loop.endless
+    return forever or hop.step.kind == "event" or (wait is not None and wait.kind == "signal")
+
+
+def _place(job: Job, chain: Chain) -> Hashable:
+    nodes = [*(hop.node for hop in chain.hops), *chain.alike]
+    own = [node for node in nodes if job.has(node.member)]
+    # A poll's line changes within its loop.
+    places = (
+        (n.key, n.facts.loop.header if n.facts.loop else n.where, n.facts.counts) for n in own
+    )
+    results = (member.published.last.items_done for member in job.members if member.published)
+    return tuple(sorted(set(map(repr, places)))), sum(results)
 
 
 def combined(members: Sequence[Member]) -> Position | None:
@@ -86,23 +137,3 @@ def combined(members: Sequence[Member]) -> Position | None:
         total=sum(position.total or 0 for position in alike) or None,
         rate=sum(position.rate for position in alike),
     )
-
-
-def _halted(member: Member) -> bool:
-    finding = member.finding
-    return finding.verdict == "deadlocked" or finding.activity.starvation in ("stopped", "frozen")
-
-
-def _cause_of_waiting(job: Job, waiter: Member) -> tuple[Member, ...]:
-    """Follows a wait for children down to those that wait for something else."""
-    if stock.waits_for_children(waiter.finding):
-        causes = [
-            member
-            for member in job.descendants(waiter)
-            if member.finding.verdict == "waiting"
-            and not member.idle
-            and not (stock.waits_for_children(member.finding) and any(job.descendants(member)))
-        ]
-        if causes:
-            return tuple(causes)
-    return (waiter,)

@@ -10,15 +10,7 @@ from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.job import Exit, Job, Member
 from unstuck._diagnose.rules.verdict import Finding, Verdict
 
-Kind = Literal[
-    "lost task",
-    "child died starting",
-    "child died",
-    "unread pipe",
-    "respawning",
-    "inherited lock",
-    "inherited OpenMP",
-]
+Kind = Literal["lost task", "child died starting", "child died", "respawning"]
 
 _CONNECTION = "multiprocessing/connection.py"
 _FEWEST_RESPAWNS = 2
@@ -33,12 +25,12 @@ class DeadEnd:
 
 
 def find_dead_end(job: Job) -> DeadEnd | None:
-    standstills = (_lost_task, _child_died_starting, _child_died, _unread_pipe)
+    standstills = (_lost_task, _child_died_starting, _child_died)
     for rule in (_respawning, *(() if job.new_processes else standstills)):
         for owner in job.members:
             if owner.finding.stacks and (dead_end := rule(job, owner)):
                 return dead_end
-    return _inherited(job)
+    return None
 
 
 def _respawning(job: Job, owner: Member) -> DeadEnd | None:
@@ -109,60 +101,19 @@ def _child_died(job: Job, owner: Member) -> DeadEnd | None:
     wait, zombies = finding.wait, _zombies(job, owner)
     if not zombies or any(job.descendants(owner)) or finding.verdict != "waiting":
         return None
-    if not main.is_at(_CONNECTION) or not _slept(finding, main) or wait is None or wait.peers:
+    if not main.is_at(_CONNECTION) or not _slept(finding, main) or wait is None:
+        return None
+    if set(wait.peers) - {owner.pid}:
         return None
     if wait.kind == "socket" and wait.target:  # This is a network connection.
         return None
-    if not all(stack.runs("multiprocessing/queues.py", "_feed") for stack in others):
+    if not all(map(stock.feeds_a_queue, others)):
         return None
     if not any(exit.code for exit in zombies):
         return None
     # A worker's other end may be with its parent or a sibling, which we did not watch.
     alone = not main.runs("multiprocessing/process.py", "_bootstrap")
     return DeadEnd("child died", _certainty(finding, main), (owner,), zombies) if alone else None
-
-
-def _unread_pipe(job: Job, owner: Member) -> DeadEnd | None:
-    """The process waits for a child to end, while the child waits for it to read a pipe."""
-    finding, main = owner.finding, owner.finding.stacks[0]
-    if not finding.wait or finding.wait.kind != "child" or len(finding.stacks) > 1:
-        return None
-    for child in job.descendants(owner):
-        if finding.wait.target != str(child.pid) or child.finding.verdict != "waiting":
-            continue
-        activity = child.finding.activity
-        blocked = any(
-            wait.kind == "pipe"
-            and wait.writing
-            and wait.timed is False
-            and owner.pid in wait.peers
-            # Its siblings inherit the pipe, but they are writers too.
-            and set(wait.peers) <= {owner.pid, *(m.pid for m in job.descendants(owner))}
-            for wait in activity.waits.values()
-        )
-        if blocked and _slept(finding, main) and _all_asleep(job, owner):
-            return DeadEnd("unread pipe", _certainty(finding, main), (owner, child))
-    return None
-
-
-def _inherited(job: Job) -> DeadEnd | None:
-    workers = [member for member in job.members if member.is_worker or member is job.root]
-    if stuck := tuple(m for m in workers if m.finding.inherited == "OpenMP"):
-        return DeadEnd("inherited OpenMP", "deadlocked", stuck)
-    if stuck := tuple(m for m in workers if m.finding.inherited == "lock"):
-        return DeadEnd("inherited lock", "deadlocked", stuck)
-    return None
-
-
-def _all_asleep(job: Job, owner: Member) -> bool:
-    """Whether every descendant is blocked with no timeout, so that none is just a slow reader."""
-    return all(
-        set(activity.threads) == set(activity.wakeups) == set(activity.waits)
-        and not any(activity.wakeups.values())
-        and all(wait.timed is False for wait in activity.waits.values())
-        and all(wait.writing or "lock" in wait.kind for wait in activity.waits.values())
-        for activity in (member.finding.activity for member in job.descendants(owner))
-    )
 
 
 def _zombies(job: Job, owner: Member) -> tuple[Exit, ...]:

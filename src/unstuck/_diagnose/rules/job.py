@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.position import Position, Unit, time_left
+from unstuck._diagnose.rules.threads import DeadThread
 from unstuck._diagnose.rules.verdict import Finding
 
 _UNITS: dict[str, Unit] = {"DataLoader": "batch", "map": "item"}
@@ -44,6 +46,7 @@ class Member:
     command: str
     role: stock.Role = "process"
     published: Published | None = None
+    dead_threads: tuple[DeadThread, ...] = ()
 
     @property
     def pid(self) -> int:
@@ -77,10 +80,36 @@ class Job:
     new_processes: int = 0  # descendants that started too late to be judged
     seconds: float = 0.0
     oom_kills: int = 0
+    outsiders: tuple[Member, ...] = ()  # other processes that it waits for, and their descendants
 
     @property
     def root(self) -> Member:
         return self.members[0]
+
+    @property
+    def everyone(self) -> tuple[Member, ...]:
+        return self.members + self.outsiders
+
+    @cached_property
+    def _by_pid(self) -> dict[int, Member]:
+        return {member.pid: member for member in self.everyone}
+
+    def member(self, pid: int) -> Member | None:
+        return self._by_pid.get(pid)
+
+    def has(self, member: Member) -> bool:
+        return all(member.pid != outsider.pid for outsider in self.outsiders)
+
+    def ancestors(self, member: Member) -> Iterator[int]:
+        yield member.parent
+        if (parent := self.member(member.parent)) and parent is not member:
+            yield from self.ancestors(parent)
+
+    def children(self, parent: Member) -> Iterator[Member]:
+        """The children, with a helper's own in place of that helper."""
+        for member in self.everyone:
+            if member.parent == parent.pid and member is not parent:
+                yield from self.children(member) if member.role == "helper" else [member]
 
     def descendants(self, ancestor: Member) -> Iterator[Member]:
         """The descendants, without helpers such as resource trackers and keepers."""
@@ -124,14 +153,17 @@ def with_shared_evidence(job: Job) -> Job:
             alone = not any(job.descendants(member)) and not finding.position
             delivers = delivers or (alone and stock.takes_results(finding))
         if delivers:  # Results are arriving, so a position inside one task says little.
-            return replace(member, finding=replace(finding, verdict="working", position=None))
+            return replace(member, finding=_delivering(finding, None))
         for published in (m.published for m in job.members if m.published):
             if published.last.owner == member.pid and (position := published.job_position).rate:
-                finding = replace(finding, verdict="working", position=position)
-                return replace(member, finding=finding)
+                return replace(member, finding=_delivering(finding, position))
         return member
 
     return replace(job, members=tuple(map(updated, job.members)))
+
+
+def _delivering(finding: Finding, position: Position | None) -> Finding:
+    return replace(finding, verdict="working", position=position, delivers=True)
 
 
 @dataclass(frozen=True)

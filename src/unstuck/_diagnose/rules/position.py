@@ -11,8 +11,11 @@ READINGS_NEEDED = 8
 _TRUST_AFTER_RESTART = 5.0  # seconds
 _STALE_AFTER = 5.0
 _MOST_SITES = 4096
+_FASTEST_STEPS = 5000  # a second; a faster counter may as well be counting spins
 
-Unit = Literal["item", "batch", "task", "byte"]
+Unit = Literal[
+    "item", "batch", "task", "byte", "step"
+]  # Steps are a variable's value, so never shown.
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,11 @@ class LoopTracker:
         still = (t for t in histories if not t.moved or t.until - t.moved_at > _STALE_AFTER)
         return [history.position() for history in still if not self._advances(history)]
 
+    def counts(self, thread: int) -> tuple[int, ...]:
+        """How far the thread's loops have come, but for those that keep starting over."""
+        histories = sorted(self._established([thread]), key=lambda history: history.last.depth)
+        return tuple(_count(history.last) for history in histories if not history.restarted)
+
     def _established(self, threads: Container[int | None]) -> list[_LoopHistory]:
         return [
             history
@@ -134,6 +142,8 @@ class LoopTracker:
         usual_step = (history.moved_at - history.since) / history.moved
         # A short loop that is about to end may just as well be one round of an endless retry.
         position = history.position()
+        if position.unit == "step" and position.rate > _FASTEST_STEPS:
+            return False
         if position.seconds_left and (position.total or 0) < 10 and position.seconds_left[0] < 5:
             return False
         return history.until - history.moved_at <= max(_STALE_AFTER, 3 * usual_step)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from typing import Literal
 
 from unstuck._core.frames import Stack
 from unstuck._diagnose.rules.verdict import Finding
+from unstuck._os.stacks import origin
 
 Role = Literal["Pool worker", "executor worker", "loader worker", "worker", "helper", "process"]
 
@@ -25,6 +28,15 @@ _HELPERS = (
     "unstuck/_worker/keeper.py",
     "unstuck/_child/keeper.py",  # in a job that runs release 0.1.0
 )
+_PARENTS_WAIT_IN = (
+    POOL,
+    _EXECUTOR,
+    "concurrent/futures/_base.py",
+    "multiprocessing/managers.py",
+    "data/dataloader.py",
+    "joblib/parallel.py",
+)
+_COMMAND = re.compile(r"[/\\](bin|Scripts)[/\\][\w-]+(\.exe.*)?$")
 
 
 def role_of(finding: Finding) -> Role:
@@ -33,6 +45,8 @@ def role_of(finding: Finding) -> Role:
     main = finding.stacks[0]
     if loop := _work_loop(main):
         return loop[0]
+    if serves_proxies(main):
+        return "helper"
     innermost = Stack(main.frames[:3])
     is_helper = finding.verdict == "waiting" and any(innermost.runs(file) for file in _HELPERS)
     return "helper" if is_helper else "process"
@@ -72,23 +86,95 @@ def takes_results(finding: Finding) -> bool:
 
 def sends_batches(worker: Finding) -> bool:
     """A loader worker's feeder thread wakes only to send a batch."""
-    feeders = (s for s in worker.stacks if s.runs("multiprocessing/queues.py", "_feed"))
+    feeders = filter(feeds_a_queue, worker.stacks)
     return any(worker.wakeups_of(stack) for stack in feeders)
 
 
 def waits_for_children(finding: Finding) -> bool:
     if finding.verdict != "waiting" or finding.stack is None:
         return False
-    if finding.wait and finding.wait.kind == "child":
-        return True
-    # Only frames called from the user's line count, since a worker's outer frames are a pool's too.
-    frames = finding.stack.frames
-    inner = Stack(frames[: frames.index(finding.where)] if finding.where in frames else frames)
-    files = (POOL, _EXECUTOR, "multiprocessing/queues.py", "multiprocessing/process.py")
-    return any(
-        inner.runs(file)
-        for file in (*files, "concurrent/futures/_base.py", "subprocess.py", "data/dataloader.py")
-    ) or any("/unstuck/_" in frame.file.replace("\\", "/") for frame in inner.frames)
+    return bool(finding.wait and finding.wait.kind == "child") or waits_for_workers(finding.stack)
+
+
+def waits_for_workers(stack: Stack) -> bool:
+    """Whether the user's line has called into a pool, a loader or a wait for a process."""
+    inner = below_user(stack)
+    if loop := _work_loop(inner):  # A worker's outer frames are a pool's too.
+        inner = Stack(inner.frames[: loop[1]])
+    ours = [f.file.replace("\\", "/") for f in inner.frames if origin(f.file) == "unstuck"]
+    if ours:
+        return not any("/worker/" in file or "/_worker/" in file for file in ours)
+    joins = inner.runs("multiprocessing/process.py", "join") or inner.runs("subprocess.py", "_wait")
+    return joins or any(inner.runs(file) for file in _PARENTS_WAIT_IN)
+
+
+def below_user(stack: Stack) -> Stack:
+    """The frames that the user's innermost line has called, or all if there is no such line."""
+    frames = itertools.takewhile(lambda frame: origin(frame.file) != "user", stack.frames)
+    return Stack(tuple(frames))
+
+
+def runs_users_code(stack: Stack) -> bool:
+    # The script that starts a command such as torchrun is not the user's own.
+    return any(origin(f.file) == "user" and not _COMMAND.search(f.file) for f in stack.frames)
+
+
+def runs_a_task(stack: Stack) -> bool:
+    """Whether a pool's thread is in the code that it was given: a task, its input or a callback."""
+    in_pool = stack.runs(POOL, "worker", "_handle_tasks", "_handle_results")
+    in_pool = in_pool or stack.runs("concurrent/futures/thread.py", "run")
+    given = any(origin(frame.file) in ("user", "library") for frame in stack.frames)
+    return in_pool and given and not stack.main
+
+
+def feeds_a_queue(stack: Stack) -> bool:
+    return stack.runs("multiprocessing/queues.py", "_feed")
+
+
+def serves_proxies(stack: Stack) -> bool:
+    return stack.runs("multiprocessing/managers.py", "serve_forever", "serve_client")
+
+
+def may_be_a_service(stack: Stack) -> bool:
+    """Whether it is a thread that the program or a library started, other than a pool's own."""
+    internal = stack.runs(POOL) or stack.runs(_EXECUTOR) or stack.runs("tqdm/_monitor.py")
+    ours = any(origin(frame.file) == "unstuck" for frame in stack.frames)
+    return not (stack.main or internal or ours or feeds_a_queue(stack))
+
+
+def is_idle_server(stack: Stack) -> bool:
+    inner = below_user(stack)
+    named = any(
+        frame.function in ("serve_forever", "wait_for_termination") for frame in inner.frames
+    )
+    return named or (inner.is_at("selectors.py") and inner.runs("ipykernel/kernelapp.py"))
+
+
+def being_imported(stack: Stack) -> str:
+    """What a spawned worker is importing before it can start, or "" for any other thread."""
+    if not stack.runs("multiprocessing/spawn.py") and not stack.runs("_worker/spawned.py"):
+        return ""
+    files = [f.file.replace("\\", "/") for f in reversed(stack.frames) if f.function == "<module>"]
+    del files[:1]  # The worker's own command comes first, then the script, then what that imports.
+    started = stack.runs("multiprocessing/process.py", "_bootstrap") or stack.runs(
+        "_worker/worker.py"
+    )
+    if started or not files:
+        return ""
+    file = files[stack.runs("multiprocessing/spawn.py", "prepare") and len(files) > 1]
+    if origin(file) == "library":
+        return file.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
+    return file.removesuffix("/__init__.py").rpartition("/")[2]
+
+
+def is_exiting(stack: Stack) -> bool:
+    """Whether it is a main thread whose script, or whose function in a child, has returned."""
+    if not stack.main or not stack.frames:
+        return False
+    outermost = stack.frames[-1]
+    runs_script = outermost.function in ("<module>", "_run_module_as_main", "_bootstrap")
+    cleans_up = stack.runs("threading.py", "_shutdown") or stack.runs("util.py", "_exit_function")
+    return cleans_up or not (runs_script or origin(outermost.file) == "unstuck")
 
 
 def _work_loop(main: Stack) -> tuple[Role, int] | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from unstuck._core.frames import Frame, Stack
 from unstuck._diagnose.rules.activity import Activity, Wait, WaitKind
 from unstuck._diagnose.rules.position import Position
+from unstuck._diagnose.rules.threads import ThreadFacts
 
 Verdict = Literal["working", "busy", "waiting", "starved", "deadlocked", "unknown"]
 # These are the reasons why stacks may be unreadable.
@@ -32,6 +34,8 @@ class Finding:
     hits: tuple[int, int] = (0, 0)  # dumps that showed `where`, and all dumps
     activity: Activity = field(default_factory=Activity)
     obstacle: Obstacle | None = None
+    threads: Mapping[int, ThreadFacts] = field(default_factory=dict)  # by ident; 0 if no stack
+    delivers: bool = False  # it reads through a file, or its results are seen to arrive
 
     def wait_of(self, stack: Stack) -> Wait | None:
         return self.activity.waits.get(stack.thread or 0)
@@ -49,7 +53,7 @@ class Finding:
             self.stack and self.stack.is_at("threading.py", "wait")
         ):
             return None
-        if self.wait.library.startswith(_OPENMP):
+        if any(library.startswith(_OPENMP) for library in self.wait.libraries):
             return "OpenMP"
         # With two threads in the user's code, they may as well be holding each other's locks.
         others = (s for s in self.stacks if not s.main)
