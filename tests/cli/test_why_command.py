@@ -110,7 +110,8 @@ def test_another_users_process():
     if os.getuid() != 0:
         pytest.skip("only root can become another user")
     as_nobody = (
-        "import gettext, locale, os, pwd, sys; from unstuck._cli.main import main;"
+        "import gettext, locale, os, pwd, sys, unstuck._cli.diagnose;"
+        "from unstuck._cli.main import main;"
         "os.setuid(65534); sys.exit(main(['why', str(os.getppid())]))"
     )
     result = subprocess.run([sys.executable, "-c", as_nobody], capture_output=True, text=True)

@@ -193,12 +193,13 @@ class _Reader:
 
     def _entered(self, frame: LiveFrame) -> list[int]:
         """The context managers whose `__exit__` is on the frame's stack."""
-        found = []
+        found = {}
         for value, following in zip(frame.stack, (*frame.stack[1:], 0), strict=False):
             owner, name = self._method(value)
-            if name == "__exit__":
-                found.append(owner or following)  # Python 3.14 keeps the two apart.
-        return found
+            if name == "__exit__":  # Python 3.14 keeps the method and its object apart.
+                found[value, owner or following] = owner or following
+        # A slot past the top may point at memory that now holds another `with` block's method.
+        return list(found.values())[: source.open_contexts(self._heap.place(frame)) if found else 0]
 
     def _method(self, value: int) -> tuple[int, str]:
         """The object that a method is bound to, if any, and the method's name."""

@@ -42,10 +42,20 @@ def is_for_retries(file: str, function: str) -> bool:
 @functools.lru_cache(maxsize=512)
 def loops_around(frame: Frame) -> tuple[SourceLoop, ...]:
     """The loops of the frame's function that hold its line, outermost first."""
+    return tuple(_describe(node, frame) for node in _around(frame) if isinstance(node, _Loop))
+
+
+@functools.lru_cache(maxsize=512)
+def open_contexts(frame: Frame) -> int | None:
+    """How many context managers the frame's line is under, or None if that cannot be told."""
+    nodes = _around(frame)
+    blocks = (node for node in nodes if isinstance(node, ast.With | ast.AsyncWith))
+    return sum(len(block.items) for block in blocks) if nodes else None
+
+
+def _around(frame: Frame) -> list[ast.AST]:
     path = list(_path_to(_parsed(frame.file), frame.line))
-    start = max((i for i, node in enumerate(path) if isinstance(node, _SCOPES)), default=0)
-    loops = [node for node in path[start:] if isinstance(node, _Loop)]
-    return tuple(_describe(loop, frame) for loop in loops)
+    return path[max((i for i, node in enumerate(path) if isinstance(node, _SCOPES)), default=0) :]
 
 
 @functools.lru_cache(maxsize=1)
@@ -62,7 +72,7 @@ def _path_to(node: ast.AST, line: int) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.match_case):  # It has no lines of its own.
             yield from _path_to(child, line)
-        elif getattr(child, "lineno", 0) <= line <= getattr(child, "end_lineno", 0):
+        elif getattr(child, "lineno", 1) <= line <= getattr(child, "end_lineno", 0):
             yield child
             yield from _path_to(child, line)
 
