@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 PROGRAMS = Path(__file__).parent / "cli" / "programs"
-VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 PATIENCE = 300  # seconds; reached only if something is broken
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")

@@ -140,3 +140,14 @@ def test_ctrl_c_that_reaches_only_the_parent_ends_the_workers(tmp_path):
     done = support.run_script(tmp_path, source, check=False)
     assert done.stderr.strip().endswith("KeyboardInterrupt")
     assert done.stderr.count("Traceback") == 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_a_function_that_goes_by_value_may_name_a_lazy_import(tmp_path):
+    source = """
+        import unstuck
+        lazy from json import dumps
+        with unstuck.ProcessPoolExecutor(1) as pool:
+            print(pool.submit(lambda: dumps([1])).result())
+    """
+    assert support.run_script(tmp_path, source).stdout.strip() == "[1]"

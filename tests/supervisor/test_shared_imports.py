@@ -1,6 +1,7 @@
 """Which imports a keeper does for its workers."""
 
 import os
+import sys
 import textwrap
 
 import pytest
@@ -40,6 +41,8 @@ def shared(tmp_path, monkeypatch, source, files=None):
         "import no_such_module",
         "try: import no_such_module\nexcept ImportError: print()",
         "try: import no_such_module\nexcept KeyError: pass",
+        "__lazy_modules__ = ['csv']",
+        *["lazy import json"] * (sys.version_info >= (3, 15)),
         "import sets_things",
         "from own_package import sets_things",
     ],

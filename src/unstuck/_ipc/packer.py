@@ -6,6 +6,7 @@ import copyreg
 import functools
 import io
 import marshal
+import operator
 import pickle
 import sys
 import types
@@ -105,6 +106,8 @@ class Packer(pickle.Pickler):
         table[types.CodeType] = _reduce_bytecode
         self.dispatch_table = {**table, **_FORKING_REDUCERS}
         self._own = {CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
+        if lazy := getattr(types, "LazyImportType", None):  # A function's global may be one.
+            self._own[lazy] = lambda thing, _: (operator.getitem, ([thing.resolve()], 0))
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if hasattr(numpy, "ndarray") and numpy and numpy.ndarray not in self.dispatch_table:
             self._own[numpy.ndarray] = arrays.reduce_array

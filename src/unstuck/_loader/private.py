@@ -364,5 +364,5 @@ def key_error_text(text: str) -> str:
 def _unknown_torch(version: str, missing: str) -> list[str]:
     return [
         f"torch {version} has no {missing}, so loaders run on torch's own workers, unguarded",
-        "help: use a newer unstuck, or a version of torch that its docs/run.md lists",
+        "help: use a newer unstuck, or a version of torch that its docs/platforms.md lists",
     ]

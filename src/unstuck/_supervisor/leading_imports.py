@@ -16,6 +16,7 @@ from unstuck._worker.libraries import Import, find_spec, is_users
 _PLAIN_DECORATORS = {"staticmethod", "classmethod", "property", "dataclass", "abstractmethod"}
 # Python calls these for statements that look harmless.
 _HOOKS = {"__init_subclass__", "__class_getitem__", "__set_name__"}
+_IMPORT_SETTINGS = "__path__", "__package__", "__lazy_modules__"
 _CATCH_MISSING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 _PLAIN = (ast.Constant, ast.Name, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.UnaryOp, ast.BinOp)
 
@@ -39,6 +40,8 @@ class _Module:
 
 def leading_imports(stock: dict[str, Any], modules: list[str]) -> list[Import]:
     """The imports, in order, of a worker that loads the main script and then `modules`."""
+    if getattr(sys, "get_lazy_imports", str)() == "all":
+        return []
     reader = _Reader()
     # Whatever cannot be read is left to the workers, and so is all that comes after it.
     with contextlib.suppress(Exception):
@@ -104,6 +107,8 @@ class _Reader:
     def _run(self, statements: list[ast.stmt], module: _Module) -> None:
         for node in statements:
             match node:
+                case ast.Import() | ast.ImportFrom() if getattr(node, "is_lazy", False):
+                    raise _Stop
                 case ast.Import():
                     for alias in node.names:
                         bound = alias.name if alias.asname else alias.name.partition(".")[0]
@@ -182,7 +187,7 @@ class _Reader:
         for target in targets:
             if isinstance(target, ast.Tuple):
                 self._assign(target.elts, None, module)
-            elif isinstance(target, ast.Name) and target.id not in ("__path__", "__package__"):
+            elif isinstance(target, ast.Name) and target.id not in _IMPORT_SETTINGS:
                 module.names[target.id] = None
             else:
                 raise _Stop

@@ -1,4 +1,4 @@
-"""Walks the frames of another CPython process (64-bit, 3.7 to 3.14) through its memory.
+"""Walks the frames of another CPython process (64-bit, 3.7 to 3.15) through its memory.
 
 The process keeps running, so any pointer may be stale by the time it is followed. A reading can
 therefore fail or be wrong, and `rules.position` believes only what many readings agree on.
@@ -50,6 +50,7 @@ _3_8 = Layout(176, (24,), 24, 32, 360, 32, 104, 16, 144, 48, 64, 72)
 _3_11 = Layout(152, (56, 8), 48, 32, 72, 68, 112, 80, 120, 8, 32, 96, 872, 72, 184, code_locals=76)
 _3_12 = Layout(136, (56, 0), 8, 0, 72, 64, 112, 72, 104, 24, 32, 96, 880, 68, 192, 24, 72, 40)
 _3_13 = replace(_3_12, thread_ident=152, thread_frame=(72,), thread_exception=120, code_bytes=200)
+_3_14 = replace(_3_13, frame_locals=80, code_bytes=208, tuple_items=32)
 LAYOUTS = {
     (3, 7): _3_7,
     (3, 8): _3_8,
@@ -58,7 +59,8 @@ LAYOUTS = {
     (3, 11): _3_11,
     (3, 12): _3_12,
     (3, 13): _3_13,
-    (3, 14): replace(_3_13, frame_locals=80, code_bytes=208, tuple_items=32),
+    (3, 14): _3_14,
+    (3, 15): replace(_3_14, thread_ident=176, thread_exception=144, type_keys=888),
 }
 
 

@@ -52,7 +52,8 @@ def _loops_of_frames(
             seen.update([x for x in frame.stack if heap.type_name(x) == "range_iterator"][-1:])
         here = Loop((), 0, None, None, frame.file, function, ident, depth * 100)
         for slot, value in enumerate(frame.objects):
-            for part, (address, (taken, left)) in enumerate(_counters(heap, value, seen)):
+            counters = _counters(heap, value, seen) + _virtual(heap, frame.stack[slot : slot + 2])
+            for part, (address, (taken, left)) in enumerate(counters):
                 # The item that was handed out last is still being worked on.
                 yield replace(
                     here,
@@ -88,13 +89,24 @@ def _counters(
     name = heap.type_name(address)
     found = []
     with contextlib.suppress(OSError):
-        for inner in _sources(heap, name, address):
+        for at, inner in enumerate(sources := _sources(heap, name, address)):
             found += _counters(heap, inner, seen, level + 1)
+            found += _virtual(heap, sources[at : at + 2])
         counts = _counts(heap, name, address)
         begun = counts is not None and counts[0] != 0
         if counts and begun and all(count is None or count >= 0 for count in counts):
             found.append((address, counts))
     return found
+
+
+def _virtual(heap: Objects, slots: tuple[int, ...]) -> list[tuple[int, Counts]]:
+    """From Python 3.15, `for` keeps a sequence and a tagged index in the place of an iterator."""
+    if heap.version >= (3, 15) and len(slots) == 2 and slots[1] & 2:
+        with contextlib.suppress(OSError):
+            if heap.type_name(slots[0]) in ("list", "tuple"):
+                index, length = slots[1] >> 2, heap.memory.word(slots[0] + 16)
+                return [(slots[0], (index, length - index))] if 0 < index <= length else []
+    return []
 
 
 def _counts(heap: Objects, name: str, address: int) -> Counts | None:

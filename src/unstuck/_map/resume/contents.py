@@ -200,7 +200,8 @@ class Inspection:
                 member
             )
             # attrs writes a string's hash, which differs in every run, into __hash__.
-            if (is_data or is_method) and name != "__hash__":
+            # Annotations, which are a function from Python 3.14 on, change no result.
+            if (is_data or is_method) and name not in ("__hash__", "__annotate_func__"):
                 parts += name, member
         return Contents(kind.__qualname__, parts)
 
