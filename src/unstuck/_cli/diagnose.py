@@ -12,7 +12,7 @@ from typing import Any
 
 from unstuck._cli import screen
 from unstuck._diagnose.job_watch import JobWatch
-from unstuck._diagnose.probes import machine, process_tree, pyspy
+from unstuck._diagnose.probes import machine, process_tree, pyspy, ranks
 from unstuck._diagnose.render import doctor, jobs
 from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.conclusion import conclude
@@ -58,6 +58,7 @@ def _why(options: argparse.Namespace) -> int:
     if options.pid is None:
         return _list_candidates(options.json)
     pid = relay.past_parent(process_tree.past_launcher(options.pid))
+    pid = ranks.past_launcher(pid)
     if refusal := process_tree.refusal(pid):
         below = process_tree.entries(pid)[1:] if refusal == "not python" else []
         python = next((r.pid for r in below if not r.dead and process_tree.is_python(r.pid)), None)
@@ -84,7 +85,7 @@ def _views(pid: int, options: argparse.Namespace) -> Iterator[Any]:
         with contextlib.suppress(relay.Unanswered):
             yield from relay.ask(address, pid, options.seconds, switches)
             return
-    watch = JobWatch(pid, options.seconds)
+    watch = JobWatch(pid, options.seconds, ranks.peers(pid))
     while job := watch.look():
         variables = _variables(job) if options.locals else {}
         yield (jobs.as_data if options.json else jobs.screen)(job, conclude(job), variables)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
 from unstuck._core.frames import Frame
-from unstuck._diagnose.probes import process_tree
+from unstuck._diagnose.probes import process_tree, ranks
 from unstuck._diagnose.process_watch import Watch, pause
+from unstuck._diagnose.render.rank_accounts import with_accounts
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.graph import follow
@@ -52,8 +54,9 @@ class _Watched:
 class JobWatch:
     """Each `look` takes about `seconds`, and builds on those before it."""
 
-    def __init__(self, pid: int, seconds: float) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, seconds: float, peers: Sequence[int] = ()) -> None:
+        """`peers` are other processes that belong to the job, such as a rank's fellows."""
+        self._pid, self._peers = pid, peers
         self._seconds = seconds
         self._watched: dict[int, _Watched] = {}
         self._exits: dict[int, Exit] = {}
@@ -66,12 +69,12 @@ class JobWatch:
         job = self._look()
         # Whoever holds a lock or serves a socket may belong to another job, and wait in turn.
         for _ in range(_MOST_OUTSIDE_HOPS):
-            unseen = follow(job, self._pid).unseen if job else ()
+            unseen = _unseen(job) if job else ()
             if not (wanted := [pid for pid in unseen if pid not in self._outside]):
                 break
             self._outside += wanted[:_MOST_OUTSIDERS]
             job = self._look()
-        return job
+        return job and with_accounts(job)
 
     def _look(self) -> Job | None:
         with ThreadPoolExecutor(_DUMPS_AT_ONCE) as dumpers:
@@ -105,10 +108,12 @@ class JobWatch:
             oom_kills=limits.oom_kills(self._pid) or 0,
             outsiders=tuple(member for member, in_job in judged if not in_job),
         )
-        return with_shared_evidence(job)
+        job = with_shared_evidence(job)
+        interpreters = {pid: watched.watch.interpreter for pid, watched in self._watched.items()}
+        return replace(job, ranks=ranks.read(job, interpreters))
 
     def _step(self, dumpers: ThreadPoolExecutor) -> None:
-        entries = process_tree.entries(self._pid)
+        entries = [e for pid in (self._pid, *self._peers) for e in process_tree.entries(pid)]
         own = {entry.pid: entry for entry in entries if not entry.dead}
         others = (e for pid in self._outside for e in process_tree.entries(pid)[:_MOST_OUTSIDERS])
         living = own | {entry.pid: entry for entry in others if not entry.dead}
@@ -162,6 +167,13 @@ class JobWatch:
         role = "worker" if published else stock.role_of(finding)
         command = process_tree.short_command(finding.pid)
         return Member(finding, watched.parent, command, role, published, _dead_threads(finding.pid))
+
+
+def _unseen(job: Job) -> list[int]:
+    """The processes outside the job that its main thread, or a late rank, waits for."""
+    late = (rank.pid for rank in job.ranks if not rank.call and job.member(rank.pid))
+    starts = list(late) if any(rank.call for rank in job.ranks) else [job.root.pid]
+    return list(dict.fromkeys(pid for start in starts for pid in follow(job, start).unseen))
 
 
 def _dead_threads(pid: int) -> tuple[DeadThread, ...]:

@@ -76,6 +76,10 @@ class Watch:
         self._loops = LoopTracker()
         self._files = LoopTracker()
 
+    @property
+    def interpreter(self) -> Interpreter | None:
+        return self._interpreter
+
     def sample(self) -> None:
         # Whatever goes wrong while watching must not reach the job that is watched.
         with contextlib.suppress(Exception):

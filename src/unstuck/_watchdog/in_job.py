@@ -73,5 +73,11 @@ def _record_death(name: str, error: BaseException | None) -> None:
     notes.post("dead threads", dead)
 
 
+def _watch_ranks(c10d: Any) -> None:
+    from unstuck._watchdog.ranks import helper
+
+    helper.patch(c10d)
+
+
 # Each function is called with its module, once the program has imported that.
-_ON_IMPORT = {"threading": _watch_threads}
+_ON_IMPORT = {"threading": _watch_threads, "torch.distributed.distributed_c10d": _watch_ranks}

@@ -38,6 +38,7 @@ def look(pid: int) -> Answer | None:
         pids=[member.pid for member in conclusion.subjects],
         cost=sum(os.times()[:4]),
         facts={key: data[key] for key in ("summary", "chain", "help") if key in data},
+        ranks=data["ranks"],
     )
 
 

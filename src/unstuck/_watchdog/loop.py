@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import select
 import signal
 import sys
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from unstuck._report.output import Reporter
 from unstuck._report.text import place
@@ -17,6 +19,9 @@ from unstuck._watchdog.children import Look
 from unstuck._watchdog.job_end import JobEnd
 from unstuck._watchdog.sampler import Sampler
 from unstuck._watchdog.stalls import Answer, Command, Stalls
+
+if TYPE_CHECKING:
+    from unstuck._watchdog.ranks.jobs import DistributedJobs
 
 _LONGEST_INTERVAL = 2.0
 _SAMPLES_PER_LIMIT = 8
@@ -47,6 +52,7 @@ class Watchdog:
         self._nested: set[int] = set()  # jobs inside this one that have a watchdog of their own
         self._told_by_job: dict[int, float] = {}
         self._is_ending = False
+        self._ranks: DistributedJobs | None = None  # once a process has set up a process group
 
     def run(self) -> int:
         """Returns when the job has ended, or with the code that asks the launcher to end it."""
@@ -65,6 +71,7 @@ class Watchdog:
                     next_sample = self._sample()
                 if self._look and self._look.is_done:
                     answer, self._look = self._look.answer(), None
+                    answer = self._ranks.amend(answer) if self._ranks else answer
                     self._carry_out(self._stalls.answered(self._own_part(answer)))
                 if self._is_ending:
                     return EXIT_CODE
@@ -74,6 +81,8 @@ class Watchdog:
         finally:
             self._carry_out([Command("cancel")])
             self._relays.end()
+            if self._ranks:
+                self._ranks.end()
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signal = signal.Signals(number).name
@@ -106,6 +115,12 @@ class Watchdog:
                 self._carry_out(self._stalls.wake())
             elif kind == "why":
                 self._relays.start(sender, text)
+            elif kind == "rank":
+                from unstuck._watchdog.ranks.jobs import DistributedJobs
+
+                if self._ranks is None:
+                    self._ranks = DistributedJobs(self._root, self._stalls, self._reporter)
+                self._ranks.hear(text)
             elif kind == "nested":
                 self._nested.add(sender)
             elif kind == "told" and text.isdecimal():
@@ -136,12 +151,19 @@ class Watchdog:
             elif command.kind == "tell" and answer:
                 if self._repeats_the_job(answer):
                     self._stalls.told = False
+                elif self._ranks:
+                    self._stalls.told = False
+                    self._ranks.unless_ranks_wait(functools.partial(self._tell, answer, seconds))
                 else:
-                    self._say("job_stall", messages.stalled(answer, seconds), seconds, answer)
+                    self._tell(answer, seconds)
                 self._reason = ""
             elif command.kind == "end" and answer:
                 self._say("job_exit", messages.ending(answer, seconds), seconds, answer)
                 self._is_ending = True
+
+    def _tell(self, answer: Answer, seconds: float) -> None:
+        self._stalls.told = answer.verdict != "working"
+        self._say("job_stall", messages.stalled(answer, seconds), seconds, answer)
 
     def _repeats_the_job(self, answer: Answer) -> bool:
         """Whether a loader or pool has just said as much. Of a wait, we know more than they do."""

@@ -39,6 +39,7 @@ class Answer:
     pids: list[int] = field(default_factory=list)  # the processes that decide the verdict
     cost: float = 0.0  # seconds of CPU time
     facts: dict[str, Any] = field(default_factory=dict)  # for the event
+    ranks: list[dict[str, Any]] = field(default_factory=list)  # of a distributed job
 
     @property
     def waits(self) -> bool:

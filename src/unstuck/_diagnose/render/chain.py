@@ -106,6 +106,9 @@ def as_data(job: Job, chain: Chain) -> list[dict[str, Any]]:
 def name(job: Job, node: Node) -> str:
     member, stack = node.member, node.stack
     process = f"{member.role} {member.pid}"
+    if rank := next((rank for rank in job.ranks if rank.pid == member.pid), None):
+        process = f"rank {rank.number} (pid {rank.pid})"
+        return process if stack is None or stack.main else f"thread {stack.name} of {process}"
     if stack is None or not job.has(member) or member.command != job.root.command:
         process += (
             ""
@@ -156,6 +159,8 @@ def _doing(job: Job, chain: Chain, hop: Hop) -> str:
             return "waiting for a pool's result" if in_pool else "waiting"
         case "GIL":
             return "waiting for the GIL"
+        case "collective":
+            return "waiting in a collective"
         case "lock":
             text = f"waiting on a lock{f' ({thing})' if thing else ''}"
             return f"{text} that no living thread is seen to hold" if ends else text

@@ -9,7 +9,7 @@ from typing import Any
 
 from unstuck._diagnose.probes import pyspy
 from unstuck._diagnose.probes.process_tree import Candidate, Refusal
-from unstuck._diagnose.render import chain, dead_ends, findings, waits
+from unstuck._diagnose.render import chain, dead_ends, findings, ranks, waits
 from unstuck._diagnose.render.advice import advice as chain_advice
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
@@ -50,7 +50,9 @@ def notice(job: Job, conclusion: Conclusion) -> list[str]:
 
 def paragraph(job: Job, conclusion: Conclusion) -> list[str]:
     """The cause and the culprit, the user's lines, and the fix."""
-    if _tells_chain(conclusion):
+    if conclusion.ranks:
+        places = ranks.details(conclusion.ranks)
+    elif _tells_chain(conclusion):
         places = chain.places(job, conclusion.chain)
     elif conclusion.verdict == "working":
         places = []
@@ -78,6 +80,10 @@ def _hop_lines(job: Job, conclusion: Conclusion) -> list[str]:
 
 
 def summary(job: Job, conclusion: Conclusion) -> str:
+    if conclusion.ranks:
+        return ranks.summary(conclusion.ranks)
+    if stock.is_at_rendezvous(conclusion.chain.hops[0].node.stack):
+        return ranks.NO_RANK_YET
     if conclusion.dead_end:
         return dead_ends.summary(conclusion.dead_end, job, _who_is(conclusion.subjects))
     if _tells_chain(conclusion):
@@ -98,7 +104,11 @@ def summary(job: Job, conclusion: Conclusion) -> str:
 def advice(job: Job, conclusion: Conclusion) -> list[str]:
     first = conclusion.subjects[0]
     lines = findings.advice(replace(first.finding, obstacle=None))
-    if conclusion.dead_end:
+    if conclusion.ranks:
+        lines = ranks.advice(conclusion.ranks)
+    elif stock.is_at_rendezvous(conclusion.chain.hops[0].node.stack):
+        lines = [ranks.START_THE_OTHERS]
+    elif conclusion.dead_end:
         lines = dead_ends.advice(conclusion.dead_end, job)
     elif _tells_chain(conclusion):
         lines = chain_advice(job, conclusion.chain)
@@ -125,6 +135,7 @@ def as_data(job: Job, conclusion: Conclusion, variables: Variables) -> dict[str,
         "summary": summary(job, conclusion),
         "dead_end": conclusion.dead_end_name,
         "chain": chain.as_data(job, conclusion.chain),
+        "ranks": [asdict(rank) for rank in sorted(job.ranks, key=lambda rank: rank.number)],
         "position": waits.position_data(combined(conclusion.subjects) if working else None),
         "help": advice(job, conclusion),
         "seconds": round(job.seconds, 2),

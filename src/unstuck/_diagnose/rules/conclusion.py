@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
-from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules import ranks, steps, stock
 from unstuck._diagnose.rules.dead_ends import DeadEnd, find_dead_end
 from unstuck._diagnose.rules.graph import Chain, Hop, follow
 from unstuck._diagnose.rules.job import Job, Member
 from unstuck._diagnose.rules.position import Position
-from unstuck._diagnose.rules.steps import Node
+from unstuck._diagnose.rules.ranks import RankWait
+from unstuck._diagnose.rules.steps import Node, Step
 from unstuck._diagnose.rules.verdict import Verdict
 
 
@@ -22,6 +24,7 @@ class Conclusion:
     dead_end: DeadEnd | None = None
     at_rest: bool = False  # it waits on purpose: for a person, for a client, or in one sleep
     place: Hashable = ()  # equal in two looks if nothing that the job waits for has moved
+    ranks: RankWait | None = None
 
     @property
     def dead_end_name(self) -> str | None:
@@ -43,6 +46,8 @@ class Conclusion:
 
 
 def conclude(job: Job) -> Conclusion:
+    if wait := ranks.judge(job.ranks):
+        return _between_ranks(job, wait)
     chain = follow(job, job.root.pid)
     if chain.verdict != "deadlocked" and chain.end.step.kind != "halted":
         chain = _to_a_halted_worker(job) or chain
@@ -51,6 +56,22 @@ def conclude(job: Job) -> Conclusion:
         return Conclusion(dead_end.verdict, dead_end.members, chain, dead_end, place=place)
     subjects = {node.member.pid: _subject(node, chain) for node in chain.alike or [chain.end.node]}
     return Conclusion(chain.verdict, tuple(subjects.values()), chain, None, _rests(chain), place)
+
+
+def _between_ranks(job: Job, wait: RankWait) -> Conclusion:
+    """The collective is one more edge, and the chain goes on in the rank that is late."""
+    waiter = steps.node(job, (wait.waiting[0].pid, 0))
+    assert waiter
+    verdict = cast(Verdict, wait.verdict)
+    place = tuple((call.where, call.number) for call in wait.calls)
+    if late := next(filter(None, map(job.of_rank, wait.late[:1])), None):
+        own = conclude(late)
+        hops = (Hop(waiter, Step("collective", ((late.root.pid, 0),))), *own.chain.hops)
+        cycle = None if own.chain.cycle is None else own.chain.cycle + 1
+        chain = replace(own.chain, hops=hops, cycle=cycle)
+        return Conclusion(verdict, own.subjects, chain, place=(place, own.place), ranks=wait)
+    chain = Chain((Hop(waiter, Step("collective")),), verdict)
+    return Conclusion(verdict, (waiter.member,), chain, place=place, ranks=wait)
 
 
 def _subject(node: Node, chain: Chain) -> Member:

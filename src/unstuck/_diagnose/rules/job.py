@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules.collectives import Rank
 from unstuck._diagnose.rules.position import Position, Unit, time_left
 from unstuck._diagnose.rules.threads import DeadThread
 from unstuck._diagnose.rules.verdict import Finding
@@ -81,6 +82,7 @@ class Job:
     seconds: float = 0.0
     oom_kills: int = 0
     outsiders: tuple[Member, ...] = ()  # other processes that it waits for, and their descendants
+    ranks: tuple[Rank, ...] = ()  # of a distributed job
 
     @property
     def root(self) -> Member:
@@ -110,6 +112,20 @@ class Job:
         for member in self.everyone:
             if member.parent == parent.pid and member is not parent:
                 yield from self.children(member) if member.role == "helper" else [member]
+
+    def of_rank(self, rank: Rank) -> Job | None:
+        """The rank and its descendants as a job of their own. None if it was not watched."""
+        if (root := self.member(rank.pid)) is None:
+            return None
+        own, others = {root.pid: root}, {other.pid for other in self.ranks}
+        for member in self.members:
+            if member.parent in own and member.pid not in others:
+                own[member.pid] = member
+        # Under Lightning the other ranks are children of rank 0, and must not pass for its workers.
+        rest = (m for m in self.everyone if m.pid not in own)
+        outsiders = tuple(replace(m, parent=0) if m.parent in own else m for m in rest)
+        exits = tuple(exit for exit in self.exits if exit.parent in own)
+        return replace(self, members=(*own.values(),), outsiders=outsiders, exits=exits, ranks=())
 
     def descendants(self, ancestor: Member) -> Iterator[Member]:
         """The descendants, without helpers such as resource trackers and keepers."""

@@ -28,6 +28,7 @@ Kind = (
         "retry",
         "tasks",
         "fork",  # it waits for a thread that was not copied
+        "collective",  # it waits for other ranks
         "unknown",
     ]
 )

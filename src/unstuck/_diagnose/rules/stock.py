@@ -184,3 +184,10 @@ def _work_loop(main: Stack) -> tuple[Role, int] | None:
             if Stack((frame,)).runs(file, function):
                 return role, index
     return None
+
+
+def is_at_rendezvous(stack: Stack | None) -> bool:
+    """Whether this is torchrun, which has yet to meet the job's other machines."""
+    return bool(
+        stack and stack.runs("torch/distributed/elastic/agent/server/api.py", "_rendezvous")
+    )

@@ -1,0 +1,79 @@
+"""What to do about a wait between ranks."""
+
+from __future__ import annotations
+
+from unstuck._diagnose.rules.collectives import RENDEZVOUS
+from unstuck._diagnose.rules.ranks import RankWait
+
+_EVEN_OUT = (
+    "give all ranks the same number of batches (DistributedSampler, or stop all at the smallest"
+    " count), or put the loop inside DDP's `with model.join():`"
+)
+_SAME_ORDER = (
+    "all ranks must make the same collectives in one order; look for one under `if rank == 0:`, or"
+    " one that depends on the data"
+)
+_BY_PLACE = {
+    "a synced metric": "compute and log a synced metric on all ranks, or turn its syncing off",
+    "a checkpoint": "save the checkpoint on all ranks: the library picks the one that writes",
+    "DDP's forward pass": "to run the model on some ranks only, call `model.module`",
+    "DDP's constructor": "wrap the model in DDP on all ranks",
+}
+_ALL_JOIN = "every rank must call init_process_group"
+_SLOW_START = "to stay within it, give init_process_group a longer `timeout=`"
+_SLOW = f"{_SLOW_START}, share this work among the ranks, or do it before the job"
+
+
+def fixes(wait: RankWait, from_outside: bool) -> list[str]:
+    if wait.raised:
+        return ["fix that error, and make no collective in `finally` or `except`"]
+    if wait.uneven:
+        return [_EVEN_OUT]
+    if wait.skipped:
+        return [
+            "call backward() on all ranks or on none: agree on a skip with all_reduce, or multiply"
+            " the loss by 0"
+        ]
+    if wait.likely_uneven:
+        counts = "; `unstuck run` counts a loader's batches" * from_outside
+        return [f"likely uneven batch counts, or a skipped backward pass{counts}", _EVEN_OUT]
+    if wait.kind == "late":
+        return _for_late(wait)
+    if wait.kind == "silent" and wait.calls[0].operation == RENDEZVOUS:
+        return [
+            f"they have not joined: check that all {wait.size} ranks were started, each with its"
+            " own RANK, and can reach the same MASTER_ADDR and MASTER_PORT"
+        ]
+    if wait.kind == "silent" and from_outside:
+        return ["run `unstuck why` on the other machines too, or the job under `unstuck run`"]
+    if wait.kind == "together" and from_outside and not wait.calls[0].number:
+        return ["likely different shapes or groups, or a slow network; `unstuck run` shows shapes"]
+    return {
+        "silent": ["look at those ranks' machines and logs"],
+        "together": ["a large transfer, or the network: check GLOO_ or NCCL_SOCKET_IFNAME"],
+        "shapes": ["pad the tensors to one shape and type, or use all_gather_object"],
+        "receive": ["let one side send first, or use isend and irecv"],
+        "different": _for_paths(wait),
+    }[wait.kind]
+
+
+def _for_paths(wait: RankWait) -> list[str]:
+    known = (_BY_PLACE[call.inside] for call in wait.calls if call.inside in _BY_PLACE)
+    return [next(known, _SAME_ORDER)]
+
+
+def _for_late(wait: RankWait) -> list[str]:
+    first = wait.late[0]
+    if first.state == "dead":
+        return ["look in its log, and in `dmesg` for an out-of-memory kill; then restart the job"]
+    if first.state == "stopped":
+        return [f"`kill -CONT {first.pid}` on {first.host} lets it go on"]
+    is_joining = wait.calls[0].operation == RENDEZVOUS
+    if first.state != "running":
+        return [_ALL_JOIN] if is_joining else _for_paths(wait)
+    if first.verdict in ("working", "busy"):
+        return [_SLOW_START if is_joining else _SLOW]
+    own = [first.advice] if first.advice else []
+    if len(wait.waiting) < len(wait.late) or not own:
+        own += [_ALL_JOIN if is_joining else f"if it skipped that call: {_for_paths(wait)[0]}"]
+    return own

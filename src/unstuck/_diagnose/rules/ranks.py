@@ -1,0 +1,247 @@
+"""Which ranks the others wait for, and why. The work is linear in the number of ranks."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from unstuck._diagnose.rules.collectives import BACKWARD, FORWARD, RENDEZVOUS, UNNAMED, Call, Rank
+
+# So long must ranks have waited before their facts, read at different moments, are compared.
+SETTLED_SECONDS = 5.0
+_NEED_EQUAL_SHAPES = ("all_reduce", "reduce", "broadcast", "all_gather")
+_GONE = ("dead", "finished", "left")
+_WORST_FIRST = (*_GONE, "stopped", "deadlocked", "starved", "waiting", "unknown", "busy", "working")
+
+Kind = Literal["late", "silent", "different", "shapes", "receive", "together"]
+
+
+@dataclass(frozen=True)
+class RankWait:
+    """Some ranks wait for others."""
+
+    kind: Kind
+    size: int
+    waiting: tuple[Rank, ...]  # those that wait for the late ones come first
+    late: tuple[Rank, ...] = ()  # the worst first
+    silent: tuple[int, ...] = ()  # awaited ranks of which nothing is known
+    proven: bool = False  # It can end only in the timeout.
+    passed: tuple[Rank, ...] = ()  # with the call that they made in place of the awaited one
+    raised: tuple[Rank, ...] = ()  # ranks that left the others' path through an exception
+    uneven: Mapping[int, tuple[int, bool]] | None = None  # batches, and whether that was all
+    skipped: tuple[Rank, ...] = ()  # ranks that are past a batch whose backward pass others wait in
+    likely_uneven: bool = False  # It looks like one of those two, but there are no counts.
+
+    @property
+    def calls(self) -> list[Call]:
+        return [rank.call for rank in self.waiting if rank.call]
+
+    @property
+    def waited(self) -> float:
+        return max(call.waited or 0.0 for call in self.calls)
+
+    @property
+    def first_to_time_out(self) -> Call | None:
+        timed = (call for call in self.calls if call.timeout)
+        return min(timed, key=lambda call: call.time_left or 0.0, default=None)
+
+    @property
+    def verdict(self) -> str:
+        if self.proven:
+            return "deadlocked"
+        if self.late and self.late[0].state == "stopped":
+            return "starved"
+        if not self.late and all(call.operation == UNNAMED for call in self.calls):
+            return "unknown"  # A GPU that is at work looks the same.
+        seen = self.late and self.late[0].state == "running" and self.late[0].verdict != "unknown"
+        return self.late[0].verdict if seen else "waiting"
+
+    @property
+    def culprits(self) -> list[int]:
+        ranks = self.raised or self.skipped or self.late
+        return [rank.number for rank in ranks] or list(self.silent)
+
+    @property
+    def slowest(self) -> Rank | None:
+        """The late rank that needs longest, if all of them are seen to advance."""
+        if self.verdict != "working":
+            return None
+        return max(self.late, key=lambda rank: (rank.seconds_left or (math.inf,))[0])
+
+
+def judge(ranks: Sequence[Rank]) -> RankWait | None:
+    """None if no rank waits for another."""
+    meetings: dict[object, list[Rank]] = defaultdict(list)
+    for rank in sorted(ranks, key=lambda rank: rank.number):
+        if call := rank.call:
+            key = (call.group, call.number) if call.number else (call.operation, call.peer)
+            meetings[key].append(rank)
+    if not meetings:
+        return None
+    size, known = max(rank.size for rank in ranks), {rank.number: rank for rank in ranks}
+    return _with_cause(_wait(list(meetings.values()), known, size), ranks)
+
+
+def _wait(meetings: list[list[Rank]], known: Mapping[int, Rank], size: int) -> RankWait:
+    waiting = tuple(rank for meeting in meetings for rank in meeting)
+    for meeting in meetings:
+        if mismatch := _mismatch(meeting, known, size):
+            return replace(mismatch, waiting=_first(meeting, waiting))
+    late: dict[int, Rank] = {}
+    silent: set[int] = set()
+    direct: list[Rank] = []
+    full: list[list[Rank]] = []
+    proven = False
+    for meeting in meetings:
+        call = meeting[0].call
+        assert call
+        awaited = _awaited(call, {rank.number for rank in meeting}, known, size)
+        silent.update(number for number in awaited if number not in known)
+        absent = [known[number] for number in awaited if number in known and not known[number].call]
+        if call.number or call.peer is not None:
+            proven = proven or any(rank.state in _GONE for rank in absent)
+        elif call.operation != RENDEZVOUS:
+            # The group is unknown, and a rank that is done may simply not belong to it.
+            absent = [rank for rank in absent if rank.state not in ("finished", "left")] or absent
+        late.update((rank.number, rank) for rank in absent)
+        direct += meeting if absent else []
+        full += [] if awaited else [meeting]
+    if late:
+        worst = tuple(sorted(late.values(), key=_badness))
+        return RankWait("late", size, _first(direct, waiting), worst, tuple(sorted(silent)), proven)
+    if silent:
+        return RankWait("silent", size, waiting, silent=tuple(sorted(silent)))
+    calls = [rank.call for rank in waiting if rank.call]
+    operations = {call.operation.partition("_")[0] for call in calls}
+    if operations == {"recv"}:
+        return RankWait("receive", size, waiting, proven=True)
+    if len({(call.operation, call.where) for call in calls}) == 1 and full:
+        return RankWait("together", size, waiting)
+    if full and calls[0].number:  # Data may be moving in that group, while the rest wait for it.
+        return RankWait("together", size, _first(full[0], waiting))
+    exact = all(call.number or call.operation in ("send", "recv") for call in calls)
+    proven = exact and not full and not {"send", "recv"} <= operations
+    return RankWait("different", size, waiting, proven=proven)
+
+
+def _mismatch(meeting: list[Rank], known: Mapping[int, Rank], size: int) -> RankWait | None:
+    """Compares what the members of a group made as their collective of this number."""
+    first, present = meeting[0].call, {rank.number for rank in meeting}
+    if not (first and first.number):
+        return None
+    absent = [number for number in _members(first, size) if number not in present]
+    # A rank that sent less than the others expect may have ended the collective, and gone on.
+    passed = tuple(
+        replace(known[number], call=call)
+        for number in absent
+        for call in (known[number].recent if number in known else ())
+        if (call.group, call.number) == (first.group, first.number)
+    )
+    calls = [rank.call for rank in (*meeting, *passed) if rank.call]
+    if len({call.recorded_as for call in calls}) > 1:
+        return RankWait("different", size, (), passed=passed, proven=True)
+    is_compared = first.recorded_as in _NEED_EQUAL_SHAPES and len(passed) == len(absent)
+    if is_compared and len({call.shapes for call in calls}) > 1:
+        return RankWait("shapes", size, (), passed=passed, proven=True)
+    return None
+
+
+def _members(call: Call, size: int) -> Iterable[int]:
+    return (number for run in call.members or [(0, size, 1)] for number in range(*run))
+
+
+def _awaited(call: Call, present: set[int], known: Mapping[int, Rank], size: int) -> list[int]:
+    if call.peer is not None:
+        return [call.peer]
+    absent = [number for number in _members(call, size) if number not in present]
+
+    def has_entered(number: int) -> bool:
+        counts = known[number].counts if number in known else None
+        return bool(call.number and counts and counts.get(call.group, 0) >= call.number)
+
+    # A collective that does not block lets a rank enter it and go on.
+    return [number for number in absent if not has_entered(number)] or absent
+
+
+def _first(ranks: Iterable[Rank], everyone: Iterable[Rank]) -> tuple[Rank, ...]:
+    return tuple({(rank.number, rank.pid): rank for rank in (*ranks, *everyone)}.values())
+
+
+def _badness(rank: Rank) -> tuple[int, int]:
+    return _WORST_FIRST.index(rank.verdict if rank.state == "running" else rank.state), rank.number
+
+
+def _with_cause(wait: RankWait, ranks: Sequence[Rank]) -> RankWait:
+    """Explains why ranks have taken different paths, where their facts tell."""
+    if wait.kind not in ("late", "different"):
+        return wait
+    parties = [*wait.waiting, *wait.late]
+    raised = tuple(rank for rank in parties if rank.error)
+    # A whole program may run inside an `except`, so an error that all ranks have explains nothing.
+    if raised and len({rank.error for rank in parties}) > 1:
+        return replace(wait, raised=raised)
+    for loader in range(max(len(rank.loaders) for rank in parties)):
+        # A late rank that has batches left is late for some other reason.
+        has_more = any(b.taken for rank in wait.late for b in rank.loaders[loader : loader + 1])
+        if not has_more and (uneven := _uneven(parties, wait.waiting, loader)):
+            return replace(wait, uneven=uneven)
+    # A late rank that still runs may yet come to its backward pass.
+    if any(rank.state not in ("finished", "left") for rank in wait.late):
+        return wait
+    backward = [rank for rank in parties if rank.call and rank.call.inside == BACKWARD]
+    others = [
+        rank for rank in wait.late or parties if not rank.call or rank.call.inside != BACKWARD
+    ]
+    if backward and (skipped := tuple(r for r in others if _is_past(r, backward[0]))):
+        return replace(wait, skipped=skipped)
+    in_step = [rank for rank in parties if rank.call and rank.call.inside in (BACKWARD, FORWARD)]
+    rest = [rank for rank in parties if not rank.call or not rank.call.inside]
+    uncounted = not any(rank.loaders for rank in parties)
+    return replace(wait, likely_uneven=bool(in_step and rest and uncounted))
+
+
+def _uneven(
+    ranks: Sequence[Rank], waiting: Sequence[Rank], loader: int
+) -> dict[int, tuple[int, bool]] | None:
+    """Each rank's batches in an epoch, if a waiting rank is in that loader and they differ."""
+    if not any(batches.taken for rank in waiting for batches in rank.loaders[loader : loader + 1]):
+        return None
+    if not any(batches.epochs for rank in ranks for batches in rank.loaders[loader : loader + 1]):
+        return None
+    counts = {
+        rank.number: (whole or batches.taken, bool(whole))
+        for rank in ranks
+        for batches in rank.loaders[loader : loader + 1]
+        for whole in [batches.planned or batches.length]
+    }
+    shortest = min((count for count, ended in counts.values() if ended), default=math.inf)
+    return counts if any(count > shortest for count, _ in counts.values()) else None
+
+
+def _is_past(rank: Rank, in_backward: Rank) -> bool:
+    """Whether the rank went on from the batch for whose gradients the other one waits."""
+    if rank.call and rank.call.inside == FORWARD:
+        return True
+    for own, other in zip(rank.loaders, in_backward.loaders, strict=False):
+        if other.taken:
+            return (own.epochs, own.taken) >= (other.epochs, other.taken)
+    return False
+
+
+def is_due(wait: RankWait, limit: float) -> bool:
+    """Whether to speak unasked. `limit` is how long the job may stand still."""
+    is_settled = min(call.waited or 0 for call in wait.calls) >= min(limit, SETTLED_SECONDS)
+    if wait.verdict == "deadlocked" and is_settled:
+        return True
+    if wait.verdict != "working" and wait.waited >= limit:
+        return True
+    call = wait.first_to_time_out
+    if call is None or call.timeout is None or call.time_left is None:
+        return False
+    least, most = (wait.slowest and wait.slowest.seconds_left) or (0.0, math.inf)
+    # The estimate is of one loop, and more work may follow it.
+    share = 0.25 if most < call.time_left else 0.5
+    return least > call.time_left or call.time_left <= call.timeout * share

@@ -1,0 +1,56 @@
+"""Counts the batches that this rank takes from each loader, to tell uneven counts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from unstuck._diagnose.rules.collectives import Batches
+
+_MOST_LOADERS = 16
+# Ranks meet their datasets in the same order, so a loader's place here names it on all of them.
+_tallies: dict[int, list[Any]] = {}
+
+
+def counts() -> tuple[Batches, ...]:
+    return tuple(Batches(*tally) for tally in list(_tallies.values()))
+
+
+def start() -> None:
+    module = sys.modules.get("torch.utils.data.dataloader")
+    kinds = [module._BaseDataLoaderIter] if module else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        take = vars(kind).get("__next__")
+        if take and not hasattr(take, "counts_batches"):
+            kind.__next__ = _counting(take)
+
+
+def _counting(take: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    from unstuck._loader import draws  # It imports torch, which is whole by now.
+
+    @functools.wraps(take)
+    def counting(iterator: Any) -> Any:
+        key = id(getattr(iterator, "_dataset", None))
+        tally = _tallies.get(key) or [0, None, 0, None]
+        if len(_tallies) < _MOST_LOADERS:
+            _tallies[key] = tally
+        try:
+            batch = take(iterator)
+        except StopIteration:
+            if tally[2]:
+                tally[:3] = tally[0] + 1, tally[2], 0
+            raise
+        tally[2] = getattr(iterator, "_num_yielded", 0)
+        if tally[2] == 1:
+            with contextlib.suppress(Exception):
+                # Any other sampler may be endless, or costly to measure.
+                sampler = iterator._index_sampler
+                tally[3] = len(sampler) if draws.is_predictable(sampler) else None
+        return batch
+
+    counting.counts_batches = True  # type: ignore[attr-defined]
+    return counting

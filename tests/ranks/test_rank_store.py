@@ -1,0 +1,87 @@
+"""Watchdogs that have only some of the ranks, and speak through the job's store."""
+
+import contextlib
+import socket
+
+import pytest
+import support
+from ranks.rank_jobs import RUN, started
+from why_targets import needs_ptrace
+
+pytest.importorskip("torch")
+pytestmark = support.linux_only
+
+from benchmarks import ranks as simulation  # noqa: E402
+
+PROGRAM = """
+import os, pathlib, socket, sys, threading, time
+import torch, torch.distributed as dist
+
+def wait_for(name):
+    while not os.path.exists(f"../{name}"):
+        time.sleep(0.05)  # late
+
+rank, port = int(os.environ["SLURM_PROCID"]), int(os.environ["PORT"])
+pathlib.Path(f"../ready {rank}").touch()
+wait_for(f"ready {1 - rank}")
+listener = None if rank else socket.create_server(("127.0.0.1", port)).detach()
+store = dist.TCPStore("127.0.0.1", port, 2, not rank, master_listen_fd=listener)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+for _ in range(30):
+    time.sleep(0.05 * rank)
+    dist.all_reduce(torch.ones(1))
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+print([k for k in store.list_keys() if "unstuck" in k], len(threading.enumerate()), flush=True)
+dist.barrier()
+if rank:
+    wait_for("go on")
+dist.barrier()
+assert "torch._inductor" not in sys.modules, "reading the recorder has imported it"
+if rank:  # It outlives the store by several checks.
+    wait_for("first has ended")
+    time.sleep(2)
+"""
+
+
+@needs_ptrace
+def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
+    (tmp_path / "job.py").write_text(PROGRAM)
+    with contextlib.ExitStack() as stack:
+        # The port stays ours, and the store can still listen on it.
+        holder = stack.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        command = [*RUN, "--notice-after", "4", tmp_path / "job.py"]
+        variables = {"PORT": str(holder.getsockname()[1]), "SLURM_NTASKS": "2"}
+        first, second = jobs = [
+            stack.enter_context(started(tmp_path / rank, command, SLURM_PROCID=rank, **variables))
+            for rank in "01"
+        ]
+
+        def told():
+            return [event for job in jobs for event in job.events("rank_stall")]
+
+        first.wait_for(told, "a notice")
+        (tmp_path / "go on").touch()
+        assert first.process.wait(support.PATIENCE) == 0
+        (tmp_path / "first has ended").touch()
+        assert second.process.wait(support.PATIENCE) == 0
+    assert first.stdout.endswith("[] 1\n"), "a healthy job writes no keys, and sees no thread"
+    assert len({event["seconds"] for event in told()}) == len(told()), "each answer is printed once"
+    assert "rank 0 waits in barrier #32 (job.py:25) for rank 1" in told()[0]["message"]
+    assert "# late" in told()[0]["message"]
+    printed = (first.stderr + second.stderr).splitlines()
+    assert all(line.startswith(("unstuck: ", "  ")) for line in printed if line)
+
+
+def test_ten_thousand_ranks_give_one_screen_with_linear_traffic():
+    small, large = (simulation.simulate(size, 703, per_machine=40) for size in (1000, 10_000))
+    assert all(answer.lines == large.answers[0].lines for answer in large.answers)
+    lines = large.answers[0].lines
+    assert lines[0].startswith("1,249 ranks (7, 15, 23, ...) wait in all_reduce #812")
+    assert lines[1] == "rank 703 (node87, pid 4007) waits for the lock on /data/cache.lock"
+    assert len(lines) <= 12 and max(map(len, lines)) < 200
+    assert 9 * small.moved < large.moved < 10.5 * small.moved
+    assert large.queries < 10.5 * small.queries
