@@ -312,6 +312,30 @@ def test_a_shared_connection(connect, how):
     assert "held.connection.send(" in event["message"]
 
 
+class Client:
+    def ask(self, number):
+        meet()
+        held.pipe.send(number)
+        return held.pipe.poll(support.PATIENCE) or held.pipe.recv()
+
+    def draw(self, _):
+        meet()
+        return self.rng.random()
+
+
+@support.linux_only
+def test_a_pipe_of_multiprocessing():
+    held.pipe, far_end = multiprocessing.Pipe()
+    with held.pipe, far_end, meanwhile(lambda: far_end.poll() and far_end.send(far_end.recv())):
+        assert kinds(Client().ask, count=2) == ["shared_connection"]
+
+
+def test_the_generator_of_a_methods_object():
+    client = Client()
+    client.rng = random.Random(0)
+    assert [event["path"] for event in run(client.draw)[1]] == ["self.rng"]
+
+
 def connects_at_first_use(number):
     if not held.has_met:
         connect_anew()

@@ -204,14 +204,26 @@ def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
             is_new = descriptor not in seen and stat.S_ISSOCK(os.fstat(descriptor).st_mode)
             if is_new and _keeper_has(descriptor):
                 seen.add(descriptor)
-                # On a Unix socket, a peer that reads looks like one that answers.
-                is_bare = issubclass(type(ref.value), socket.socket) and not ref.in_library
-                if not (is_bare and _READS.isdisjoint(code.names)):
+                if _is_asked(ref, code):
                     yield _ConnectionWatch(ref, code, descriptor)
+
+
+def _is_asked(ref: Reference, code: WorkerCode) -> bool:
+    """On a Unix socket, a peer that reads looks like one that answers, so the code must tell."""
+    if _is_multiprocessings(type(ref.value)):
+        return any({"send" + form, "recv" + form} <= code.names for form in ("", "_bytes"))
+    is_bare = issubclass(type(ref.value), socket.socket) and not ref.in_library
+    return not (is_bare and _READS.isdisjoint(code.names))
+
+
+def _is_multiprocessings(kind: type) -> bool:
+    return "multiprocessing.Connection" in kinds.lineage(kind)
 
 
 @per_type
 def _may_be_connection(kind: type) -> bool:
+    if _is_multiprocessings(kind):
+        return True
     if issubclass(kind, (socket.socket, io.BufferedReader, io.BufferedRWPair, io.TextIOWrapper)):
         return True
     names = " ".join(kinds.lineage(kind)).lower()
@@ -220,6 +232,8 @@ def _may_be_connection(kind: type) -> bool:
 
 def _descriptor_of(thing: Any) -> int:
     """Of a socket, its makefile(), or a database driver's native connection or cursor."""
+    if _is_multiprocessings(type(thing)):
+        return int(kinds.attributes(thing)["_handle"])
     level = [thing]
     for _ in range(5):
         for each in level:

@@ -81,7 +81,9 @@ class TaskProbes:
 
         probe = None
         with contextlib.suppress(Exception):
-            walk = ObjectWalk({examined.function.rpartition(".")[2]: function}, 1000, 0)
+            # A method's object comes first, so that its paths read as they do in the source.
+            roots = {"self": function.__self__} if type(function) is types.MethodType else {}
+            walk = ObjectWalk(roots | {examined.function.rpartition(".")[2]: function}, 1000, 0)
             probe = Probe(walk, self._marker, draws.libraries_drawn_from, 1, tell)
         self._link.post(examined)
         if probe and probe.watches:  # The task may never end.
