@@ -108,6 +108,26 @@ def test_progress_shows_without_a_loop(subtests):
     side_by_side(check, cases, subtests)
 
 
+@linux_only
+def test_progress_is_that_of_whoever_the_main_thread_waits_for(subtests):
+    names = [
+        "retries_now_and_then",
+        "polls_a_thread",
+        "behind_a_lock",
+        "threads_outlive_the_script",
+    ]
+    cases = [
+        *map(working, names),
+        working("counted_while", None, says="keeps taking steps"),
+        working("endless_work", None, says="keeps taking steps"),
+        working("drains_a_list", None, says="item "),
+        working("writes_results", None, marked=False, says="keeps writing"),
+        working("fed_by_a_thread", None, says="results keep coming"),
+        working("asyncio_tasks", None, marked=False, says="tasks keep moving"),
+    ]
+    side_by_side(check, cases, subtests)
+
+
 def test_cpu_is_not_progress(subtests):
     names = ["endless_loop", "regex_holds_the_gil"]
     side_by_side(check, [Case(f"stock_busy.{name}", "busy") for name in names], subtests)

@@ -1,5 +1,7 @@
 """Reading another process's objects by name, on every version of Python."""
 
+import sys
+
 import pytest
 from why_targets import VERSIONS, find_python, needs_ptrace, running
 
@@ -54,4 +56,5 @@ def test_variables_attributes_and_containers(tmp_path, version):
             assert heap.integer(heap.by_name(found["table"])["key"]) == 7
             assert heap.integer(*heap.items(*heap.items(found["rows"]))) == 5
             assert heap.type_name(heap.handled_exception(thread)) == "KeyError"
-            assert heap.place(thread.frames[-1]).line in (0, 18)
+            known = sys.version_info >= (3, 11) or heap.version < (3, 11)
+            assert heap.place(thread.frames[-1]).line == 18 * known

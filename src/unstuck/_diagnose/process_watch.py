@@ -34,6 +34,7 @@ from unstuck._os.stacks import origin, own_frames, parse_faulthandler, source_li
 _RECENT_SECONDS = 5.0
 _STEP = 0.09
 _FINDING_TIMEOUT = 1.5
+_MOST_TASKS = 32
 _UNCHANGED_PAUSE = 0.6
 # Drawing from the `random` module's generator would change the user's random numbers.
 _jitter = random.SystemRandom()
@@ -67,7 +68,7 @@ class Watch:
         self._probe = open_probe(pid)
         self._samples: list[ProcessSample] = []
         self._dumps: deque[tuple[Stack, ...]] = deque(maxlen=8)
-        self._task_states: deque[tuple[float, dict[int, Hashable]]] = deque(maxlen=8)
+        self._task_states: deque[tuple[float, dict[int, Hashable]]] = deque(maxlen=16)
         self._interpreter: Interpreter | None = None
         self._obstacle: Obstacle | None = None
         self._dumped_after: ProcessSample | None = None
@@ -103,8 +104,19 @@ class Watch:
             if loops == self._last_loops and sample.threads[0].state == "unknown":
                 self._unread_until = sample.time + _UNCHANGED_PAUSE
             self._last_loops = loops
+            if any(
+                stack.runs("asyncio/base_events.py") or stack.runs("asyncio/runners.py")
+                for stack in self._stacks
+            ):
+                self._task_states.append(
+                    (sample.time, tasks.states(self.pid, self._interpreter, _MOST_TASKS))
+                )
         if self._last_loops is not None:
             self._loops.see(sample.time, self._last_loops)
+
+    @property
+    def _stacks(self) -> tuple[Stack, ...]:
+        return self._dumps[-1] if self._dumps else ()
 
     def deadlocked(self) -> bool:
         return proves_deadlock(self._samples)
@@ -149,17 +161,12 @@ class Watch:
             self._interpreter = dump.interpreter
             self._dumps.append(with_real_files(self.pid, dump))
             self._dumped_after = sample
-            if any(
-                stack.runs("asyncio/base_events.py") or stack.runs("asyncio/runners.py")
-                for stack in dump.stacks
-            ):
-                self._task_states.append((sample.time, tasks.states(self.pid, dump.interpreter)))
 
     def conclude(self) -> Finding:
         if self.gone:
             return Finding(self.pid, "unknown", obstacle="gone")
         activity = summarise(self._samples)
-        stacks = self._dumps[-1] if self._dumps else ()
+        stacks = self._stacks
         threads = self._read_threads(stacks, activity)
         leading = _leading_threads(stacks, activity)
         position = self._loops.moving([stack.ident for stack in leading])
@@ -215,8 +222,12 @@ class Watch:
                 stack,
                 activity,
                 self._loops.moving([ident]),
-                (self._loops.counts(ident), *own[-1:]),
-                tasks_move=len(set(own[1:])) > 1,
+                (
+                    self._loops.counts(ident),
+                    *(state for state in own[-1:] if isinstance(state, tuple)),
+                ),
+                tasks_move=len(set(own[len(own) // 2 :])) > 1
+                and activity.wakeups.get(stack.thread or 0) != 0,
             )
         return found
 

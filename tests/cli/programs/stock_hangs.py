@@ -8,7 +8,7 @@ import asyncio
 import atexit
 import fcntl
 import logging
-import multiprocessing
+import multiprocessing.connection
 import os
 import pathlib
 import queue
@@ -416,6 +416,23 @@ def one_holds_the_others_lock():
 
     lock, taken = multiprocessing.Lock(), multiprocessing.Event()
     run(want, want, want, hold)
+
+
+def many_wait_alike():
+    def usual():
+        ready()
+        time.sleep(3600)
+
+    def odd():
+        os.mkfifo("shard")
+        blame()
+        ready()
+        os.open("shard", os.O_RDONLY)
+
+    workers = [multiprocessing.Process(target=job) for job in [*[usual] * 11, odd]]
+    for worker in workers:
+        worker.start()
+    multiprocessing.connection.wait([worker.sentinel for worker in workers])
 
 
 def still_importing():

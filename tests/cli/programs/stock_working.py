@@ -4,9 +4,11 @@ Run one by name. Each prints "ready" once it is in the state that it is named fo
 marks the lines that a report may point to.
 """
 
+import asyncio
 import itertools
 import multiprocessing
 import os
+import queue
 import sys
 import tempfile
 import threading
@@ -124,6 +126,95 @@ def recycled_workers():
         results = pool.imap(time.sleep, [0.2] * 5000)
         step(next(results))
         list(results)
+
+
+def counted_while():
+    count = 0
+    while count < ITEMS:
+        step()
+        count += 1
+
+
+def drains_a_list():
+    todo = [None] * ITEMS
+    while todo:
+        step(todo.pop())
+
+
+def endless_work():
+    while True:
+        step()
+
+
+def writes_results():
+    step()
+    with open("results.txt", "w") as results:
+        while True:
+            print(encode("the quick brown fox" * 9), file=results, flush=True)
+
+
+def retries_now_and_then():
+    for _number in range(ITEMS):
+        while True:
+            try:
+                step(1 / next(FLAKY))
+                break
+            except ZeroDivisionError:
+                time.sleep(0.02)  # here
+
+
+FLAKY = itertools.cycle([0, 1])
+
+
+def fed_by_a_thread():
+    def produce():
+        for item in itertools.repeat(None):
+            items.put(step(item))
+
+    items = queue.Queue(2)
+    threading.Thread(target=produce, daemon=True).start()
+    for _ in iter(lambda: items.get(timeout=600), "end"):  # here
+        pass
+
+
+def polls_a_thread():
+    worker = threading.Thread(target=for_over_list)
+    worker.start()
+    while worker.is_alive():
+        time.sleep(0.5)
+
+
+def behind_a_lock():
+    def hold():
+        with lock:
+            taken.set()
+            for_over_list()
+
+    lock, taken = threading.Lock(), threading.Event()
+    threading.Thread(target=hold).start()
+    taken.wait()
+    lock.acquire()
+
+
+def threads_outlive_the_script():
+    threading.Thread(target=for_over_list).start()
+
+
+def asyncio_tasks():
+    async def produce(items):
+        for item in itertools.count(1000):
+            await asyncio.sleep(0.01)
+            await items.put(step(item))
+
+    async def consume(items, last=None):
+        while True:
+            last = [last and None, await items.get()]
+
+    async def main():
+        items = asyncio.Queue()
+        await asyncio.gather(produce(items), consume(items))
+
+    asyncio.run(main())
 
 
 class Slow:

@@ -7,6 +7,7 @@ therefore fail or be wrong, and `rules.position` believes only what many reading
 from __future__ import annotations
 
 import contextlib
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,8 +46,8 @@ class Layout:
     ascii_data: int = 48
 
 
-_3_7 = Layout(176, (24,), 24, 32, 360, 28, 96, 16, 144, 48, 56, 64)
-_3_8 = Layout(176, (24,), 24, 32, 360, 32, 104, 16, 144, 48, 64, 72)
+_3_7 = Layout(176, (24,), 24, 32, 360, 28, 96, 16, 144, 48, 56, 64, code_first_line=36)
+_3_8 = Layout(176, (24,), 24, 32, 360, 32, 104, 16, 144, 48, 64, 72, code_first_line=40)
 _3_11 = Layout(152, (56, 8), 48, 32, 72, 68, 112, 80, 120, 8, 32, 96, 872, 72, 184, code_locals=76)
 _3_12 = Layout(136, (56, 0), 8, 0, 72, 64, 112, 72, 104, 24, 32, 96, 880, 68, 192, 24, 72, 40)
 _3_13 = replace(_3_12, thread_ident=152, thread_frame=(72,), thread_exception=120, code_bytes=200)
@@ -55,7 +56,7 @@ LAYOUTS = {
     (3, 7): _3_7,
     (3, 8): _3_8,
     (3, 9): _3_8,
-    (3, 10): replace(_3_8, frame_locals=352, code_first_line=40),
+    (3, 10): replace(_3_8, frame_locals=352),
     (3, 11): _3_11,
     (3, 12): _3_12,
     (3, 13): _3_13,
@@ -108,6 +109,18 @@ def system_thread_id(pid: int, ident: int, threads: Sequence[int], main: bool) -
         record = memory.unpack("256i", ident)
         return next((field for field in record if field != pid and field in threads), None)
     return None
+
+
+def _lines_down(table: bytes, instruction: int, is_3_10: bool) -> int:
+    """Before 3.11, the line table is pairs of a step in bytes and a step in lines."""
+    offset = lines = 0
+    for length, step in struct.iter_unpack("Bb", table):
+        # In 3.10 a pair's line is that of its own bytes, and before that of the bytes after them.
+        if offset > 2 * instruction if is_3_10 else offset + length > instruction:
+            break
+        offset += length
+        lines += 0 if is_3_10 and step == -128 else step
+    return lines
 
 
 class Heap:
@@ -207,19 +220,18 @@ class Heap:
 
     def _line(self, frame: LiveFrame) -> int:
         memory, layout = self.memory, self.layout
-        # This interpreter decodes the line table, whose format last changed in 3.10 and 3.11.
-        if min(self.version, (3, 11)) != min(sys.version_info[:2], (3, 11)):
-            return 0
-        if self.version == (3, 10):
-            offset = 2 * memory.unpack("i", frame.address + 96)[0]
-            table = memory.word(frame.code + 120)
-        else:
-            offset = memory.word(frame.address + 56) - frame.code - layout.code_bytes
-            table = memory.word(frame.code + 136)
         (first,) = memory.unpack("i", frame.code + layout.code_first_line)
+        table = memory.word(frame.code + layout.code_file + (24 if layout.code_bytes else 16))
         if self.type_name(table) != "bytes":
             raise ValueError("no line table")
         data = memory.read(table + 32, min(memory.word(table + 16), 1 << 22))
+        if self.version < (3, 11):
+            (last,) = memory.unpack("i", frame.address + (96 if self.version == (3, 10) else 104))
+            return first + _lines_down(data, last, self.version == (3, 10))
+        # The later format is more intricate, so leave it to this interpreter, if that knows it.
+        if sys.version_info < (3, 11):
+            return 0
+        offset = memory.word(frame.address + 56) - frame.code - layout.code_bytes
         code = system_thread_id.__code__.replace(co_firstlineno=first, co_linetable=data)
         spans = code.co_lines()
         return next((line for start, end, line in spans if start <= offset < end and line), first)

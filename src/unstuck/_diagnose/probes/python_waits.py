@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from unstuck._core.frames import Stack
 from unstuck._diagnose.probes import source, tasks
@@ -194,10 +195,10 @@ class _Reader:
     def _entered(self, frame: LiveFrame) -> list[int]:
         """The context managers whose `__exit__` is on the frame's stack."""
         found = {}
-        for value, following in zip(frame.stack, (*frame.stack[1:], 0), strict=False):
+        for slot, (value, following) in enumerate(pairwise((*frame.stack, 0))):
             owner, name = self._method(value)
             if name == "__exit__":  # Python 3.14 keeps the method and its object apart.
-                found[value, owner or following] = owner or following
+                found[value if owner else slot] = owner or following
         # A slot past the top may point at memory that now holds another `with` block's method.
         return list(found.values())[: source.open_contexts(self._heap.place(frame)) if found else 0]
 

@@ -14,7 +14,11 @@ from unstuck._os.stacks import origin, source_lines
 
 _RETRY_NAME = re.compile(r"(?i)retr(y|ies)|attempt|(?<![a-z])tries|backoff|tenacity")
 _TIME_NAME = re.compile(r"(?i)wait|slept|elapsed|sec|time|delay|poll|tick|beat|fail|error")
-_IDLE_CALL = re.compile(r"(?i)sleep|wait|print|log|warn|flush|std(out|err)|time|refresh")
+_PAUSE = re.compile(r"(^|\.)(sleep|wait)$")
+_IDLE_CALL = re.compile(
+    r"(^|\.)(sleep|wait|print|log|debug|info|warn|warning|error|exception|flush|refresh"
+    r"|time|monotonic|now|strftime|ctime|str|len|int|round|format|qsize)$|^sys\.std|^tqdm\."
+)
 _ASKS_WORKERS = re.compile(
     r"\.(is_alive|poll|ready|done|running|exitcode|returncode|qsize|empty|full|join|value)\b"
     r"|active_(children|count)|waitpid"
@@ -91,16 +95,10 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
         if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
         if not _RETRY_NAME.search(name := ast.unparse(node.target)) and not _TIME_NAME.search(name)
     ]
-    calls = [
-        ast.unparse(node.value.func)
-        for node in nodes
-        # A loop with no exit tests nothing, so what it assigns is work.
-        if isinstance(node, ast.Expr) or (isinstance(node, ast.Assign) and not exits)
-        if isinstance(node.value, ast.Call)
-    ]
     tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.expr)}
-    idles = bool(calls) and all(map(_IDLE_CALL.search, calls))
-    idles = idles or bool(re.search(r"exists\(|is_?(file|dir)\(", test))
+    idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits) or bool(
+        re.search(r"exists\(|is_?(file|dir)\(", test)
+    )
     # A loop that waits for something else counts its polls, not its steps.
     counters = [name for name in counted if name in tested or not (idles and exits)]
     return SourceLoop(
@@ -113,6 +111,19 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
         counters=() if retries else tuple(counters),
         drains=tuple(name for name in sorted(tested) if test in (name, f"len({name}) > 0")),
     )
+
+
+def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool) -> bool:
+    # What a loop assigns is for its test, unless it has no exit.
+    statements = (
+        n for n in nodes if isinstance(n, ast.Expr) or (isinstance(n, ast.Assign) and not exits)
+    )
+    calls = [call for node in statements for call in ast.walk(node) if isinstance(call, ast.Call)]
+    names = [ast.unparse(call.func) for call in calls]
+    files = (ast.unparse(k.value) for call in calls for k in call.keywords if k.arg == "file")
+    logs = all(map(_IDLE_CALL.search, names)) and all(re.search("std|log", file) for file in files)
+    pauses = (n for n in nodes if isinstance(n, ast.Call) and _PAUSE.search(ast.unparse(n.func)))
+    return logs and any(pauses)
 
 
 def _retries(loop: _Loop) -> bool:

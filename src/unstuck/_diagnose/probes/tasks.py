@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -32,17 +33,11 @@ def runs_event_loop(thread: LiveThread) -> bool:
 
 
 def tasks_of(heap: Objects, thread: LiveThread, most: int = _MOST_TASKS) -> list[Task]:
-    """The tasks of the thread's event loop."""
-    if not runs_event_loop(thread):
-        return []
-    outer = next(f for f in thread.frames if _in_asyncio(f, "run_forever", "run"))
-    module = heap.attributes(heap.globals(outer).get("tasks", 0))
-    known = heap.attribute(module.get("_scheduled_tasks") or module.get("_all_tasks", 0), "data")
+    """The parked tasks of the thread's event loop, among the first `most` of the process."""
     found = []
     with contextlib.suppress(OSError):
-        main, loop = _main_task(heap, thread), loop_of(heap, thread)
-        others = [heap.memory.word(ref + 16) for ref in heap.items(known)[:most]]
-        for address in dict.fromkeys([main, *(others or islice(_linked(heap, main), most))]):
+        loop = loop_of(heap, thread)
+        for address in _addresses(heap, thread, most):
             if _is_task(heap, address) and heap.memory.word(address + 16) == loop:
                 found.append(_task(heap, address))
     return [task for task in found if task.frames]
@@ -59,22 +54,38 @@ def parked(heap: Objects, thread: LiveThread) -> tuple[Stack, ...]:
             pending += awaited[: _MOST_TASKS - len(pending)]
             if task.frames and not awaited:
                 frames = tuple(map(heap.place, reversed(task.frames)))
-                ends.append(Stack(frames, name=task.frames[0].function, main=False))
+                own = (f.function for f in task.frames if not _in_asyncio(f))
+                ends.append(Stack(frames, name=next(own, frames[-1].function), main=False))
     return tuple(ends)
 
 
-def states(pid: int, interpreter: Interpreter | None) -> dict[int, Hashable]:
+def states(pid: int, interpreter: Interpreter | None, most: int) -> dict[int, Hashable]:
     """By thread, a value that changes whenever a task that does more than sleep is resumed."""
     with contextlib.suppress(OSError), open_heap(pid, interpreter) as (heap, threads):
-        return {
-            thread.ident: tuple(
-                (task.address, task.awaits, *((f.code, f.variables) for f in task.frames))
-                for task in tasks_of(heap, thread)
-                if not task.sleeps
-            )
-            for thread in threads
-        }
+        return {t.ident: _state(heap, t, most) for t in threads if runs_event_loop(t)}
     return {}
+
+
+def _state(heap: Objects, thread: LiveThread, most: int) -> Hashable:
+    if len(_addresses(heap, thread, most + 2)) > most + 1:
+        # Any of the tasks that are not read may have been resumed, if the loop has run at all.
+        return time.monotonic()
+    return tuple(
+        (task.address, task.awaits, *((frame.code, frame.variables) for frame in task.frames))
+        for task in tasks_of(heap, thread, most)
+        if not task.sleeps
+    )
+
+
+def _addresses(heap: Objects, thread: LiveThread, most: int) -> list[int]:
+    if not runs_event_loop(thread):
+        return []
+    outer = next(f for f in thread.frames if _in_asyncio(f, "run_forever", "run"))
+    module = heap.attributes(heap.globals(outer).get("tasks", 0))
+    known = heap.attribute(module.get("_scheduled_tasks") or module.get("_all_tasks", 0), "data")
+    main, others = _main_task(heap, thread), heap.items(known)[:most]
+    found = [heap.memory.word(ref + 16) for ref in others] or islice(_linked(heap, main), most)
+    return list(dict.fromkeys([main, *found]))
 
 
 def loop_of(heap: Objects, thread: LiveThread) -> int:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from unstuck._diagnose.render import findings, waits
-from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules import forks, stock
 from unstuck._diagnose.rules.graph import Chain, Hop
 from unstuck._diagnose.rules.job import Job
-from unstuck._diagnose.rules.steps import Node
+from unstuck._diagnose.rules.nodes import Node
 from unstuck._os.stacks import origin
 
 _AFTER_FORK = {
     "fsspec": "open the file system and its files in the worker, with skip_instance_cache=True",
-    "grpc": "close the parent's channels before it forks, and make each worker's channel in it",
+    "gRPC": "make each worker's channel in that worker, with none open in the parent at the fork",
     "polars": "run no polars in the parent before it forks",
     "numba": "set NUMBA_THREADING_LAYER=workqueue, or run no parallel function before the fork",
-    "cv2": "call cv2.setNumThreads(0) in the parent, before its first use of OpenCV",
-    "omp": "the parent used OpenMP before it forked: keep workers to one thread"
+    "OpenCV": "call cv2.setNumThreads(0) in the parent, before its first use of OpenCV",
+    "OpenMP": "the parent used OpenMP before it forked: keep workers to one thread"
     " (OMP_NUM_THREADS=1, no set_num_threads above 1)",
-    "tbb": "run no parallel code in the parent before it forks",
+    "TBB": "run no parallel code in the parent before it forks",
     "tokenizers": "set TOKENIZERS_PARALLELISM=false",
 }
 _BY_STEP = {
@@ -48,7 +49,7 @@ def advice(job: Job, chain: Chain) -> list[str]:
     if chain.cycle is not None:
         return [_for_a_cycle(chain.hops[chain.cycle :])]
     end = chain.end
-    lines = [_for_the_exit(chain), *map(_for_a_link, chain.hops, chain.hops[1:])]
+    lines = [_for_the_exit(chain), *(_for_a_link(job, *pair) for pair in pairwise(chain.hops))]
     lines = [line for line in dict.fromkeys(lines) if line][-2:]
     # How another program waits is not for this one's user to mend.
     plain = end.step.kind in ("works", "computes", "poll") or _only_sleeps(end)
@@ -101,7 +102,7 @@ def _for_the_exit(chain: Chain) -> str:
     return ""
 
 
-def _for_a_link(hop: Hop, following: Hop) -> str:
+def _for_a_link(job: Job, hop: Hop, following: Hop) -> str:
     wait, other = hop.node.wait, following.node.member.pid
     if hop.step.kind == "GIL":
         return "no other thread runs until that call ends: bound it, or move it to a process"
@@ -117,6 +118,8 @@ def _for_a_link(hop: Hop, following: Hop) -> str:
         )
     if wait.kind == "pipe" and wait.writing:
         return f"process {other} must read that pipe; or send the output to a file"
+    if wait.kind == "pipe" and following.node.stack is None and not job.has(following.node.member):
+        return f"process {other} keeps that pipe open: send a background command's output elsewhere"
     if wait.kind == "socket" and wait.target:
         return f"check or restart process {other}; a timeout turns this wait into an error"
     return ""
@@ -158,7 +161,7 @@ def _for_the_end(job: Job, hop: Hop) -> str:
 
 
 def _after_fork(node: Node) -> str:
-    if text := _AFTER_FORK.get(node.unsafe_library):
+    if text := _AFTER_FORK.get(forks.library_of(node)):
         return text
     awaited = node.facts.awaited
     if awaited and awaited.kind == "import":

@@ -10,10 +10,10 @@ from typing import Any
 from unstuck._core.frames import Frame
 from unstuck._diagnose.probes import process_tree
 from unstuck._diagnose.render import findings, waits
-from unstuck._diagnose.rules import stock
+from unstuck._diagnose.rules import forks, stock
 from unstuck._diagnose.rules.graph import Chain, Hop
 from unstuck._diagnose.rules.job import Job
-from unstuck._diagnose.rules.steps import Node
+from unstuck._diagnose.rules.nodes import Node
 from unstuck._os.native import processes
 from unstuck._os.stacks import origin, users_frame
 from unstuck._report.text import location, place, plural, short_name, some
@@ -209,7 +209,7 @@ def _for_input(node: Node) -> str:
 
 def _after_fork(node: Node) -> str:
     awaited = node.facts.awaited
-    if library := LIBRARY_NAMES.get(node.unsafe_library):
+    if library := forks.library_of(node):
         return f"stuck in {library}, whose threads fork did not copy"
     if awaited and awaited.kind == "import":
         return f"stuck on the import lock of {awaited.name}, which fork copied while it was held"
@@ -217,18 +217,6 @@ def _after_fork(node: Node) -> str:
         return "waiting for a thread that fork did not copy, most likely"
     lock = f"a lock ({awaited.name})" if awaited and awaited.name else "a lock"
     return f"stuck on {lock}, most likely one that was held at the moment of fork"
-
-
-LIBRARY_NAMES = {
-    "fsspec": "fsspec's event loop",
-    "grpc": "gRPC",
-    "polars": "polars",
-    "numba": "numba's parallel code",
-    "cv2": "OpenCV",
-    "omp": "an OpenMP thread pool",
-    "tbb": "a TBB thread pool",
-    "tokenizers": "tokenizers",
-}
 
 
 def _where_it_ends(job: Job, hop: Hop) -> str:
@@ -335,8 +323,9 @@ def _inside(node: Node) -> str:
     explained = node.facts.awaited or node.facts.tasks
     hidden = ("unstuck", "stdlib") if explained else ("unstuck",)
     shown = inner and inner != node.where and origin(inner.file) not in hidden
-    parts = filter(None, [location(inner) if inner and shown else "", _native(node)])
-    return f"inside {text}" if (text := ", in native code: ".join(parts)) else ""
+    native = _native(node) and f"native code: {_native(node)}"
+    parts = filter(None, [location(inner) if inner and shown else "", native])
+    return f"inside {text}" if (text := ", in ".join(parts)) else ""
 
 
 def _native(node: Node) -> str:

@@ -14,7 +14,7 @@ from unstuck._diagnose.render.advice import advice as chain_advice
 from unstuck._diagnose.rules import stock
 from unstuck._diagnose.rules.conclusion import Conclusion, combined
 from unstuck._diagnose.rules.job import Job, Member
-from unstuck._diagnose.rules.steps import Node
+from unstuck._diagnose.rules.nodes import Node
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._report.text import duration, escape_controls, plural, some
 
@@ -29,6 +29,7 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
     lines = [f"{conclusion.verdict}: {first}", *(f"  {line}" for line in rest)]
     if hops := _hop_lines(job, conclusion):
         lines += ["", *hops]
+    job = _as_concluded(job, conclusion)
     groups = _grouped(job.root, list(job.descendants(job.root)), conclusion)
     for group in groups[:_MOST_GROUPS]:
         name, *body = _block(job, conclusion, group, variables)
@@ -139,8 +140,17 @@ def as_data(job: Job, conclusion: Conclusion, variables: Variables) -> dict[str,
         "position": waits.position_data(combined(conclusion.subjects) if working else None),
         "help": advice(job, conclusion),
         "seconds": round(job.seconds, 2),
-        "processes": [_member_data(job, member, variables) for member in job.members],
+        "processes": [
+            _member_data(job, member, variables)
+            for member in _as_concluded(job, conclusion).members
+        ],
     }
+
+
+def _as_concluded(job: Job, conclusion: Conclusion) -> Job:
+    """A process works if the chain ends at a thread of its that does."""
+    working = {m.pid: m for m in conclusion.subjects if conclusion.verdict == "working"}
+    return replace(job, members=tuple(working.get(m.pid, m) for m in job.members))
 
 
 def _member_data(job: Job, member: Member, variables: Variables) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from unstuck._core.frames import Stack
 from unstuck._diagnose.rules.activity import Wait
+from unstuck._diagnose.rules.nodes import Node
 from unstuck._diagnose.rules.position import Position
-from unstuck._diagnose.rules.steps import Node
 from unstuck._report.text import duration, size
 
 # Python builds all of these on locks, so only the stack tells them apart.

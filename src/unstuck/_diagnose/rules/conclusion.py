@@ -6,13 +6,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from unstuck._diagnose.rules import ranks, steps, stock
+from unstuck._diagnose.rules import forks, nodes, ranks
 from unstuck._diagnose.rules.dead_ends import DeadEnd, find_dead_end
 from unstuck._diagnose.rules.graph import Chain, Hop, follow
 from unstuck._diagnose.rules.job import Job, Member
+from unstuck._diagnose.rules.nodes import Node
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.ranks import RankWait
-from unstuck._diagnose.rules.steps import Node, Step
+from unstuck._diagnose.rules.steps import Step
 from unstuck._diagnose.rules.verdict import Verdict
 
 
@@ -33,8 +34,8 @@ class Conclusion:
             return self.dead_end.kind
         end, cycle = self.chain.end, self.chain.cycle
         if end.step.kind == "fork" and self.verdict == "deadlocked":
-            if end.node.unsafe_library:
-                return "inherited OpenMP" if end.node.unsafe_library == "omp" else "lost thread"
+            if library := forks.library_of(end.node):
+                return "inherited OpenMP" if library == "OpenMP" else "lost thread"
             awaited = end.node.facts.awaited
             return (
                 "lost thread"
@@ -60,7 +61,7 @@ def conclude(job: Job) -> Conclusion:
 
 def _between_ranks(job: Job, wait: RankWait) -> Conclusion:
     """The collective is one more edge, and the chain goes on in the rank that is late."""
-    waiter = steps.node(job, (wait.waiting[0].pid, 0))
+    waiter = nodes.node(job, (wait.waiting[0].pid, 0))
     assert waiter
     verdict = cast(Verdict, wait.verdict)
     place = tuple((call.where, call.number) for call in wait.calls)
@@ -107,19 +108,14 @@ def _rests(chain: Chain) -> bool:
         return False
     if wait.kind == "terminal":
         return not wait.writing
-    if _listens(node):
+    if node.listens:
         return not node.member.is_worker
     if any(hop.node.finished for hop in chain.hops):
         return False
     if _keeps_alive(end):
-        return any(_listens(Node(node.member, stack)) for stack in node.member.finding.stacks)
+        return any(other.listens for other in node.siblings())
     one_sleep = wait.kind == "sleep" and end.step.kind == "system"
     return one_sleep and not any(hop.node.runs_users_code for hop in way)
-
-
-def _listens(node: Node) -> bool:
-    in_server = node.stack is not None and stock.is_idle_server(node.stack)
-    return in_server or (node.wait is not None and node.wait.kind == "listener")
 
 
 def _keeps_alive(hop: Hop) -> bool:

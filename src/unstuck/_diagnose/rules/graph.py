@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from unstuck._diagnose.rules import steps
+from unstuck._diagnose.rules import forks, nodes, steps
 from unstuck._diagnose.rules.job import Job
-from unstuck._diagnose.rules.steps import Node, Step, Thread
+from unstuck._diagnose.rules.nodes import Node, Thread
+from unstuck._diagnose.rules.steps import Step
 from unstuck._diagnose.rules.verdict import Verdict
+
+_INNER_WAITS = ("lock", "shared lock", "child")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ def _search(job: Job, start: Thread) -> tuple[list[_Visit], tuple[int, ...]]:
     wanted: list[tuple[Thread, _Visit | None]] = [(start, None)]
     for bystander in (False, True):
         for thread, before in wanted:
-            if (node := steps.node(job, thread)) is None:
+            if (node := nodes.node(job, thread)) is None:
                 unseen.update({} if bystander else {thread[0]: None})
             elif node.key not in seen:
                 seen.add(node.key)
@@ -95,8 +98,8 @@ def _without_holders(job: Job, step: Step) -> Sequence[Thread]:
     """Leaves out workers that hold another's lock, so that the chain reaches them through that."""
     if step.kind != "workers" or len(step.targets) < 2:
         return step.targets
-    nodes = (node for target in step.targets if (node := steps.node(job, target)))
-    lockers = (node for node in nodes if node.wait and "lock" in node.wait.kind)
+    workers = (node for target in step.targets if (node := nodes.node(job, target)))
+    lockers = (node for node in workers if node.wait and "lock" in node.wait.kind)
     holders = {held for node in lockers for held in steps.step(job, node, True).targets}
     return [target for target in step.targets if target not in holders] or step.targets
 
@@ -109,14 +112,14 @@ def _ending(job: Job, visit: _Visit, graph: dict[Thread, _Visit]) -> Chain | Non
         return None
     if step.kind == "halted":
         return Chain(visit.path, "starved")
-    if any(steps.node(job, target) for target in step.targets):
+    if any(nodes.node(job, target) for target in step.targets):
         # A cycle of sure waits is an answer, whatever other threads do.
         chain = _cycle(visit, graph) if len(step.targets) == 1 and step.sure else None
         return (
             chain if chain and chain.verdict == "deadlocked" and chain.cycle is not None else None
         )
     finding = node.member.finding
-    lost = step.kind == "fork" and (node.unsafe_library or _never_wakes(node))
+    lost = step.kind == "fork" and (forks.library_of(node) or _is_final(node))
     verdict: Verdict = "deadlocked" if lost or finding.verdict == "deadlocked" else "waiting"
     # That a server or another job is dead does not show that our wait has no end.
     if verdict == "deadlocked" and not all(job.has(hop.node.member) for hop in visit.path):
@@ -154,33 +157,29 @@ def _is_dead(first: Hop, graph: dict[Thread, _Visit]) -> bool:
         node, step = hop.node, hop.step
         if node.member.finding.verdict == "deadlocked":
             continue
-        if not step.targets or not _never_wakes(node) or set(step.targets) - graph.keys():
+        if not step.targets or not node.never_wakes or set(step.targets) - graph.keys():
             return False
         # Another thread could yet read the pipe or serve the queue.
         exclusive = step.sure and step.kind in ("lock", "import", "thread", "future")
         locks_file = node.wait and node.wait.kind == "file lock"
-        if not (exclusive or locks_file) and not _all_threads_blocked(node):
+        if not (exclusive or locks_file) and not _all_others_blocked(node):
             return False
         known = {hop.node.key for hop in hops}
         hops += [graph[target].hop for target in step.targets if target not in known]
     return True
 
 
-def _never_wakes(node: Node) -> bool:
-    untimed = node.wait is not None and node.wait.timed is False and node.wakeups == 0
-    return untimed and not node.member.finding.activity.wakers
+def _is_final(node: Node) -> bool:
+    """Whether a wait for a thread that was lost at a fork can end in no other way."""
+    owned = node.facts.awaited is not None and node.facts.awaited.sure
+    return node.never_wakes and (owned or _all_others_blocked(node))
 
 
-def _all_threads_blocked(node: Node) -> bool:
-    others = (Node(node.member, stack) for stack in node.member.finding.stacks)
+def _all_others_blocked(node: Node) -> bool:
     return all(
-        (wait := other.wait) and _never_wakes(other) and (wait.writing or wait.kind in _INNER_WAITS)
-        for other in others
-        if other.key != node.key
+        other.wait and other.never_wakes and (other.wait.writing or other.wait.kind in _INNER_WAITS)
+        for other in node.siblings()
     )
-
-
-_INNER_WAITS = ("lock", "shared lock", "child")
 
 
 def _urgency(chain: Chain) -> int:
@@ -197,9 +196,12 @@ def _urgency(chain: Chain) -> int:
     if chain.verdict == "unknown":
         return 7
     # These wait for work, and hold nobody up.
-    listens = end.node.wait and end.node.wait.kind == "listener"
     awaited = end.node.facts.awaited
-    return 9 if listens or (awaited and (awaited.kind, awaited.name) == ("queue", "get")) else 8
+    return (
+        9
+        if end.node.listens or (awaited and (awaited.kind, awaited.name) == ("queue", "get"))
+        else 8
+    )
 
 
 def _place(chain: Chain) -> Hashable:
