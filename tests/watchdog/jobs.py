@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -107,7 +108,7 @@ def a_download():
         ours.recv(1)
 
 
-def a_queue_is_served():
+def a_queue_is_served(timeout=None):
     def produce():
         while True:
             items.put(1)
@@ -117,10 +118,36 @@ def a_queue_is_served():
     in_thread(produce)
     begin()
     while True:
-        items.get()
+        items.get(timeout=timeout)
+
+
+def a_queue_is_polled():
+    a_queue_is_served(timeout=60)
+
+
+def short_tasks_on_threads():
+    threads = ThreadPoolExecutor(1)
+    tasks = [threads.submit(time.sleep, 0.02) for _ in range(10_000)]
+    begin()
+    tasks[-1].result()
 
 
 # These do not.
+
+
+def polls_a_managers_queue():
+    items = multiprocessing.get_context("fork").Manager().Queue()
+    begin()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            items.get(timeout=0.02)
+
+
+def is_woken_by_an_alarm():
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+    begin()
+    blocks()
 
 
 def beside_a_heartbeat_thread():

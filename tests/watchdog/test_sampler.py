@@ -47,7 +47,8 @@ def test_what_advances(tmp_path, subtests):
             support.wait_until(lambda: moves(sampler, 12) >= 6, "signs of progress")
 
     names = """short_steps children_advance a_program_advances a_shell_runs_one_tool_after_another
-        tasks_of_a_pool threads_of_a_pool a_download a_queue_is_served"""
+        tasks_of_a_pool threads_of_a_pool a_download a_queue_is_served a_queue_is_polled
+        short_tasks_on_threads"""
     side_by_side(check, names.split(), subtests)
 
 
@@ -59,5 +60,5 @@ def test_what_only_looks_alive(tmp_path, subtests):
 
     names = """beside_a_heartbeat_thread joins_beside_a_heartbeat_thread counts_its_retries
         joins_beside_a_heartbeat_process a_pool_beside_a_metrics_agent polls_a_lock_and_says_so
-        a_shell_pipes_a_heartbeat"""
+        a_shell_pipes_a_heartbeat polls_a_managers_queue is_woken_by_an_alarm"""
     side_by_side(check, names.split(), subtests)

@@ -147,6 +147,12 @@ def test_usual_pauses_are_seldom_looked_at():
     assert len(run.times("look")) < 0.005 * run.now
 
 
+def test_one_look_is_enough_if_it_covers_the_limit_and_ends_in_another_job():
+    held = Sample(), Answer("waiting", place="lock", is_outside=True)
+    run = Run((held, 20), notice_after=3)
+    assert run.times("tell")[0] < run.times("look")[1]
+
+
 def test_a_wake_is_told_although_the_limit_has_not_passed():
     run = Run((MOVES, 10))
     run.carry_out(run.stalls.wake())

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 
-VARIABLE = "_UNSTUCK_WATCHDOG"  # "PID DESCRIPTOR INODE", which `why` of any release may read
+VARIABLE = "_UNSTUCK_WATCHDOG"  # "PID DESCRIPTOR INODE"
 _LONGEST = 4096  # Writes up to this size are never interleaved.
 _address = os.environ.get(VARIABLE, "")  # The program may clear its environment later.
 

@@ -14,6 +14,8 @@ from unstuck._ipc import watchdog
 from unstuck._os.native import processes
 from unstuck._watchdog import EXIT_CODE
 
+# The watchdog begins so much later. A short job neither shares the CPU with that nor waits for it.
+HEAD_START = 1.0 if sys.platform == "win32" else 0.5
 # Other PYTHON* variables are meant for the program, and would make the watchdog print or stop.
 _KEPT = [
     f"PYTHON{name}"
@@ -60,6 +62,8 @@ def _launch_on_windows(start_program: Callable[..., int]) -> int:
     import threading
 
     def watch(job: int) -> None:
+        if has_ended.wait(HEAD_START):
+            return
         with contextlib.suppress(OSError):
             code = subprocess.call(
                 command(job),
@@ -77,8 +81,10 @@ def _launch_on_windows(start_program: Callable[..., int]) -> int:
         watchers.append(threading.Thread(target=watch, args=(job,), daemon=True))
         watchers[0].start()
 
-    is_stuck, watchers = threading.Event(), list[threading.Thread]()
+    is_stuck, has_ended = threading.Event(), threading.Event()
+    watchers: list[threading.Thread] = []
     code = start_program(start_watching)
+    has_ended.set()
     if is_stuck.is_set():
         watchers[0].join()
         return EXIT_CODE

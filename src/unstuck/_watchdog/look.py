@@ -13,15 +13,14 @@ from dataclasses import asdict
 
 from unstuck._diagnose.job_watch import JobWatch
 from unstuck._diagnose.render import jobs
+from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.conclusion import conclude
 from unstuck._watchdog.stalls import Answer
-
-_SECONDS = 2.5
 
 
 def look(pid: int) -> Answer | None:
     """None if the job has ended."""
-    if (job := JobWatch(pid, _SECONDS).look()) is None:
+    if (job := JobWatch(pid, PROOF_SECONDS).look()) is None:
         return None
     conclusion = conclude(job)
     data = jobs.as_data(job, conclusion, {})
@@ -36,6 +35,7 @@ def look(pid: int) -> Answer | None:
         place=repr(conclusion.place),
         lines=jobs.notice(job, conclusion),
         pids=[member.pid for member in conclusion.subjects],
+        is_outside=not any(map(job.has, conclusion.subjects)),
         cost=sum(os.times()[:4]),
         facts={key: data[key] for key in ("summary", "chain", "help") if key in data},
         ranks=data["ranks"],

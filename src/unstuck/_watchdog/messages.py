@@ -19,13 +19,9 @@ def _headed(head: str, lines: list[str]) -> list[str]:
 
 
 def stalled(answer: Answer, seconds: float) -> list[str]:
-    heads = {
-        "working": "still working",
-        "waiting": f"stuck for {duration(seconds)}",
-        "deadlocked": f"stuck for {duration(seconds)}",
-        "busy": f"computing for {duration(seconds)} with no visible progress",
-    }
-    return _headed(heads.get(answer.verdict, f"no progress for {duration(seconds)}"), answer.lines)
+    is_stuck = answer.verdict in ("waiting", "deadlocked")
+    head = f"{'stuck' if is_stuck else 'no visible progress'} for {duration(seconds)}"
+    return _headed("a look was asked for" if answer.verdict == "working" else head, answer.lines)
 
 
 def resumed(seconds: float) -> list[str]:

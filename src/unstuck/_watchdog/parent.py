@@ -61,7 +61,7 @@ def run(start_program: Callable[[], int]) -> int:
     while job not in ended and ended.get(dog) != EXIT_CODE:
         number = signal.sigwait(_CAUGHT)
         if number == signal.SIGCHLD:
-            ended.update((pid, code) for pid, code in _reap().items() if pid in (job, dog))
+            ended.update((pid, code) for pid, code in _reap(job).items() if pid in (job, dog))
         elif not witness.job_has_got(number, job):
             os.kill(job, number)
     witness.end()
@@ -131,11 +131,16 @@ def _has_children() -> bool:
         return False
 
 
-def _reap() -> dict[int, int]:
+def _reap(job: int = 0) -> dict[int, int]:
     ended = {}
     with contextlib.suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+        while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+            pid, status = found
+            if not os.WIFSTOPPED(status):
+                ended[pid] = os.waitstatus_to_exitcode(status)
+            elif pid == job and os.WSTOPSIG(status) == signal.SIGTSTP:
+                # It has suspended itself alone, and the shell sees only us.
+                os.kill(os.getpid(), signal.SIGTSTP)
     return ended
 
 

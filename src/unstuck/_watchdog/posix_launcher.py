@@ -21,7 +21,6 @@ assert sys.platform != "win32"
 
 _PIDFD_OPEN = 434  # on every architecture; conda's builds lack os.pidfd_open
 _PR_GET_CHILD_SUBREAPER = 37
-_HEAD_START = 0.5
 
 
 def launch(start_program: Callable[[], int]) -> int:
@@ -101,8 +100,7 @@ def close_all_but(*kept: int) -> None:
 
 def _become_watchdog(root: int, pidfd: int, inbox: int) -> NoReturn:
     close_all_but(pidfd, inbox)
-    # A short job ends before this, and so neither shares the CPU with our start nor waits for it.
-    if pidfd >= 0 and select.select([pidfd], [], [], _HEAD_START)[0]:
+    if pidfd >= 0 and select.select([pidfd], [], [], launcher.HEAD_START)[0]:
         os._exit(0)
     environment = launcher.environment()
     os.chdir("/")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -57,6 +58,11 @@ if sys.platform == "linux":
         text = read(f"/proc/{pid}/task/{thread}/schedstat")
         return "" if text.startswith("0 ") else text
 
+    def has_timer_signal(pid: int) -> bool:
+        """Whether it handles a signal that could be ending its waits again and again."""
+        caught = "".join(stat_fields(pid)[31:32]) or "0"
+        return bool(int(caught) >> (signal.SIGALRM - 1) & 1)
+
     def thread_reading(pid: int, thread: int, whole_process: bool = False) -> ThreadReading:
         folder = f"/proc/{pid}/task/{thread}"
         wait = linux_waits.decode(pid, read(f"{folder}/syscall"), read(f"{folder}/wchan"))
@@ -88,6 +94,9 @@ else:
 
     def turns(pid: int, thread: int) -> str:
         return ""
+
+    def has_timer_signal(pid: int) -> bool:
+        return False
 
     def thread_reading(pid: int, thread: int, whole_process: bool = False) -> ThreadReading:
         return ThreadReading()

@@ -30,25 +30,40 @@ class Unanswered(Exception):
     pass
 
 
+def _arguments(pid: int | str) -> tuple[int, int] | None:
+    """If the process is a watchdog of this user's: its job's first process, and its pipe."""
+    words = readings.read(f"/proc/{pid}/cmdline").split("\0")
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        if words[2:4] == ["-m", "unstuck._watchdog"] and os.stat(f"/proc/{pid}").st_uid == _user():
+            return int(words[4]), int(words[6])
+    return None
+
+
+def _user() -> int:
+    return os.stat("/proc/self").st_uid
+
+
 def past_parent(pid: int) -> int:
     """The job itself, if `pid` is a launcher that has stayed as the parent of job and watchdog."""
     below = readings.children(pid) if sys.platform == "linux" else []
-    for child in below:
-        words = readings.read(f"/proc/{child}/cmdline").split("\0")
-        if words[2:4] == ["-m", "unstuck._watchdog"]:
-            return next((job for job in below if str(job) == words[4]), pid)
-    return pid
+    return next((job for job, _ in filter(None, map(_arguments, below)) if job in below), pid)
 
 
 def address_if_needed(pid: int) -> str | None:
-    """The address of the living watchdog of a process that we may not read ourselves."""
+    """The address of the watchdog of a process that we may not read ourselves.
+
+    The process's environment has it too, but a program that sets its title overwrites that.
+    """
     with contextlib.suppress(OSError), Memory(pid):
         return None
-    for entry in readings.read(f"/proc/{pid}/environ").split("\0"):
-        name, _, address = entry.partition("=")
-        if name == watchdog.VARIABLE and (pipe := watchdog.open_pipe(address)) is not None:
-            os.close(pipe)
-            return address
+    if sys.platform == "linux":
+        others = filter(str.isdecimal, os.listdir("/proc"))
+        watchdogs = {found[0]: (dog, found[1]) for dog in others if (found := _arguments(dog))}
+        with contextlib.suppress(OSError, IndexError):
+            while pid not in watchdogs:
+                pid = int(readings.stat_fields(pid)[1])
+            dog, pipe = watchdogs[pid]
+            return f"{dog} {pipe} {os.stat(f'/proc/{dog}/fd/{pipe}').st_ino}"
     return None
 
 

@@ -4,7 +4,7 @@ It goes from the first process's main thread to the threads and children that th
 stops at the first sign. A sign that it misses costs a full look. A sign that it wrongly believes
 hides a stall, so it believes only these:
 
-- a line of the user's, or a count of a loop, that it has not seen lately;
+- a line of the user's, a count of a loop or a pool's task that it has not seen lately;
 - the end of a wait that has no timeout;
 - input or output by a thread that does not poll;
 - a new child that does more than sleep.
@@ -19,13 +19,13 @@ from collections import deque
 from collections.abc import Hashable
 
 from unstuck._core.frames import Frame
-from unstuck._diagnose.probes import loops, own_python
+from unstuck._diagnose.probes import own_python
 from unstuck._diagnose.probes.cpython import Interpreter, LiveThread, system_thread_id
 from unstuck._diagnose.probes.objects import Objects
 from unstuck._diagnose.probes.remote_memory import Memory
 from unstuck._diagnose.rules.activity import Wait
 from unstuck._os.stacks import origin
-from unstuck._watchdog import readings
+from unstuck._watchdog import marks, readings
 from unstuck._watchdog.readings import ThreadReading
 from unstuck._watchdog.stalls import Sample
 
@@ -40,6 +40,8 @@ _RUNS_WORKERS = re.compile(
     r"/(multiprocess(ing)?|concurrent/futures|joblib|torch/utils/data|torch/distributed/elastic)/"
     r"|/unstuck/_(loader|pools|map|supervisor|worker/keeper)\b"
 )
+_SUPERVISES = re.compile(r"/torch/distributed/elastic/|/unstuck/_")  # These read /proc, and log.
+_PROXIES = re.compile(r"/multiprocess(ing)?/managers\.py$")
 _WAITS_FOR_THREADS = re.compile(r"/(concurrent/futures/_base|multiprocessing/pool|joblib/\w+)\.py$")
 _ON_PURPOSE = ("sleep", "terminal", "listener")
 _JOINS = ("join", "_shutdown")
@@ -56,7 +58,7 @@ class _Thread:
         self.reading: ThreadReading | None = None
         self._marks: deque[Hashable] = deque(maxlen=_MARKS_KEPT)
         self._unconfirmed = False
-        self._polled = 0
+        self.polled = 0
 
     def has_moved_on(self, mark: Hashable) -> bool:
         """A poller is now and then caught at a rare place, so a new one must not lead back."""
@@ -70,14 +72,15 @@ class _Thread:
     def has_stayed(self) -> bool:
         return bool(self._marks) and self.has_moved_on(self._marks[-1])
 
-    def was_served(self, reading: ThreadReading, counts_bytes: bool) -> bool:
+    def was_served(self, reading: ThreadReading, counts_bytes: bool, asks: bool = False) -> bool:
+        """`asks` is for a thread that may be polling through requests, and so never sleeps."""
         before, self.reading, wait = self.reading, reading, reading.wait
-        self._polled = _POLL_MEMORY if _polls(wait) else max(0, self._polled - 1)
+        self.polled = _POLL_MEMORY if asks or _polls(wait) else max(0, self.polled - 1)
         if before is None:
             return False
         if reading.written - before.written >= _MORE_THAN_A_LOG:
             return True
-        if self._polled:
+        if self.polled:
             return False
         if wait and wait.timed is False and wait.kind != "child" and reading.turns != before.turns:
             return True
@@ -123,10 +126,10 @@ class _Process:
             return self._main.has_stayed()
         moved = self._read_python()
         reading = readings.thread_reading(self.pid, self.pid, whole_process=not self.is_python)
-        served = self._main.was_served(reading, counts_bytes=not self._runs(_RUNS_WORKERS))
+        served = self._main.was_served(reading, not self._runs(_SUPERVISES), self._runs(_PROXIES))
         # A program such as tee passes on a heartbeat's lines too.
         relays = not self.is_python and reading.wait is not None and reading.wait.kind == "pipe"
-        return moved or (served and not relays)
+        return moved or (served and not relays and not readings.has_timer_signal(self.pid))
 
     def awaited_children(self) -> tuple[list[int], set[int]]:
         """The children that the main thread may be waiting for, and the new ones among them."""
@@ -136,7 +139,9 @@ class _Process:
         if not (for_one or for_any or (wait and wait.kind == "child")):
             return [], set()
         children = readings.children(self.pid)
-        new = set() if self._children is None else set(children) - self._children
+        new = (
+            set() if self._children is None or self._main.polled else set(children) - self._children
+        )
         self._children = set(children)
         if wait and wait.kind == "child" and wait.target:
             return [int(wait.target)], new
@@ -171,46 +176,26 @@ class _Process:
                 frame.function in _JOINS and frame.file.endswith("threading.py") for frame in inner
             )
             in_ours = any(origin(frame.file) == "unstuck" for frame in main.frames)
-            moved = self._main.has_moved_on((_mark(heap, main), in_ours and _items_begun(self.pid)))
+            mark = marks.of_thread(heap, main), in_ours and marks.items_begun(self.pid)
+            moved = self._main.has_moved_on(mark)
             return moved or (self._joins and self._another_has_moved(heap, others))
         return False
 
     def _another_has_moved(self, heap: Objects, others: list[LiveThread]) -> bool:
         ids, known, self._others = readings.threads(self.pid), self._others, {}
         for live in others:
-            if not any(origin(frame.file) == "user" for frame in live.frames):
+            has_task = marks.task_of(live) is not None
+            if not (has_task or any(origin(frame.file) == "user" for frame in live.frames)):
                 continue
             thread = self._others[live.ident] = known.get(live.ident) or _Thread()
             id = system_thread_id(self.pid, live.ident, ids, main=False)
             reading = readings.thread_reading(self.pid, id) if id else ThreadReading()
             served = thread.was_served(reading, counts_bytes=True)
             # A heartbeat counts its beats too, so a thread that sleeps is left to a full look.
-            if (thread.has_moved_on(_mark(heap, live)) and not _polls(reading.wait)) or served:
+            is_trusted = has_task or not _polls(reading.wait)
+            if (thread.has_moved_on(marks.of_thread(heap, live)) and is_trusted) or served:
                 return True
         return False
-
-
-def _mark(heap: Objects, thread: LiveThread) -> Hashable:
-    lines = [
-        heap.place(frame)
-        for frame in thread.frames
-        if origin(frame.file) == "user" or frame.function == "<module>"
-    ]
-    # A loop that is found in its `except` block may be counting its retries.
-    if heap.handled_exception(thread):
-        return hash(tuple(lines))
-    running = loops.loops_of_thread(heap, thread)
-    return hash((*lines, *((loop.done, loop.left) for loop in running)))
-
-
-def _items_begun(pid: int) -> Hashable:
-    from unstuck._ipc import slot
-    from unstuck._os.native import memory
-
-    size = slot.Fields.ticks.offset + 8  # type: ignore[attr-defined]
-    slots = memory.read_slots_of(pid, size)
-    fields = (slot.Fields.from_buffer_copy(data.ljust(slot.LOG, b"\0")) for data in slots)
-    return next(((f.task, f.ticks) for f in fields if f.pid == pid), None)
 
 
 class Sampler:

@@ -37,6 +37,7 @@ class Answer:
     place: str = ""
     lines: list[str] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)  # the processes that decide the verdict
+    is_outside: bool = False  # None of those belongs to the job.
     cost: float = 0.0  # seconds of CPU time
     facts: dict[str, Any] = field(default_factory=dict)  # for the event
     ranks: list[dict[str, Any]] = field(default_factory=list)  # of a distributed job
@@ -137,7 +138,9 @@ class Stalls:
         is_sure = is_dead_end or (before is not None and not has_moved and self._can_compare)
         if is_sure and answer.waits and self._waited >= self._exit_after:
             return [*commands, Command("end", self.seconds, answer)]
-        is_due = is_sure and self.seconds >= self._due
+        # A look into other jobs takes longer, and may have covered a short limit by itself.
+        is_long = answer.is_outside and self.seconds - self._looked_at >= self.limit
+        is_due = (is_sure or is_long) and self.seconds >= self._due
         if is_due:
             self._due = 2 * self.seconds
         if woken or (is_due and not answer.at_rest) or (is_dead_end and not self.told):
