@@ -117,6 +117,9 @@ class LaneSwitcher:
         kept = [*generators.global_generators().values(), *(p.value for p in self._uncopied)]
         memo: dict[int, Any] = {id(thing): thing for thing in kept}
         shells = []
+        # From Python 3.14, deepcopy returns a native method as it is, before it looks in the memo.
+        atomic: Any = vars(copy).get("_atomic_types", set())
+        vars(copy)["_atomic_types"] = atomic - {types.BuiltinMethodType}
         try:
             for ref in self._walk.references:
                 thing = ref.value
@@ -135,6 +138,8 @@ class LaneSwitcher:
             return copy.deepcopy(things, memo)
         except Exception as error:
             _refuse(f"the dataset cannot be copied ({type(error).__name__}: {error})")
+        finally:
+            vars(copy)["_atomic_types"] = atomic
 
     def switch_to(self, lane: int, info: Any) -> None:
         if lane == self._current:
