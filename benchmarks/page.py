@@ -102,6 +102,20 @@ def imports(result):
     return f"### Import\n\n{table(['', 'ms'], rows)}"
 
 
+def watched(result):
+    rows = [
+        [
+            job,
+            *(spread(figures["wall"]) for figures in peers.values()),
+            f"{ratios(peers)['unstuck run']:.2f}x",
+            f"{1 / ratios(peers, 'cpu')['unstuck run']:.2f}",
+        ]
+        for job, peers in result.items()
+    ]
+    header = ["", "`python`, s", "`unstuck run`, s", "Speed", "CPU against stock's"]
+    return f"### Watching the pools of other packages\n\n{table(header, rows)}"
+
+
 def shared(result):
     rows = [
         [
@@ -142,7 +156,7 @@ def scale(result):
 def section(name, result):
     if name.startswith("start"):
         return start(result, STARTS[name][0])
-    special = {"import": imports, "shared": shared, "scale": scale}
+    special = {"import": imports, "watched": watched, "shared": shared, "scale": scale}
     return special.get(name, auto if name.startswith("auto") else against_peers)(result)
 
 

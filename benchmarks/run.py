@@ -17,6 +17,7 @@ from pathlib import Path
 
 import harness
 import page
+import watched
 
 HERE = Path(__file__).resolve().parent
 LOADERS = ["fashion", "nine", "frames", "jpeg", "uneven"]
@@ -28,8 +29,8 @@ WORKS = {
 }
 
 
-def script(*arguments, python=sys.executable):
-    command = [python, HERE / arguments[0], *arguments[1:]]
+def script(*arguments, python=sys.executable, prefix=()):
+    command = [python, *prefix, HERE / arguments[0], *arguments[1:]]
     return json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL).splitlines()[-1])
 
 
@@ -47,6 +48,16 @@ def import_time(module):
     return {"wall": float(subprocess.check_output([sys.executable, "-c", code]))}
 
 
+def under_run(job, rounds):
+    prefixes = {"python": (), "unstuck run": ("-m", "unstuck", "run")}
+    peers = interleaved(
+        prefixes, rounds, lambda peer: script("watched.py", job, prefix=prefixes[peer])
+    )
+    if len({digest for figures in peers.values() for digest in figures.pop("digest")}) > 1:
+        raise SystemExit(f"{job}: the results differ")
+    return peers
+
+
 def measure(name, arguments):
     rounds = arguments.rounds
     if name in WORKS:  # in a process of its own, which holds only this work's data and imports
@@ -58,6 +69,8 @@ def measure(name, arguments):
         return interleaved(peers, rounds, lambda peer: script(program, peer, paths, python=python))
     if name == "import":
         return interleaved(["concurrent.futures.process", "unstuck"], 5 * rounds, import_time)
+    if name == "watched":
+        return {job: under_run(job, rounds) for job in watched.JOBS}
     if name == "shared":
         return {peer: script("shared_rows.py", peer) for peer in ("list", "SharedList")}
     parts = ["usual", "10x items", "10x items and batch size", "10x items and workers"]
@@ -87,6 +100,7 @@ def main():
     for name in [
         *WORKS,
         *(name for name in page.STARTS if name != "start-wine" or arguments.wine),
+        "watched",
         "import",
         "shared",
         "scale",
