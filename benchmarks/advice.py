@@ -164,21 +164,18 @@ def follow(case):
     both = loaders(), loaders(**changes)
     rounds = [[epoch(next(each), step) for each in both] for _ in range(1 + ROUNDS)][1:]
     before, after = map(median, zip(*rounds, strict=True))
-    said, gained = stats.expected_gain, 1 - after / before
     advised = ", ".join(f"`{name}={value!r}`" for name, value in changes.items())
     if not stats.suggested:
         advised = f"{stats.advice.partition(':')[0]}; tried {advised}"
-    print(f"  {before:.2f} s, then {after:.2f} s", file=sys.stderr)
+    return row(case.title, advised, before, after, stats.expected_gain)
+
+
+def row(title, advised, before, after, said):
+    gained = 1 - after / before
     is_true = abs(gained - said) <= said / 3 if said else gained < 0.1
-    return [
-        case.title,
-        advised,
-        f"{before:.2f} s",
-        f"{after:.2f} s",
-        f"{said:.0%}",
-        f"{gained:.0%}",
-        is_true,
-    ]
+    cells = f"{before:.2f} s", f"{after:.2f} s", f"{said:.0%}", f"{gained:.0%}"
+    print("  before, after, said, measured:", *cells, file=sys.stderr)
+    return [title, advised, *cells, is_true]
 
 
 def follow_shared_list():
@@ -199,6 +196,17 @@ def follow_shared_list():
         *sizes,
         abs(gained - said) <= said / 3,
     ]
+
+
+def follow_smaller_chunks():
+    def run(chunksize):
+        with unstuck.Pool(4, on_event=events.append) as pool:
+            pool.map(time.sleep, [0.0002 * number for number in range(160)], chunksize)
+        return events[-1]["seconds"]
+
+    events, os.environ["UNSTUCK_STATS"] = [], "1"
+    before, said, after = run(40), events[-1]["expected_gain"], run(1)
+    return row("`Pool.map` of growing items, a chunk each", "Smaller chunks", before, after, said)
 
 
 class Planted:
@@ -222,7 +230,7 @@ class Planted:
 
     def collate(self, items):
         if self.place == "collate_fn":
-            time.sleep(0.002 * len(items))  # planted in collate_fn
+            sum(range(100_000 * len(items)))  # planted in collate_fn
         return torch.utils.data.default_collate(items)
 
 
@@ -249,7 +257,7 @@ def find_planted():
 def sampling_cost():
     """Profiled epochs over unprofiled ones, in CPU time, as the median of pairs."""
     dataset, ratios = jpegs(640), {0: [], 2: []}
-    for workers in [0, 2] * 11:
+    for workers in [0, 2] * 9:
         times = []
         for profile in (False, True):
             before = cpu_seconds()
@@ -259,7 +267,12 @@ def sampling_cost():
     return [f"{median(each):+.1%}" for each in ratios.values()]
 
 
-OTHERS = {"rows": follow_shared_list, "planted": find_planted, "cost": sampling_cost}
+OTHERS = {
+    "rows": follow_shared_list,
+    "chunks": follow_smaller_chunks,
+    "planted": find_planted,
+    "cost": sampling_cost,
+}
 
 
 def table(head, rows):
@@ -273,7 +286,7 @@ def page(results):
     head = "Workload|Advice|Before|After|Gain said|Gain measured|Within a third"
     parts = [
         f"Measured on {len(os.sched_getaffinity(0))} cores, with Python {sys.version.split()[0]}"
-        f" and torch {torch.__version__}.",
+        f" and torch {torch.__version__}. The load average was {os.getloadavg()[1]:.1f}.",
         table(head, results.values()),
         planted and table("Slow line planted in|No workers|2 processes|2 threads", planted),
         cost

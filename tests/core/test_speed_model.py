@@ -59,6 +59,7 @@ TINY = {"work": 0.02, "work_cpu": 0.05, "busiest": 0.1, "step": 0.01, "flow": 0.
     [
         ({}, "num_workers", 8, 10.3),
         ({"cores": 2}, None, 0, 0),
+        ({"slowest": 29}, None, 0, 0),
         ({"can_resize": False}, None, 0, 0),
         ({"step": 40, "flow": 0.1}, None, 0, 0),
         ({"most_workers": 4}, "num_workers", 4, 20.1),
@@ -68,12 +69,19 @@ TINY = {"work": 0.02, "work_cpu": 0.05, "busiest": 0.1, "step": 0.01, "flow": 0.
         (WAITING | {"cores": 2}, "num_workers", 8, 10.5),
         (WAITING | {"most_workers": 2}, "threads", 8, 10.1),
         ({"on_threads": True, "work_cpu": 40, "blocked": 40, "start_up": 0}, "processes", 4, 10.1),
-        (TINY | {"loop_cpu": 0.1, "can_read_ahead": False}, "num_workers", 0, 0.05),
+        (TINY | {"loop_cpu": 0.1, "can_read_ahead": False}, "num_workers", 0, 0.03),
     ],
 )
 def test_the_next_step(changes, kind, workers, expected):
     step = advice.next_step(replace(EPOCH, **changes)) or advice.Step(None, 0)
     assert step == (kind, pytest.approx(expected, rel=0.02), workers)
+
+
+@pytest.mark.parametrize(("workers", "cpu"), [(8, 20), (2, 10)])
+def test_queueing_slows_the_cores_only_if_others_cause_it(workers, cpu):
+    """Workers ran or queued for the whole of 10 s, on 2 cores."""
+    usage = advice.Usage(10 * workers, cpu, 0.0, 0.0, 0.0, 20)
+    assert advice.split_usage(usage, workers, False) == (20, 0, 0)
 
 
 def test_a_pool_is_told_of_uneven_work_or_of_waiting():

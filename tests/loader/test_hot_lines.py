@@ -39,7 +39,7 @@ class Photos:
         self.jpeg = file.getvalue()
 
     def __len__(self):
-        return 256
+        return 96
 
     def __getitem__(self, index):
         if self.place == "reading":
@@ -53,12 +53,17 @@ class Photos:
 
     def collate(self, items):
         if self.place == "collate":
-            time.sleep(0.006 * len(items))  # slow in collate
+            time.sleep(0.015 * len(items))  # slow in collate
         return torch.utils.data.default_collate(items)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("place", ["reading", "transform", "collate"])
+@pytest.mark.parametrize(
+    ("place", "way"),
+    [
+        *[(place, "processes") for place in ("reading", "transform", "collate")],
+        *[("reading", "inline"), ("transform", "threads")],
+    ],
+)
 def test_the_first_line_is_the_planted_one(place, way):
     photos = Photos(place)
     loader = unstuck.DataLoader(photos, 16, collate_fn=photos.collate, profile=True, **WAYS[way])

@@ -42,7 +42,9 @@ def test_uneven_work_is_named_with_its_line(run, monkeypatch, tmp_path, leaves_n
     events = []
     run([0.001, 0.001, 0.001, 0.8], on_event=events.append)
     (event,) = [event for event in events if event["kind"] == "stats"]
-    assert event["hot_lines"][0]["line"] == rest.__code__.co_firstlineno + 1
+    # A spawned worker's import of this file may have taken longer still.
+    first = next(line for line in event["hot_lines"] if line["function"] != "<module>")
+    assert (first["function"], first["line"]) == ("rest", rest.__code__.co_firstlineno + 1)
     assert event["longest"] >= 0.8
     assert event["tail"] > 0
     assert "idle at the end" in event["message"]

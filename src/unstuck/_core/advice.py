@@ -15,7 +15,8 @@ SMALLEST_GAIN = 0.1  # of an epoch's time. Less than this is lost in the noise.
 _GOOD_ENOUGH = 2 / 3  # of the best gain: a smaller change that comes so near is preferred
 _MOST_THREADS = 64
 _SMALLEST_COPIES = 100e6  # bytes
-_HAND_OVER, _INLINE = 50e-6, 20e-6  # about what a batch costs the loop, with workers and without
+_HAND_OVER, _INLINE = 50e-6, 10e-6  # about what a batch costs the loop, with workers and without
+_COLD_CACHES = 150e-6  # about the most that a batch costs more in a worker that has just woken
 
 Kind = Literal[
     "persistent_workers", "reuse_workers", "read_ahead", "num_workers", "threads", "processes"
@@ -33,13 +34,14 @@ class Epoch:
     receiving: float  # and unpickling and pinning
     start_up: float  # starting the latest workers and ending them, if each epoch does that
     imports: float  # the part of that which reused workers would skip
-    work: float  # reading and collating, summed over the workers
+    work: float  # reading and collating, summed over the workers, without their queue for a core
     work_cpu: float  # the CPU time of that, and of sending
     blocked: float  # their time off the CPU, other than in the queue for it
     loop_cpu: float  # the CPU time of the main process, apart from such work
     busiest: float
     workers: int
     cores: float
+    slowest: float = 0.0  # item
     on_threads: bool = False
     most_workers: int = 0  # the processes that fit
     new_worker: float = 0.0  # a guess at the start of one, for a loader that has none
@@ -101,9 +103,11 @@ def _best(kind: Kind, counts: range, predict: Callable[[int], float]) -> Step:
 def _running(e: Epoch, busiest: float, workers: int, cores: float | None = None) -> float:
     """An epoch whose workers have started."""
     loop = e.step + e.drawing + e.receiving + _HAND_OVER * e.batches
-    first_batch = (e.work_cpu + e.blocked) / e.batches
+    # The loop waits for the first batch, or for the slowest once it has used up those before it.
+    lead = min(loop, 2 * workers * loop / e.batches)
+    longest_wait = max((e.work_cpu + e.blocked) / e.batches, min(e.slowest, e.flow) - lead)
     cpu = (e.work_cpu + e.loop_cpu) / (cores or e.cores)
-    return max(loop + first_batch, busiest + loop / e.batches * min(workers, e.batches), cpu)
+    return max(loop + longest_wait, busiest + loop / e.batches * min(workers, e.batches), cpu)
 
 
 def _busiest(e: Epoch, workers: int, blocked: float) -> float:
@@ -127,7 +131,8 @@ def _on_processes(e: Epoch, workers: int) -> float:
     if workers == e.workers and not e.on_threads:
         return e.seconds
     if not workers:
-        return e.step + e.drawing + min(e.work, e.work_cpu + e.blocked) + _INLINE * e.batches
+        cold = min(e.work / 2, _COLD_CACHES * e.batches)
+        return e.step + e.drawing + e.work - cold + _INLINE * e.batches
     # Workers start side by side, as far as there are cores.
     rounds = max(1.0, workers / e.cores)
     one = e.start_up / max(1.0, e.workers / e.cores) if is_measured else e.new_worker
@@ -146,14 +151,29 @@ def _on_threads(e: Epoch, workers: int) -> float:
     return _running(e, _busiest(e, workers, e.blocked), workers, max(1.0, at_once))
 
 
-def slowdown(cpu: float, runnable: float, all_runnable: float, room: float) -> float:
-    """How much longer CPU work takes because other programs have the cores too.
+class Usage(NamedTuple):
+    work: float  # the workers' working time
+    workers_cpu: float  # if they are processes
+    blocked_share: float | None  # of `work`
+    main_cpu: float
+    main_runnable: float  # that, and its time in the queue for a core
+    room: float  # the epoch's length, times the cores
 
-    Workers were `runnable` for longer than their `cpu` time. The job explains that itself as far as
-    `all_runnable`, the loop's time included, exceeds the `room` on its cores.
-    """
-    factor = runnable / max(1.0, all_runnable / room) / cpu if cpu and room else 1.0
-    return factor if factor > 1.5 else 1.0
+
+def split_usage(usage: Usage, workers: int, on_threads: bool) -> tuple[float, float, float]:
+    """An Epoch's `work_cpu`, `blocked` and `loop_cpu`."""
+    u = usage
+    cpu = u.workers_cpu if workers and not on_threads else min(u.work, u.main_cpu)
+    blocked = max(0.0, u.work - cpu) if u.blocked_share is None else u.work * u.blocked_share
+    runnable = u.work - blocked
+    if not workers:
+        return runnable, blocked, max(0.0, u.main_runnable - runnable)
+    if on_threads:
+        return min(cpu, runnable), blocked, u.main_cpu - min(cpu, runnable)
+    # Where our own processes cannot explain their queueing, other programs make the cores slower.
+    crowding = max(1.0, (runnable + u.main_runnable) / u.room) if u.room else 1.0
+    slowdown = runnable / crowding / cpu if runnable > 1.5 * crowding * cpu > 0 else 1.0
+    return cpu * slowdown, blocked, u.main_cpu * slowdown
 
 
 def copied_bytes(rows: int, memory: list[int]) -> int:

@@ -46,6 +46,7 @@ class Meter:
         self._busy: Counter[str] = Counter()  # nanoseconds, by worker, of those that have retired
         self._slowest: dict[str, float] = {}
         self._memory: dict[str, int] = {}
+        self._next_weighing = self._returned = 0.0
         self.epochs = 0
         self.length: int | None = None  # of an epoch, in batches
         self.timed = defaultdict[str, float](float)  # the parts of the wait that the loop sees
@@ -103,7 +104,7 @@ class Meter:
 
     def add_wait(self, began: float, part: str | None = None) -> None:
         """Count a wait that gave no batch. What is not yet accounted for goes to `part`."""
-        now = _clock()
+        self._returned = now = _clock()
         self._outside += now - began
         self._overlap += now - self._loop_began if self._loop_began > began else 0.0
         if part:
@@ -131,7 +132,7 @@ class Meter:
     def trace_step(self, last: float, began: float, now: float, request: BatchRequest) -> None:
         assert self.track
         wait = self.track.span("wait", began, now, batch=request.number, worker=request.lane)
-        self.track.write(self.track.span("step", last, began), wait)
+        self.track.write(self.track.span("step", max(last, self._returned), began), wait)
 
     def retire(self, fields: slot.Fields) -> None:
         if (table := self.tables.pop(id(fields), None)) is not None:
@@ -174,7 +175,10 @@ class Meter:
                 self._memory[name] = memory
 
     def stats(self) -> Stats:
-        self.measure_memory()
+        # Reading the workers' pages takes milliseconds, and a dashboard may ask at every step.
+        if (began := _clock()) >= self._next_weighing:
+            self.measure_memory()
+            self._next_weighing = began + 100 * (_clock() - began) * bool(self._memory)
         *times, requests = self._totals()
         reading, collating, sending = (total / 1e9 for total in times)
         samples, waited = self._samples.plus(list(self.tables.values())), self.waited()
@@ -237,20 +241,13 @@ class Meter:
             "work": (work["reading"] + work["collating"]) * per_work,
         }
         known["work_cpu"] = seconds = sum(work.values()) * per_work
-        if self._is_profiled and sum(samples.seconds.values()) > 0:
-            is_here = known["on_threads"] or not self.workers
-            main, demand = (each * scale for each in self._main_cpu())
-            cpu = min(seconds, main) if is_here else samples.cpu * per_work
-            share = samples.blocked_share()
-            blocked = max(0.0, seconds - cpu) if share is None else seconds * share
-            runnable, on_cores = seconds - blocked, cores * self.looping * scale
-            if not self.workers:
-                cpu, main = runnable, max(0.0, demand - runnable)
-            else:
-                cpu, main = (
-                    (min(cpu, runnable), main - min(cpu, runnable)) if is_here else (cpu, main)
-                )
-                factor = advice.slowdown(cpu, runnable, runnable + demand * (not is_here), on_cores)
-                cpu, main = cpu * factor, main * factor
-            known |= {"work_cpu": cpu, "loop_cpu": main, "blocked": blocked}
+        if self._is_profiled and seconds and sum(samples.seconds.values()):
+            share, (main, demand) = samples.blocked_share(), self._main_cpu()
+            usage = advice.Usage(
+                *(seconds, samples.cpu * per_work, share),
+                *(main * scale, demand * scale, cores * self.looping * scale),
+            )
+            cpu, blocked, loop_cpu = advice.split_usage(usage, self.workers, known["on_threads"])
+            known["work"] = min(known["work"], cpu * known["work"] / seconds + blocked)
+            known |= {"work_cpu": cpu, "loop_cpu": loop_cpu, "blocked": blocked}
         return known

@@ -25,7 +25,7 @@ _CURES = {
     "transfer": "transfer costs most: return fewer and larger tensors",
     "pinning": "pinning costs most: return fewer and smaller tensors",
     "sampler": "the sampler costs most, and runs in the loop: make it cheaper",
-    "recovery": "replacing workers costs most: remove the cause of their deaths",
+    "recovery": "restoring workers after deaths or a resume costs most",
     "pause": "the pause between epochs costs most: make epochs longer, or end workers' threads",
 }
 
@@ -100,6 +100,9 @@ class Stats:
         """The share of an epoch's time that `suggested` should save."""
         return self._advise()[1]
 
+    def _slowest_item(self) -> float:
+        return max((seconds for _, seconds in self.slowest), default=0.0)
+
     def _step(self) -> Step | None:
         if not self.batches or self.account["recovery"] > self.waited / 2:
             return None
@@ -119,6 +122,7 @@ class Stats:
             flow=flow * scale,
             drawing=parts["sampler"] * scale,
             busiest=self.busiest * scale,
+            slowest=self._slowest_item(),
             workers=self.workers,
             can_read_ahead=self.could_read_ahead,
             **guesses | self.conditions,
@@ -138,7 +142,7 @@ class Stats:
             gain = 1 - step.seconds / epoch.seconds
             text = (
                 f"try {change}: an epoch should take {gain:.0%} less time,"
-                f" {duration(step.seconds)} for {duration(epoch.seconds)}"
+                f" {duration(step.seconds)} instead of {duration(epoch.seconds)}"
             )
             return text + (f" ({caveat})" if caveat else ""), gain
         path, rows = self.largest_list
@@ -161,7 +165,7 @@ class Stats:
         names += " waiting_share reading collating transfer"
         numbers = {name: getattr(self, name) for name in names.split()}
         numbers |= {f"waited/{part}": seconds for part, seconds in self.account.items()}
-        numbers["slowest_item"] = max((seconds for _, seconds in self.slowest), default=0.0)
+        numbers["slowest_item"] = self._slowest_item()
         numbers["memory"] = sum(self.memory.values())
         return {prefix + name: float(number) for name, number in numbers.items()}
 

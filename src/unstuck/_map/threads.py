@@ -6,6 +6,7 @@ import contextlib
 import queue
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from unstuck._core.events import Cause
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
@@ -13,14 +14,16 @@ from unstuck._ipc import slot
 from unstuck._ipc.samples import Table
 from unstuck._map.backend import MapJob, describe
 from unstuck._os import threads
-from unstuck._pools.meter import PoolMeter
-from unstuck._pools.options import worker_count
+from unstuck._pools.options import meter_if_wanted, worker_count
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.watcher import ThreadWatch
 from unstuck._worker.sampler import sampling
 from unstuck._worker.tasks import run_some
 from unstuck.errors import RemoteError, Timeout
+
+if TYPE_CHECKING:
+    from unstuck._pools.meter import PoolMeter
 
 
 class _Thread(threading.Thread):
@@ -82,7 +85,7 @@ class ThreadRunner:
         self._job, self._chunks = job, queue.SimpleQueue[Chunk | None]()
         self.workers = worker_count(job.workers, "workers")
         self._watch = ThreadWatch(job.reporter, job.notice_after)
-        self._meter = PoolMeter.if_wanted(job.reporter, "chunk", threads=True)
+        self._meter = meter_if_wanted(job.reporter, "chunk", are_threads=True)
         self._threads = [self._start(number) for number in range(self.workers)]
 
     def _start(self, number: int) -> _Thread:

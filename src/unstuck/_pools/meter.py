@@ -1,4 +1,4 @@
-"""Measures where the time of a pool or a map goes, if that is asked for, and words it."""
+"""Measures where the time of a pool or a map goes, and words it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from unstuck._os import limits
 from unstuck._report import hot_lines
 from unstuck._report.output import Reporter
 from unstuck._report.text import duration, plural
-from unstuck._settings import MOST_WORKERS, setting
+from unstuck._settings import MOST_WORKERS
 
 
 class PoolMeter:
@@ -25,10 +25,6 @@ class PoolMeter:
         self._tasks = self._deaths = 0
         self._busy = self._longest = self._start_up = self._ended = 0.0
         self._first = float("inf")
-
-    @classmethod
-    def if_wanted(cls, reporter: Reporter, unit: str, threads: bool = False) -> PoolMeter | None:
-        return cls(reporter, unit, threads) if setting("stats") else None
 
     def add_worker(self, worker: object, table: Table) -> None:
         self._tables[worker] = table
@@ -73,9 +69,14 @@ class PoolMeter:
         )
         total = sum(samples.seconds.values()) or 1.0
         lines = samples.hottest({part: each / total for part, each in samples.seconds.items()})
+        step = advice.next_pool_step(run) if tasks else None
         headline, *details = self._account(run)
-        text = [headline, *hot_lines.shown(lines, "the work"), *details, self._advice(run)]
-        facts = {"start_up": self._start_up, "hot_lines": [vars(line) for line in lines]}
+        text = [headline, *hot_lines.shown(lines, "the work"), *details, self._advice(run, step)]
+        facts = {
+            "expected_gain": 1 - step.seconds / seconds if step else 0.0,
+            "start_up": self._start_up,
+            "hot_lines": [vars(line) for line in lines],
+        }
         self._reporter.say("stats", text, shown=True, **vars(run) | facts)
 
     def _account(self, run: advice.PoolRun) -> list[str]:
@@ -92,13 +93,13 @@ class PoolMeter:
             f" {duration(self._busy / max(1, run.tasks))}" * bool(run.tasks),
         ]
 
-    def _advice(self, run: advice.PoolRun) -> str:
+    def _advice(self, run: advice.PoolRun, step: advice.PoolStep | None) -> str:
         if not run.tasks:
             return ""
-        if step := advice.next_pool_step(run):
+        if step:
             gain = (
                 f"it should take {1 - step.seconds / run.seconds:.0%} less time,"
-                f" {duration(step.seconds)} for {duration(run.seconds)}"
+                f" {duration(step.seconds)} instead of {duration(run.seconds)}"
             )
             if step.kind == "more_workers":
                 return f"help: try {step.workers} workers: {gain}"

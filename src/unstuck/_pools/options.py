@@ -6,12 +6,15 @@ import multiprocessing
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unstuck import _settings as settings
 from unstuck._os import limits
 from unstuck._report.output import Event, Reporter
 from unstuck.errors import OptionError
+
+if TYPE_CHECKING:
+    from unstuck._pools.meter import PoolMeter
 
 
 @dataclass
@@ -26,6 +29,14 @@ class PoolOptions:
     daemon: bool = False
     on_demand: bool = False  # whether a worker is started only when a task finds none free
     finish_at_exit: bool = False
+
+
+def meter_if_wanted(reporter: Reporter, unit: str, are_threads: bool = False) -> PoolMeter | None:
+    if not settings.setting("stats"):
+        return None
+    from unstuck._pools.meter import PoolMeter  # Other runs are spared this import.
+
+    return PoolMeter(reporter, unit, are_threads)
 
 
 def worker_count(given: int | None, name: str) -> int:

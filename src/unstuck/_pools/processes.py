@@ -17,8 +17,7 @@ from unstuck._ipc import parcel, protocol, slot
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._ipc.protocol import Call, Message, TaskDone, TaskFailed, make
 from unstuck._pools import messages
-from unstuck._pools.meter import PoolMeter
-from unstuck._pools.options import PoolOptions
+from unstuck._pools.options import PoolOptions, meter_if_wanted
 from unstuck._pools.pickler import TaskPickler
 from unstuck._pools.task import Task
 from unstuck._pools.worker_view import WorkerView
@@ -57,9 +56,7 @@ class PoolProcesses:
     def __init__(
         self, scheduler: core.PoolScheduler, program: PoolProgram, options: PoolOptions
     ) -> None:
-        self.meter = PoolMeter.if_wanted(
-            options.reporter, "task" if program.fn is None else "chunk"
-        )
+        self.meter = meter_if_wanted(options.reporter, "task" if program.fn is None else "chunk")
         trace = options.reporter.trace
         program = dataclasses.replace(program, profile=bool(self.meter), trace=trace)
         self._scheduler, self._program, self._options = scheduler, program, options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -59,6 +60,7 @@ class Samples:
         return tuple(account.hottest(rows, self.seconds, shares)[:_KEPT])
 
 
+@functools.lru_cache(maxsize=1024)
 def _native_call(site: Site) -> str:
     """A native function has no frame, but the source shows which call was running."""
     if len(site.columns) != 4 or not source_line(Frame(site.file, site.line, "")):

@@ -13,8 +13,7 @@ import stat
 import sys
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from unstuck._os import file_lock
 from unstuck._report.text import escape_controls
@@ -51,10 +50,9 @@ def check(path: str, replace: bool = False) -> None:
         os.close(file)
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     path: str
-    offset: float = field(default_factory=lambda: _OFFSET)  # Workers get their parent's.
+    offset: float = _OFFSET  # Workers get their parent's.
 
     def track(self, name: str, is_process: bool = False) -> Track:
         """A new row of the timeline. With `is_process`, the name is this whole process's."""
@@ -82,8 +80,7 @@ def _tid(pid: int, number: int) -> int:
     return (1 << 22) + (pid * 256 + number) % (1 << 30)
 
 
-@dataclass(frozen=True)
-class Track:
+class Track(NamedTuple):
     trace: Trace
     pid: int
     tid: int
@@ -97,7 +94,14 @@ class Track:
         return self._event(name, "X", start, facts) | {"dur": end - start}
 
     def _event(self, name: str, phase: str, at: int, facts: dict[str, Any]) -> Event:
-        return dict(name=name, ph=phase, ts=at, pid=self.pid, tid=self.tid, args=facts)  # noqa: C408
+        return {
+            "name": name,
+            "ph": phase,
+            "ts": at,
+            "pid": self.pid,
+            "tid": self.tid,
+            "args": facts,
+        }
 
     def write(self, *events: Event, is_notice: bool = False) -> None:
         path = self.trace.path

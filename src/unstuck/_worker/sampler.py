@@ -21,7 +21,7 @@ from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _PERIOD = 0.01  # seconds
 _LONGEST_PERIOD = 0.25
-_BUDGET = 0.007  # the share of a core that this thread may take
+_BUDGET = 0.007  # of the time in which the process computes or its work is blocked
 # With the usual 5 ms, we would get the GIL where the work next releases it, and blame that line
 # for the Python code before it.
 _SWITCH_INTERVAL = 0.0001
@@ -56,14 +56,17 @@ class Target:
         self._position = fields.ticks, fields.task, self.site
         return self._position != before
 
-    def count(self, seconds: float) -> None:
+    def count(self, seconds: float) -> bool:
+        """Add the time to the place that was noted, and return whether work is blocked there."""
+        is_blocked = self.part is not None and self._state.is_blocked()
         if self.part is not None:
-            self._writer.add(self.part, self.site, seconds, self._state.is_blocked())
+            self._writer.add(self.part, self.site, seconds, is_blocked)
         if self._is_process and self._table.is_valid():
             before, self._cpu = self._cpu, time.process_time()
             self._is_set_up |= bool(self._fields.ticks or self.part not in (None, _START_UP))
             if self._is_set_up:
                 self._table.cpu += self._cpu - before
+        return is_blocked
 
 
 def _locate(innermost: FrameType, part: int) -> tuple[int | None, Site | None]:
@@ -79,6 +82,8 @@ def _locate(innermost: FrameType, part: int) -> tuple[int | None, Site | None]:
     # With no line of the user's, those of the library that the dataset comes from will do.
     owner = "user" if "user" in owners else next(filter(None, reversed(owners)), None)
     own = [index for index, each in enumerate(owners) if each == owner and each]
+    # Code from exec(), such as a dataclass's __init__, has no line that one could look up.
+    own = [index for index in own if frames[index].f_code.co_filename != "<string>"] or own
     if not own:
         own = [n for n, each in enumerate(frames) if "/torch/" in _path(each.f_code)][:1]
     if not own:
@@ -120,7 +125,9 @@ def _name(code: CodeType) -> str:
     """As one would call it: `Image.open`, or `Compose.__call__`."""
     name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     folder, _, file = _path(code).removesuffix(".py").rpartition("/")
-    module = folder.rpartition("/")[2] if file == "__init__" else file.strip("<>").split()[-1:][0]
+    module = (
+        folder.rpartition("/")[2] if file == "__init__" else file.strip("<>").rpartition(" ")[2]
+    )
     return name if "." in name else f"{module}.{name}"
 
 
@@ -163,12 +170,13 @@ class _Sampler:
                 return
 
     def _sample_while_wanted(self) -> None:
-        last = moved = time.perf_counter()
-        period, has_company, began = _PERIOD, False, (last, time.thread_time())
+        began = last = moved = time.perf_counter()
+        period, has_company, blocked = _PERIOD, False, 0.0
+        own_cpu, all_cpu = time.thread_time(), time.process_time()
         for number in itertools.count(1):
             if has_company:  # Threads that compete for the GIL would pay for frequent switches.
                 self.restore_interval()
-                time.sleep(2 * _PERIOD)
+                time.sleep(2 * period)
             self._shorten_interval()
             # The golden ratio spreads the samples, so that they keep step with no loop.
             time.sleep(period * (0.5 + number * 0.618034 % 1))
@@ -178,10 +186,11 @@ class _Sampler:
             has_company = len(frames) > 2
             moved = now if sum(each.locate(frames.get(each.ident)) for each in targets) else moved
             del frames  # They would keep the work's variables alive.
-            for target in targets:
-                target.count(now - last)
-            last, cost = now, (time.thread_time() - began[1]) / number
-            affordable = cost / _BUDGET - 2 * _PERIOD * has_company if number > 10 else 0.0
+            blocked += (now - last) * bool(sum(each.count(now - last) for each in targets))
+            last, cost = now, (time.thread_time() - own_cpu) / number
+            # A worker that has a quarter of a core, as one of too many has, gets fewer samples.
+            cost /= min(1.0, max(0.2, (time.process_time() - all_cpu + blocked) / (now - began)))
+            affordable = cost / _BUDGET / (1 + 2 * has_company) if number > 10 else 0.0
             period = min(max(_PERIOD, affordable, (now - moved) / 20), _LONGEST_PERIOD)
 
     def _shorten_interval(self) -> None:

@@ -117,7 +117,10 @@ class InlineLanes(LocalLanes):
             request = self.waiting.popleft()
             if self._target and self._target.ident != threading.get_ident():
                 self._target.follow()
-            with _as_in_a_worker() if self._config.seed_per_item else contextlib.nullcontext():
+            if self._config.seed_per_item:
+                with _as_in_a_worker():
+                    request.outcome = answer(self.lanes[0], self._fields[0], request)
+            else:
                 request.outcome = answer(self.lanes[0], self._fields[0], request)
             if self._target:  # Another loader may be read on this thread next.
                 self._fields[0].phase = slot.IDLE
