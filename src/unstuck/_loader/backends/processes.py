@@ -122,7 +122,7 @@ class ProcessLanes:
     # From pipes and deaths to events
 
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
-        group, why = self._group, self._absent and self._absence(wanted)
+        group, why = self._group, self._absence(wanted) if self._absent else None
         self.is_waiting = True
         ready = group.wait(min(timeout, group.tick))
         self.is_waiting = False
