@@ -101,11 +101,16 @@ def fed_socket():
     return ours
 
 
-def a_download():
+def a_download(timeout=None):
     ours = fed_socket()
+    ours.settimeout(timeout)
     begin()
     while True:
         ours.recv(1)
+
+
+def a_download_with_a_timeout():
+    a_download(timeout=600)
 
 
 def a_queue_is_served(timeout=None):
@@ -141,6 +146,15 @@ def polls_a_managers_queue():
     while True:
         with contextlib.suppress(queue.Empty):
             items.get(timeout=0.02)
+
+
+def times_out_again_and_again():
+    ours, _theirs = socket.socketpair()
+    ours.settimeout(0.05)
+    begin()
+    while True:
+        with contextlib.suppress(TimeoutError):
+            ours.recv(1)
 
 
 def is_woken_by_an_alarm():

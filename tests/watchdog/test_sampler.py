@@ -48,7 +48,7 @@ def test_what_advances(tmp_path, subtests):
 
     names = """short_steps children_advance a_program_advances a_shell_runs_one_tool_after_another
         tasks_of_a_pool threads_of_a_pool a_download a_queue_is_served a_queue_is_polled
-        short_tasks_on_threads"""
+        short_tasks_on_threads a_download_with_a_timeout"""
     side_by_side(check, names.split(), subtests)
 
 
@@ -60,5 +60,6 @@ def test_what_only_looks_alive(tmp_path, subtests):
 
     names = """beside_a_heartbeat_thread joins_beside_a_heartbeat_thread counts_its_retries
         joins_beside_a_heartbeat_process a_pool_beside_a_metrics_agent polls_a_lock_and_says_so
-        a_shell_pipes_a_heartbeat polls_a_managers_queue is_woken_by_an_alarm"""
+        a_shell_pipes_a_heartbeat polls_a_managers_queue is_woken_by_an_alarm
+        times_out_again_and_again"""
     side_by_side(check, names.split(), subtests)

@@ -5,7 +5,7 @@ stops at the first sign. A sign that it misses costs a full look. A sign that it
 hides a stall, so it believes only these:
 
 - a line of the user's, a count of a loop or a pool's task that it has not seen lately;
-- the end of a wait that has no timeout;
+- the end of a wait that has no timeout, or well before its timeout;
 - input or output by a thread that does not poll;
 - a new child that does more than sleep.
 """
@@ -13,6 +13,7 @@ hides a stall, so it believes only these:
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import time
 from collections import deque
@@ -59,6 +60,7 @@ class _Thread:
         self._marks: deque[Hashable] = deque(maxlen=_MARKS_KEPT)
         self._unconfirmed = False
         self.polled = 0
+        self._woke_at = -math.inf
 
     def has_moved_on(self, mark: Hashable) -> bool:
         """A poller is now and then caught at a rare place, so a new one must not lead back."""
@@ -82,8 +84,12 @@ class _Thread:
             return True
         if self.polled:
             return False
-        if wait and wait.timed is False and wait.kind != "child" and reading.turns != before.turns:
-            return True
+        if wait and wait.kind != "child" and reading.turns != before.turns:
+            now, woke_at = time.monotonic(), self._woke_at
+            self._woke_at = now
+            is_early = wait.kind in ("socket", "pipe") and now - woke_at < (wait.timeout or 0) / 2
+            if wait.timed is False or is_early:
+                return True
         is_event_loop = wait is not None and wait.kind in ("events", "child", "signal")
         return counts_bytes and not is_event_loop and reading.transferred > before.transferred
 
