@@ -52,13 +52,15 @@ def marked(*markers):
         (
             "lightning",
             [],
-            ["a synced metric", "a checkpoint", *marked("lightning: 0", "lightning: 1")],
+            ["different collectives", "a synced metric", *marked("lightning: 0")],
         ),
     ],
     ids=["spawn", "accelerate", "lightning"],
 )
 def test_ranks_under_a_launcher(tmp_path, name, launcher, expected, mode):
     python = [*RUN, "--notice-after", "4"] if mode == "run" else [sys.executable]
+    if (name, mode) == ("lightning", "run"):  # The checkpoint's barrier pairs with the metric's.
+        expected = [*expected, f"a checkpoint ({line_of('lightning: 1', JOB)})"]
     with (
         contextlib.closing(Host("localhost")) as host,
         started(
@@ -73,6 +75,16 @@ def test_ranks_under_a_launcher(tmp_path, name, launcher, expected, mode):
             return any(print(text) or all(part in text for part in expected) for text in texts)
 
         job.wait_for(lambda: is_named(job.process.pid) and is_named(rank), expected)
+
+
+def test_ranks_of_a_machine_that_was_never_started(tmp_path):
+    command = [sys.executable, *TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", JOB, "plain"]
+    with (
+        contextlib.closing(Host("localhost")) as host,
+        started(tmp_path, [*host.prefix, *command]) as job,
+    ):
+        expected = "waiting: torchrun waits at the rendezvous for a machine that has not joined"
+        job.wait_for(lambda: unstuck("why", job.process.pid).stdout.startswith(expected), expected)
 
 
 def test_ranks_on_two_hosts(tmp_path):

@@ -117,8 +117,9 @@ def never_joined(rank):
 def different(rank):
     if rank == 0:
         reached()
-        dist.all_gather_object([None, None], "scores")  # different: 0
-    dist.barrier()  # different: 1
+        dist.barrier()  # different: stray
+    dist.barrier()  # different: 0
+    dist.all_gather_object([None, None], "scores")  # different: 1
 
 
 @job()

@@ -33,8 +33,9 @@ UNDER_RUN = {
     "dead": ["ranks 0 and 1 wait in barrier #1", "for rank 2, which has died"],
     "finished": ["for rank 0, which has finished"],
     "different": [
-        f"all_gather_object #1 ({line_of('different: 0')})",
-        f"barrier #1 ({line_of('different: 1')})",
+        f"rank 0 made barrier #1 ({line_of('different: stray')})",
+        f"barrier #2 ({line_of('different: 0')})",
+        f"all_gather_object #2 ({line_of('different: 1')})",
     ],
     "shapes": ["different shapes", "float[2, 1048576]", "float[4, 1048576]"],
     "hidden_error": [f"KeyError: 'x' at {line_of('error: raised')}"],

@@ -88,6 +88,18 @@ def test_a_rank_that_is_stuck_in_mid_epoch_is_not_blamed_on_its_batches():
     assert not (wait.uneven or wait.skipped or wait.likely_uneven)
 
 
+@pytest.mark.parametrize(
+    ("taken", "line", "skipped"), [(6, 3, True), (5, 9, True), (5, 3, False), (4, 9, False)]
+)
+def test_only_a_rank_that_is_past_the_backward_pass_has_skipped_it(taken, line, skipped):
+    def loaders(taken):  # The first is one that was only peeked into.
+        return {"loaders": [Batches(0, None, 2, is_latest=False), Batches(0, None, taken)]}
+
+    backward = waiting(0, operation="all_reduce", inside=BACKWARD, facts=loaders(5))
+    other = waiting(1, where=replace(HERE, line=line), facts=loaders(taken))
+    assert bool(judge([backward, other]).skipped) == skipped
+
+
 def test_the_odd_one_out_is_never_cut_off():
     ranks = [waiting(n, 101, where=Frame("/a.py", n % 10, "f")) for n in range(100)]
     lines = render.lines(judge([*ranks, waiting(100, 101, "gather")]))

@@ -11,6 +11,7 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
+RANK_VARIABLES = {rank for rank, _ in _RANK_AND_SIZE}
 _JOB = (
     ("MASTER_PORT", "MASTER_ADDR"),
     ("PMIX_NAMESPACE",),

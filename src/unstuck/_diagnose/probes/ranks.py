@@ -15,6 +15,7 @@ from unstuck._core import launch
 from unstuck._diagnose.probes import process_tree, pyspy, rank_memory, rank_notes
 from unstuck._diagnose.probes.cpython import Interpreter
 from unstuck._diagnose.rules import collectives
+from unstuck._diagnose.rules.activity import PROOF_SECONDS
 from unstuck._diagnose.rules.collectives import Call, Rank
 from unstuck._diagnose.rules.job import Job
 from unstuck._diagnose.rules.verdict import Finding
@@ -102,7 +103,9 @@ def _rank(
     note = rank_notes.read(pid)
     noted = note and rank_notes.rank_now(note)
     if noted and noted.where:
-        return replace(noted, call=None) if finding.verdict == "working" else noted, True
+        # Ranks that are in step wait for one another too, but not for as long as we have looked.
+        is_brief = noted.call and (noted.call.waited or 0) < PROOF_SECONDS
+        return replace(noted, call=None) if is_brief else noted, True
     insides = rank_memory.Insides()
     if stack and _has_torch(pid):
         insides = rank_memory.read(pid, interpreter, stack.ident)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unstuck._diagnose.rules.collectives import RENDEZVOUS
+from unstuck._diagnose.rules.collectives import RENDEZVOUS, UNNAMED
 from unstuck._diagnose.rules.ranks import RankWait
 
 _EVEN_OUT = (
@@ -13,10 +13,15 @@ _SAME_ORDER = (
     "all ranks must make the same collectives in one order; look for one under `if rank == 0:`, or"
     " one that depends on the data"
 )
+_LIKELY = (
+    "likely uneven batch counts; else a skipped backward pass, or a collective that only some ranks"
+    " make"
+)
 _BY_PLACE = {
-    "a synced metric": "compute and log a synced metric on all ranks, or turn its syncing off",
     "a checkpoint": "save the checkpoint on all ranks: the library picks the one that writes",
-    "DDP's forward pass": "to run the model on some ranks only, call `model.module`",
+    "a synced metric": "compute and log a synced metric on all ranks, or turn its syncing off",
+    "DDP's forward pass": "to run the model on some ranks only, call `model.module`; and skip"
+    " backward() on all ranks or on none",
     "DDP's constructor": "wrap the model in DDP on all ranks",
 }
 _ALL_JOIN = "every rank must call init_process_group"
@@ -26,7 +31,8 @@ _SLOW = f"{_SLOW_START}, share this work among the ranks, or do it before the jo
 
 def fixes(wait: RankWait, from_outside: bool) -> list[str]:
     if wait.raised:
-        return ["fix that error, and make no collective in `finally` or `except`"]
+        waits = any(rank.call for rank in wait.raised)
+        return ["fix that error" + ", and make no collective in `finally` or `except`" * waits]
     if wait.uneven:
         return [_EVEN_OUT]
     if wait.skipped:
@@ -36,7 +42,7 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         ]
     if wait.likely_uneven:
         counts = "; `unstuck run` counts a loader's batches" * from_outside
-        return [f"likely uneven batch counts, or a skipped backward pass{counts}", _EVEN_OUT]
+        return [f"{_LIKELY}{counts}", _EVEN_OUT]
     if wait.kind == "late":
         return _for_late(wait)
     if wait.kind == "silent" and wait.calls[0].operation == RENDEZVOUS:
@@ -46,6 +52,8 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         ]
     if wait.kind == "silent" and from_outside:
         return ["run `unstuck why` on the other machines too, or the job under `unstuck run`"]
+    if wait.kind != "silent" and all(c.operation == UNNAMED and not c.inside for c in wait.calls):
+        return ["if each waits for an irecv, let one side send first; a busy GPU looks the same"]
     if wait.kind == "together" and from_outside and not wait.calls[0].number:
         return ["likely different shapes or groups, or a slow network; `unstuck run` shows shapes"]
     return {
@@ -58,8 +66,8 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
 
 
 def _for_paths(wait: RankWait) -> list[str]:
-    known = (_BY_PLACE[call.inside] for call in wait.calls if call.inside in _BY_PLACE)
-    return [next(known, _SAME_ORDER)]
+    places = {rank.call.inside for rank in wait.parted or wait.waiting if rank.call}
+    return [next((fix for place, fix in _BY_PLACE.items() if place in places), _SAME_ORDER)]
 
 
 def _for_late(wait: RankWait) -> list[str]:

@@ -87,6 +87,10 @@ def details(wait: RankWait, why_silent: str = NOT_HERE) -> list[str]:
     for group in _alike(wait.passed, _shape_key)[:2]:
         shapes = f" with {group[0].call.shapes}" if group[0].call and wait.kind == "shapes" else ""
         found.append(f"{_located(group)} made {_call(group[0].call)}{shapes}, and went on")
+    if wait.parted and not (wait.raised or wait.uneven or wait.skipped):
+        odd, *_, usual = sorted(_alike(wait.parted, _call_key), key=len)
+        made = (f"{named(group)} made {_call(group[0].call)}" for group in (odd, usual))
+        found.append(f"their paths had parted before: {', where '.join(made)}")
     if wait.silent:
         found.append(f"{_do(wait.silent, 'is', 'are')} silent ({why_silent})")
     return found + _batches(wait)

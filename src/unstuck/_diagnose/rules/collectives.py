@@ -65,6 +65,7 @@ class Batches:
     length: int | None  # of the last of those
     taken: int  # in the epoch that is under way
     planned: int | None = None  # for that epoch, if its sampler can tell
+    is_latest: bool = True  # No other loader has been asked for a batch since.
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class RankWait:
     silent: tuple[int, ...] = ()  # awaited ranks of which nothing is known
     proven: bool = False  # It can end only in the timeout.
     passed: tuple[Rank, ...] = ()  # with the call that they made in place of the awaited one
+    parted: tuple[Rank, ...] = ()  # with an earlier call, which they made from different lines
     raised: tuple[Rank, ...] = ()  # ranks that left the others' path through an exception
     uneven: Mapping[int, tuple[int, bool]] | None = None  # batches, and whether that was all
     skipped: tuple[Rank, ...] = ()  # ranks that are past a batch whose backward pass others wait in
@@ -142,11 +143,25 @@ def _mismatch(meeting: list[Rank], known: Mapping[int, Rank], size: int) -> Rank
     )
     calls = [rank.call for rank in (*meeting, *passed) if rank.call]
     if len({call.recorded_as for call in calls}) > 1:
-        return RankWait("different", size, (), passed=passed, proven=True)
+        parted = _parting([*meeting, *passed], first.group, first.number)
+        return RankWait("different", size, (), passed=passed, parted=parted, proven=True)
     is_compared = first.recorded_as in _NEED_EQUAL_SHAPES and len(passed) == len(absent)
     if is_compared and len({call.shapes for call in calls}) > 1:
         return RankWait("shapes", size, (), passed=passed, proven=True)
     return None
+
+
+def _parting(ranks: Sequence[Rank], group: str, number: int) -> tuple[Rank, ...]:
+    """A stray collective pairs with any of its kind, and the ranks hang only in a later one."""
+    earlier: dict[int, list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        for call in rank.recent:
+            if call.group == group and call.number and call.number < number and call.where:
+                earlier[call.number].append(replace(rank, call=call))
+    for _, made in sorted(earlier.items()):
+        if len({rank.call and rank.call.where for rank in made}) > 1:
+            return tuple(made)
+    return ()
 
 
 def _members(call: Call, size: int) -> Iterable[int]:
@@ -183,51 +198,44 @@ def _with_cause(wait: RankWait, ranks: Sequence[Rank]) -> RankWait:
     # A whole program may run inside an `except`, so an error that all ranks have explains nothing.
     if raised and len({rank.error for rank in parties}) > 1:
         return replace(wait, raised=raised)
-    for loader in range(max(len(rank.loaders) for rank in parties)):
+    # The waiting ranks' loop is over the loader that they last took a batch from.
+    loops = {i for r in wait.waiting for i, b in enumerate(r.loaders) if b.is_latest and b.taken}
+    for loader in sorted(loops):
         # A late rank that has batches left is late for some other reason.
         has_more = any(b.taken for rank in wait.late for b in rank.loaders[loader : loader + 1])
-        if not has_more and (uneven := _uneven(parties, wait.waiting, loader)):
+        if not has_more and (uneven := _uneven(parties, loader)):
             return replace(wait, uneven=uneven)
     # A late rank that still runs may yet come to its backward pass.
     if any(rank.state not in ("finished", "left") for rank in wait.late):
         return wait
     backward = [rank for rank in parties if rank.call and rank.call.inside == BACKWARD]
-    others = [
-        rank for rank in wait.late or parties if not rank.call or rank.call.inside != BACKWARD
-    ]
+    others = [r for r in wait.late or parties if not r.call or r.call.inside != BACKWARD]
     if backward and (skipped := tuple(r for r in others if _is_past(r, backward[0]))):
         return replace(wait, skipped=skipped)
-    in_step = [rank for rank in parties if rank.call and rank.call.inside in (BACKWARD, FORWARD)]
-    rest = [rank for rank in parties if not rank.call or not rank.call.inside]
-    uncounted = not any(rank.loaders for rank in parties)
-    return replace(wait, likely_uneven=bool(in_step and rest and uncounted))
+    in_step = any(call.inside in (BACKWARD, FORWARD) for call in wait.calls)
+    outside = any(not rank.call or not rank.call.inside for rank in parties)
+    return replace(wait, likely_uneven=in_step and outside and not loops)
 
 
-def _uneven(
-    ranks: Sequence[Rank], waiting: Sequence[Rank], loader: int
-) -> dict[int, tuple[int, bool]] | None:
-    """Each rank's batches in an epoch, if a waiting rank is in that loader and they differ."""
-    if not any(batches.taken for rank in waiting for batches in rank.loaders[loader : loader + 1]):
-        return None
-    if not any(batches.epochs for rank in ranks for batches in rank.loaders[loader : loader + 1]):
-        return None
+def _uneven(ranks: Sequence[Rank], loader: int) -> dict[int, tuple[int, bool]] | None:
+    """Each rank's batches in an epoch, if they differ and some rank has run out."""
+    of_rank = {rank.number: b for rank in ranks for b in rank.loaders[loader : loader + 1]}
     counts = {
-        rank.number: (whole or batches.taken, bool(whole))
-        for rank in ranks
-        for batches in rank.loaders[loader : loader + 1]
-        for whole in [batches.planned or batches.length]
+        number: (whole, True) if (whole := b.planned or b.length) else (b.taken, False)
+        for number, b in of_rank.items()
     }
-    shortest = min((count for count, ended in counts.values() if ended), default=math.inf)
+    ended = (b.length for b in of_rank.values() if b.length)
+    shortest = min(ended, default=math.inf)
     return counts if any(count > shortest for count, _ in counts.values()) else None
 
 
 def _is_past(rank: Rank, in_backward: Rank) -> bool:
     """Whether the rank went on from the batch for whose gradients the other one waits."""
-    if rank.call and rank.call.inside == FORWARD:
-        return True
+    here, there = (r.call.where if r.call else None for r in (rank, in_backward))
+    is_below = here and there and replace(here, line=there.line) == there and here.line > there.line
     for own, other in zip(rank.loaders, in_backward.loaders, strict=False):
-        if other.taken:
-            return (own.epochs, own.taken) >= (other.epochs, other.taken)
+        if other.is_latest and other.taken:
+            return (own.epochs, own.taken, bool(is_below)) > (other.epochs, other.taken, False)
     return False
 
 

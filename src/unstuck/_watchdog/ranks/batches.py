@@ -12,11 +12,12 @@ from unstuck._diagnose.rules.collectives import Batches
 
 _MOST_LOADERS = 16
 # Ranks meet their datasets in the same order, so a loader's place here names it on all of them.
-_tallies: dict[int, list[Any]] = {}
+_tallies: dict[int, list[Any]] = {}  # the fields of Batches, by the dataset's id
+_latest = 0
 
 
 def counts() -> tuple[Batches, ...]:
-    return tuple(Batches(*tally) for tally in list(_tallies.values()))
+    return tuple(Batches(e, n, t, p, key == _latest) for key, (e, n, t, p) in [*_tallies.items()])
 
 
 def start() -> None:
@@ -34,7 +35,8 @@ def _counting(take: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @functools.wraps(take)
     def counting(iterator: Any) -> Any:
-        key = id(getattr(iterator, "_dataset", None))
+        global _latest
+        _latest = key = id(getattr(iterator, "_dataset", None))
         tally = _tallies.get(key) or [0, None, 0, None]
         if len(_tallies) < _MOST_LOADERS:
             _tallies[key] = tally

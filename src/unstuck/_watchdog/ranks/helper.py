@@ -176,7 +176,8 @@ class Helper:
         )
         del frame  # It would keep the program's variables alive.
         self._post(_with_error(rank, self._handled_error()), standing=True)
-        if rank.call and now - self._since >= min(3.0, self._timeout / 10, self._limit / 2):
+        timeout = (rank.call and rank.call.timeout) or self._timeout
+        if rank.call and now - self._since >= min(3.0, timeout / 10, self._limit / 2):
             watchdog.send("rank", json.dumps([self._job, None]))
 
     def _call(

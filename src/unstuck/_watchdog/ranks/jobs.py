@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 from collections.abc import Callable
 
+from unstuck._core import launch
 from unstuck._report.output import Reporter
+from unstuck._report.ranks import own_rank
 from unstuck._watchdog.ranks.watch import RankWatch
 from unstuck._watchdog.stalls import Answer, Stalls
 
@@ -28,6 +31,10 @@ class DistributedJobs:
             job, note = json.loads(text)
             if note and job not in self._living():
                 self._watches[job] = self._new_watch()
+            if note and own_rank() != note["rank"]["number"]:
+                # Under `srun unstuck run torchrun`, SLURM's rank is only that of the machine.
+                for name in launch.RANK_VARIABLES:
+                    os.environ.pop(name, None)
             if watch := self._watches.get(job):
                 watch.hear(note)
 
