@@ -90,12 +90,3 @@ def test_why_needs_no_import_and_takes_any_rank(tmp_path, subtests):
         side_by_side(check, IN_BOTH_MODES, subtests)
         ranks = why(job.fault("both_receive")[0])["ranks"]
         assert [(rank["number"], rank["call"]["peer"]) for rank in ranks] == [(0, 1), (1, 0)]
-
-
-def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
-    variables = {"SHORT_TIMEOUT": "6", "TORCH_FR_BUFFER_SIZE": "0"}
-    with started(tmp_path, [*RUN, SCENES, "short_timeout"], **variables) as job:
-        job.wait_for(lambda: "Timed out" in job.stderr, "torch's own timeout")
-    before = job.stderr.partition("Traceback")[0]
-    assert f"rank 0 waits in barrier ({line_of('short: waits')}) for rank 1" in before
-    assert line_of("short: late") in before

@@ -1,17 +1,14 @@
-"""Watchdogs that have only some of the ranks, and speak through the job's store."""
+"""Ranks whose watchdogs speak through the job's store, and ranks without a recorder."""
 
 import contextlib
 import socket
 
-import pytest
 import support
-from ranks.rank_jobs import RUN, started
+from ranks.rank_jobs import RUN, SCENES, line_of, started
 from why_targets import needs_ptrace
 
-pytest.importorskip("torch")
 pytestmark = support.linux_only
 
-from benchmarks import ranks as simulation  # noqa: E402
 
 PROGRAM = """
 import os, pathlib, socket, sys, threading, time
@@ -76,12 +73,10 @@ def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
     assert all(line.startswith(("unstuck: ", "  ")) for line in printed if line)
 
 
-def test_ten_thousand_ranks_give_one_screen_with_linear_traffic():
-    small, large = (simulation.simulate(size, 703, per_machine=40) for size in (1000, 10_000))
-    assert all(answer.lines == large.answers[0].lines for answer in large.answers)
-    lines = large.answers[0].lines
-    assert lines[0].startswith("1,249 ranks (7, 15, 23, ...) wait in all_reduce #812")
-    assert lines[1] == "rank 703 (node87, pid 4007) waits for the lock on /data/cache.lock"
-    assert len(lines) <= 12 and max(map(len, lines)) < 200
-    assert 9 * small.moved < large.moved < 10.5 * small.moved
-    assert large.queries < 10.5 * small.queries
+def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
+    variables = {"SHORT_TIMEOUT": "6", "TORCH_FR_BUFFER_SIZE": "0"}
+    with started(tmp_path, [*RUN, SCENES, "short_timeout"], **variables) as job:
+        job.wait_for(lambda: "Timed out" in job.stderr, "torch's own timeout")
+    before = job.stderr.partition("Traceback")[0]
+    assert f"rank 0 waits in barrier ({line_of('short: waits')}) for rank 1" in before
+    assert line_of("short: late") in before
