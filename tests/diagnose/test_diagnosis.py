@@ -21,7 +21,7 @@ from why_targets import (
 )
 
 from unstuck._diagnose.process_watch import Watch
-from unstuck._diagnose.render.findings import as_data, details, headline
+from unstuck._diagnose.render.findings import advice, as_data, headline, location_lines
 
 PARKED = """
 import ctypes, faulthandler, os, signal, subprocess, threading
@@ -62,8 +62,8 @@ def test_a_deadlock_is_proven_unless_something_could_wake_it(tmp_path, subtests)
             assert watch.deadlocked() is SETUPS[setup]
             finding = watch.finding()
         assert finding.verdict == ("deadlocked" if SETUPS[setup] else "waiting")
-        assert details(finding)[0] == f"at {script.name}:12 in <module>:  lock.acquire()"
-        assert details(finding)[-1].startswith("help: ")
+        assert location_lines(finding)[0] == f"at {script.name}:12 in <module>:  lock.acquire()"
+        assert advice(finding)
 
     side_by_side(check, SETUPS, subtests)
 
@@ -90,7 +90,7 @@ def test_a_stopped_process_is_starved_and_is_not_signalled():
         wait_until(lambda: target.process.status() == psutil.STATUS_STOPPED)
         finding = Watch(target.pid, lambda: asked.append(True) or "").finding()
     assert (finding.verdict, asked) == ("starved", [])
-    assert "stopped" in headline(finding) and "SIGCONT" in details(finding)[-1]
+    assert "stopped" in headline(finding) and "SIGCONT" in advice(finding)[-1]
 
 
 def test_a_process_that_is_gone_raises_nothing():

@@ -116,7 +116,14 @@ def stalled(name: str, doing: str, seconds: float, finding: Finding) -> list[str
     subject = f"{who(name, finding.pid)}, {duration(seconds)} {doing},"
     if finding.verdict == "working":
         return [f"{subject} {findings.headline(finding)}", *findings.location_lines(finding)[:1]]
-    return [f"{subject} {findings.headline(finding)}", *findings.details(finding)]
+    lines = [*findings.location_lines(finding), *findings.evidence(finding), *_cause(finding, [])]
+    return [f"{subject} {findings.headline(finding)}", *lines]
+
+
+def _cause(finding: Finding, threads_at_fork: list[str]) -> list[str]:
+    from unstuck._diagnose.render.worker import cause  # A healthy run does not need this import.
+
+    return cause(finding, threads_at_fork) or [f"help: {h}" for h in findings.advice(finding)]
 
 
 def also_stalled(names: list[str]) -> str:
@@ -125,15 +132,7 @@ def also_stalled(names: list[str]) -> str:
 
 def deadlocked(name: str, doing: str, finding: Finding, threads_at_fork: list[str]) -> list[str]:
     lines = [f"{who(name, finding.pid)}, {doing}, {findings.headline(finding)}"]
-    lines += findings.location_lines(finding)
-    if threads_at_fork and finding.inherited != "OpenMP":
-        return [
-            *lines,
-            f"threads alive when the workers were forked: {', '.join(threads_at_fork)}",
-            "help: fork copies a lock but not the thread that holds it: create the lock in the"
-            " worker, start threads after the workers, or start workers with 'spawn'",
-        ]
-    return lines + [f"help: {line}" for line in findings.advice(finding)]
+    return [*lines, *findings.location_lines(finding), *_cause(finding, threads_at_fork)]
 
 
 def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | None) -> list[str]:

@@ -168,7 +168,7 @@ def _after_fork(node: Node) -> str:
         return f"import {awaited.name} before any thread or worker starts"
     if awaited and awaited.kind != "lock":
         return "fork copies objects but not their threads: make the object in the worker"
-    return "create the lock in the worker, or start threads after the workers"
+    return "fork copies a lock but not the thread that holds it: create the lock in the worker"
 
 
 def _spawn(node: Node) -> str:

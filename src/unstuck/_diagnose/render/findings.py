@@ -44,18 +44,12 @@ def state(finding: Finding) -> str:
             return "waiting in a native call"
         case "starved":
             return f"starved: {starvation(finding.activity)}"
-        case "deadlocked" if finding.inherited == "OpenMP":
-            return "deadlocked in an OpenMP thread pool that did not survive fork"
         case "deadlocked":
             return "deadlocked: every thread waits on a lock that nothing can release"
         case "unknown" if finding.obstacle == "gone":
             return "gone"
         case "unknown":
             return "in an unknown state: it uses no CPU, and what it waits for cannot be read"
-
-
-def details(finding: Finding) -> list[str]:
-    return [*location_lines(finding), *evidence(finding), *(f"help: {h}" for h in advice(finding))]
 
 
 def location_lines(finding: Finding) -> list[str]:
@@ -153,16 +147,6 @@ def advice(finding: Finding) -> list[str]:
         lines.append("a long step and an endless loop look alike: check that its line can end")
     elif finding.verdict == "waiting" and finding.wait:
         lines.append(waits.advice(finding.wait))
-    elif finding.inherited == "OpenMP":
-        lines.append(
-            "the parent used OpenMP before it forked: keep workers to one thread"
-            " (OMP_NUM_THREADS=1, no set_num_threads above 1), or start them with 'spawn'"
-        )
-    elif finding.inherited == "lock":
-        lines.append(
-            "fork copies a lock but not the thread that holds it: create the lock in the worker,"
-            " start threads after the workers, or start workers with 'spawn'"
-        )
     elif finding.verdict == "deadlocked" and finding.stack and finding.stack.is_at("threading.py"):
         forked = " (fork copies no threads)" if finding.activity.forked else ""
         lines.append(f"it will never go on: no thread is left that could answer it{forked}")

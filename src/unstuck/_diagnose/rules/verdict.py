@@ -16,8 +16,6 @@ Verdict = Literal["working", "busy", "waiting", "starved", "deadlocked", "unknow
 # These are the reasons why stacks may be unreadable.
 Obstacle = Literal["refused", "gone", "no py-spy", "not python", "unreadable"]
 
-_OPENMP = ("libgomp", "libomp", "libiomp")
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -42,22 +40,6 @@ class Finding:
 
     def wakeups_of(self, stack: Stack) -> int | None:
         return self.activity.wakeups.get(stack.thread or 0)
-
-    @property
-    def inherited(self) -> Literal["lock", "OpenMP"] | None:
-        """What a forked process seems to wait for, because fork copies locks but not threads."""
-        if not self.activity.forked or self.wait is None or self.wait.kind != "lock":
-            return None
-        # Waiting on an Event or a Condition that nobody sets is not caused by a copied lock.
-        if self.verdict != "deadlocked" or (
-            self.stack and self.stack.is_at("threading.py", "wait")
-        ):
-            return None
-        if any(library.startswith(_OPENMP) for library in self.wait.libraries):
-            return "OpenMP"
-        # With two threads in the user's code, they may as well be holding each other's locks.
-        others = (s for s in self.stacks if not s.main)
-        return "lock" if all(s.runs("multiprocessing/queues.py", "_feed") for s in others) else None
 
 
 def judge(
