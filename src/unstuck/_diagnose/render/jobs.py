@@ -247,7 +247,7 @@ def _published(group: Sequence[Member]) -> list[str]:
     readings = [member.published for member in group if member.published]
     done = sum(reading.last.items_done for reading in readings)
     rate = sum(reading.items_per_second for reading in readings)
-    line = f"{plural(done, 'item')} done for unstuck's {first.last.job}"
+    line = f"{plural(done, 'item')} done for its {first.last.job}"
     if rate:
         line += f", {waits.rate(replace(first.job_position, rate=rate))}"
     if items := [f"{r.last.item:,}" for r in readings if r.last.item is not None]:
