@@ -1,6 +1,7 @@
 """What takes the watchdog's real times: the default limits, and half a minute of healthy work."""
 
 import os
+import re
 import signal
 import time
 
@@ -42,6 +43,16 @@ def sigterm_to_a_parent(folder):
     ended_by(folder, signal.SIGTERM, os.kill, PARENT, words=["by SIGTERM"])
 
 
+def sigterm_with_a_clean_up(folder):
+    handler = "lambda *_: ([time.sleep(1) for _ in range(7)], sys.exit(143))"
+    with started(folder, waits(f"import signal, time; signal.signal(15, {handler})")) as job:
+        stand(job)
+        job.process.terminate()
+        assert job.finish() == 143
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15):
+            assert "job.py:4" in job.told("job_killed")["message"]
+
+
 def a_scheduler_signals_every_process(folder):
     with started(folder, SOCKET) as job:
         stand(job)
@@ -64,6 +75,7 @@ def a_dead_end_is_told_long_before_the_limit(folder):
 def test_the_default_limits(tmp_path, subtests):
     cases = [sigterm, sigkill_to_the_group, sigterm_to_a_parent, a_scheduler_signals_every_process]
     cases += [a_pause_that_ends_by_itself_is_silent, a_dead_end_is_told_long_before_the_limit]
+    cases.append(sigterm_with_a_clean_up)
     all_of(cases, tmp_path, subtests)
 
 

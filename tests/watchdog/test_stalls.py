@@ -142,6 +142,13 @@ def test_the_answer_is_ready_for_a_signal_after_30_seconds(state):
     assert not Run((SERVES, 100)).stalls.worth_last_words
 
 
+def test_the_answer_outlasts_a_short_clean_up():
+    run = Run((WAITS, 40), (MOVES, 5))
+    assert run.stalls.just_ended == (39, WAITS[1])
+    run.spend(MOVES, 10)
+    assert run.stalls.just_ended is None
+
+
 def test_usual_pauses_are_seldom_looked_at():
     run = Run(*[(WAITS, 25), (MOVES, 1)] * 400)
     assert len(run.times("look")) < 0.005 * run.now

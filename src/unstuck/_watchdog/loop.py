@@ -47,7 +47,7 @@ class Watchdog:
         self._credit_at = -math.inf
         self._signal = ""
         self._reason = ""  # for which the job has woken us
-        self._said_last_words = False
+        self._last_words_at = -math.inf
         self._last_exit: tuple[int, int] | None = None  # pid and code, since the last sample
         self._nested: set[int] = set()  # jobs inside this one that have a watchdog of their own
         self._told_by_job: dict[int, float] = {}
@@ -146,7 +146,6 @@ class Watchdog:
                 self._look.cancel()
                 self._look = None
             elif command.kind == "resume":
-                self._said_last_words = False
                 self._say("job_resumed", messages.resumed(seconds), seconds)
             elif command.kind == "tell" and answer:
                 if self._repeats_the_job(answer):
@@ -172,7 +171,7 @@ class Watchdog:
         return told and answer.verdict == "busy" and not self._reason
 
     def _on_end(self) -> None:
-        if not (self._stalls.told or self._stalls.worth_last_words):
+        if not (self._stalls.told or self._stalls.worth_last_words or self._stalls.just_ended):
             return
         code = self._end.exit_code()
         if code is None:
@@ -184,7 +183,7 @@ class Watchdog:
             self._last_words(f"got {self._signal}")
         elif code is None:
             # Each of our interpreters says when it exits in the usual way.
-            if self._inbox and self._sampler.has_python:
+            if self._inbox and self._sampler.has_python and self._stalls.worth_last_words:
                 self._last_words("ended abruptly")
         elif name := _signal_name(code):
             self._last_words(f"was ended by {name}")
@@ -194,9 +193,11 @@ class Watchdog:
             self._carry_out([Command("resume", self._stalls.seconds)])
 
     def _last_words(self, how: str) -> None:
-        answer, seconds = self._stalls.answer, self._stalls.seconds
-        if self._stalls.worth_last_words and not self._said_last_words:
-            self._said_last_words = self._stalls.told = True
+        stalls = self._stalls
+        stall = (stalls.seconds, stalls.answer) if stalls.worth_last_words else stalls.just_ended
+        if stall and time.monotonic() - self._last_words_at > _TOLD_LATELY:
+            seconds, answer = stall
+            self._last_words_at = time.monotonic()
             where = [place(self._sampler.where)] if self._sampler.where else []
             lines = messages.ended(how, answer.lines if answer else where, seconds)
             self._say("job_killed", lines, seconds, answer)

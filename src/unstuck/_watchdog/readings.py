@@ -29,17 +29,20 @@ def read(path: str) -> str:
 
 
 if sys.platform == "linux":
+    _EXITING = 4  # Freeing a large process's memory takes seconds.
     _TICK = 1 / os.sysconf("SC_CLK_TCK")
 
     def stat_fields(pid: int) -> list[str]:
         return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
     def state(pid: int) -> tuple[str, float]:
-        """The letter that ps shows, or "" if the process has ended, and its CPU seconds."""
+        """The letter that ps shows, "X" while it exits or "" after, and its CPU seconds."""
         fields = stat_fields(pid)
         if not fields or (fields[0] in "ZX" and fields[17] == "1"):
             return "", 0.0
-        return fields[0], (int(fields[11]) + int(fields[12])) * _TICK
+        return "X" if int(fields[6]) & _EXITING else fields[0], (
+            int(fields[11]) + int(fields[12])
+        ) * _TICK
 
     def threads(pid: int) -> list[int]:
         """The main one first."""

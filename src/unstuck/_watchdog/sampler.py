@@ -232,10 +232,10 @@ class Sampler:
             if pid in self._processes or (pid not in known and newcomers <= 0):
                 continue
             letter, cpu = readings.state(pid)
-            if letter in ("T", "t") and pid == self._root:
+            if letter in ("T", "t", "X", "") and pid == self._root:
                 self._processes = known
                 return Sample(stopped=True)
-            if not letter:
+            if letter in ("X", ""):
                 continue
             process = known.get(pid) or _Process(pid, self._interpreters.get(pid))
             moved = process.has_moved(cpu) or (is_new and not _polls(process.wait))

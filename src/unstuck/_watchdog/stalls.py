@@ -12,6 +12,7 @@ _EARLY_LOOK = 6.0  # It finds a dead end long before the limit.
 _LOOK_BEFORE_A_SIGNAL = 20.0
 # A job that has stood for 30 s may have been seen to stand for two samples less.
 _TELL_AT_A_SIGNAL = 26.0
+_CLEAN_UP = 10.0
 _REST_PER_LOOK = 300  # Looks that are not needed get one part in so many of the time.
 _LONGEST_STEP = 15.0  # After a longer gap the watchdog was suspended, and the job with it.
 _MOST_PLACES = 64
@@ -67,6 +68,7 @@ class Stalls:
         self._computing = False
         self._looking = self._woken = False
         self._places: dict[str, bool] = {}  # seen lately, and whether the job has rested there
+        self._last_stall: tuple[float, float, Answer] | None = None  # its end, length and answer
         self._start_over()
 
     def _start_over(self) -> None:
@@ -90,6 +92,13 @@ class Stalls:
     def worth_last_words(self) -> bool:
         """Whether a job that is ended now should leave the answer in its log."""
         return self.seconds >= _TELL_AT_A_SIGNAL and not (self.answer and self.answer.at_rest)
+
+    @property
+    def just_ended(self) -> tuple[float, Answer] | None:
+        """A long wait that the job has only just left, perhaps for its handler of a signal."""
+        if self._last_stall and (self._now or 0.0) - self._last_stall[0] <= _CLEAN_UP:
+            return self._last_stall[1:]
+        return None
 
     def see(self, now: float, sample: Sample) -> list[Command]:
         step = 0.0 if self._now is None else min(now - self._now, _LONGEST_STEP)
@@ -188,6 +197,8 @@ class Stalls:
 
     def _progress(self, learn: bool) -> list[Command]:
         commands = [Command("resume", self.seconds)] if self.told else []
+        if self.worth_last_words and self.answer and self.answer.waits:
+            self._last_stall = self._now or 0.0, self.seconds, self.answer
         if learn and not (self.answer and self.answer.at_rest):
             self._longest_pause = max(self._longest_pause, self.seconds)
         self._longest_doubt = max(self._longest_doubt, self.seconds)
