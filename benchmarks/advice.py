@@ -192,7 +192,7 @@ def follow_shared_list():
     sizes = [f"{each:.0f} MB" for each in (before, after, said, gained)]
     return [
         "500,000 dicts in a list, 2 workers",
-        "`SharedList`",
+        "`SharedList`" if said else "`SharedList` was not advised",
         *sizes,
         abs(gained - said) <= said / 3,
     ]
@@ -230,7 +230,7 @@ class Planted:
 
     def collate(self, items):
         if self.place == "collate_fn":
-            sum(range(100_000 * len(items)))  # planted in collate_fn
+            sum(n * n for n in range(40_000 * len(items)))  # planted in collate_fn
         return torch.utils.data.default_collate(items)
 
 
