@@ -127,11 +127,11 @@ class RankWatch:
 
     def _is_time(self, wait: RankWait, is_stalled: bool) -> bool:
         timeout = (call.timeout if (call := wait.first_to_time_out) else None) or math.inf
+        limit = self._limits.limit
         if self._told:
             # At the timeout, torch speaks for itself.
-            again = max(2 * self._told[1], 1.5 * self._checked_at)
+            again = max(2 * self._told[1], 1.5 * self._checked_at, limit)
             return again <= wait.waited and again < 0.9 * timeout
-        limit = self._limits.limit
         if is_stalled or (wait.proven and is_due(wait, limit) and not self._answer):
             return True
         # An early look finds the rank that is too slow for the timeout, long before half of it.
