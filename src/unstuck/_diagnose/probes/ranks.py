@@ -111,8 +111,8 @@ def _rank(
         insides = rank_memory.read(pid, interpreter, stack.ident)
     backends = _backends(pid)
     call = _call(finding, on_gpu="nccl" in backends)
-    if call and note and not note["standing_at"] and collectives.is_guess(call):
-        call = None  # The helper has just seen collectives being made.
+    if call and note and "nccl" in backends and collectives.is_guess(call):
+        call = None  # A GPU at work looks the same, and the helper has seen no long wait.
     call = call and replace(call, peer=insides.peer)
     local = environment.get("LOCAL_RANK", "")
     given, size = launch.rank_and_size(environment) or (

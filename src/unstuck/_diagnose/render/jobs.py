@@ -210,10 +210,13 @@ def _block(job: Job, end: Conclusion, group: list[Member], variables: Variables)
     # Do not repeat what the first line of the screen has said in full.
     repeated = decides and finding.verdict == ("deadlocked" if end.dead_end else end.verdict)
     lines = [f"{name}: {finding.verdict if repeated else _state(job, group)}"]
+    if call := next((rank.call for rank in job.ranks if rank.pid == first.pid), None):
+        # To the system, this is only a wait on some lock.
+        lines = [f"{name}: waiting in {call.operation}"]
     if first.idle:
         return lines
     body = findings.location_lines(finding)
-    if _only_waits_for_children(job, first):
+    if call or _only_waits_for_children(job, first):
         body = body[:1]
     elif repeated or not (decides and end.dead_end):
         # The evidence of a single process says nothing about a dead end.

@@ -35,7 +35,7 @@ from unstuck._watchdog.ranks import batches
 from unstuck._watchdog.ranks.recorder import Recorder, Recording
 
 _LONGEST_TICK = 0.5
-_LONGEST_PATIENCE = 10.0
+_FIRST_PATIENCE, _LONGEST_PATIENCE = 1.5, 30.0
 _STOP_WAIT = 2.0
 _helper: Helper | None = None
 
@@ -100,7 +100,7 @@ class Helper:
         self._working, self._stopped = threading.RLock(), threading.Event()
         self._made, self._status, self._since = -1, list[bytes](), time.time()
         self._recording: Recording | None = None
-        self._patience = _LONGEST_TICK
+        self._patience = _FIRST_PATIENCE
         self._start()
 
     def joined(self) -> None:
@@ -110,7 +110,7 @@ class Helper:
         rank, size = self._c10d.get_rank(), self._c10d.get_world_size()
         self._rank = replace(self._rank, number=rank, size=size)
         self._store = _address(self._c10d._get_default_store(), None)
-        self._is_joining, self._made = False, -1
+        self._is_joining, self._made, self._since = False, -1, time.time()
         self._start()
         if self._is_started:
             batches.start()
@@ -155,10 +155,11 @@ class Helper:
             self._post(self._rank, announce=True)
         status = self._recorder.status() if made == self._made else []
         if made != self._made or (self._status and status != self._status):
-            self._made, self._since = made, now
+            stood, self._made, self._since = now - self._since, made, now
             if self._recording:
-                # Reading the recorder was in vain, so do it less often.
-                self._recording, self._patience = None, min(2 * self._patience, _LONGEST_PATIENCE)
+                # Reading the recorder was in vain, so let pauses like this one pass.
+                self._recording = None
+                self._patience = min(max(self._patience, 2 * stood), _LONGEST_PATIENCE)
                 self._post(_with_error(self._rank, self._handled_error()))
         self._status = status
         if now - self._since < min(self._patience, self._timeout / 8, self._limit / 4):

@@ -81,7 +81,7 @@ class Recorder:
         return []
 
     def read(self) -> Recording:
-        """This holds the GIL for some tens of milliseconds."""
+        """This holds the GIL for up to 0.2 s."""
         try:
             with _no_lazy_imports(self._c10d.torch):
                 dumps = [pickle.loads(dump(True, True, False)) for dump in self._dumps]
