@@ -1,9 +1,10 @@
-"""Ranks whose watchdogs speak through the job's store, and ranks without a recorder."""
+"""Ranks that the tests start themselves: more hangs, the job's store, and no recorder."""
 
 import contextlib
 import socket
 
 import support
+from ranks import answers
 from ranks.rank_jobs import RUN, SCENES, line_of, started
 from why_targets import needs_ptrace
 
@@ -80,3 +81,14 @@ def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
     before = job.stderr.partition("Traceback")[0]
     assert f"rank 0 waits in barrier ({line_of('short: waits')}) for rank 1" in before
     assert line_of("short: late") in before
+
+
+@needs_ptrace
+def test_run_names_the_other_scenes(tmp_path, subtests):
+    scenes = {*answers.IN_BOTH_MODES, *answers.UNDER_RUN} - {*answers.QUICK_RUN}
+    answers.check_run(tmp_path, subtests, sorted(scenes))
+
+
+@needs_ptrace
+def test_why_names_the_other_scenes(tmp_path, subtests):
+    answers.check_why(tmp_path, subtests, sorted({*answers.IN_BOTH_MODES} - {*answers.QUICK_WHY}))
