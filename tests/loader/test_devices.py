@@ -92,8 +92,13 @@ class Counts:
 
 
 @support.needs_fork
-def test_lanes_do_not_share_a_written_tensor_that_may_be_pinned(monkeypatch):
+def test_lanes_refuse_a_written_tensor_only_if_it_may_be_pinned(monkeypatch):
     monkeypatch.setenv("UNSTUCK_MAX_WORKERS", "1")
-    monkeypatch.setattr(devices, "was_started_before_fork", lambda: True)
+    # A CUDA build says so after is_available(), even where there is no GPU.
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    loader = unstuck.DataLoader(Counts(), None, num_workers=2, multiprocessing_context="fork")
+    if not devices.is_started():
+        assert list(loader) == [1, 1, 2, 2]
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
     with pytest.raises(unstuck.errors.NotRepeatable, match=r"dataset\.count, a tensor that may be"):
-        list(unstuck.DataLoader(Counts(), num_workers=2, multiprocessing_context="fork"))
+        list(loader)

@@ -117,8 +117,9 @@ def test_an_import_that_forks_cannot_share_is_undone(tmp_path, library):
 @support.linux_only
 def test_an_import_is_given_up_as_soon_as_it_starts_a_gpu(tmp_path):
     library = """
-        import sys, types
+        import sys, time, types
         sys.modules["torch.cuda"] = types.SimpleNamespace(_initialized=True)
+        time.sleep(0.05)  # Starting a real one takes far longer.
         import colorsys
         print("the rest of the import", flush=True)
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 
@@ -27,7 +28,13 @@ def is_started() -> bool:
 def was_started_before_fork() -> bool:
     """If so, this process lacks its parent's pinned pages, and must not call into the device."""
     checks = (getattr(sys.modules.get(name), "_is_in_bad_fork", None) for name in _TORCH_BACKENDS)
-    return any(check and check() for check in checks)
+    # torch sets its flag after a mere is_available(), even on a machine without a GPU.
+    return any(check and check() for check in checks) and _has_inherited(os.getpid())
+
+
+@functools.cache
+def _has_inherited(pid: int) -> bool:
+    return is_started()
 
 
 def may_read_freed_tensors() -> bool:

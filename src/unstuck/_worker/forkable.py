@@ -29,6 +29,7 @@ _GLOBAL: random.Random = random.random.__self__  # type: ignore[attr-defined]
 _STATELESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 # This is a thread of pyarrow's allocator, which works without it.
 _FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
+_LOOK_EVERY = 0.02  # seconds between looks for a GPU, since an import has thousands of modules
 
 
 class Importer:
@@ -66,6 +67,7 @@ class Importer:
                     return False
             os._exit(0)
         os.close(read_end)
+        next_look = 0.0
 
         def give_up() -> NoReturn:
             os.write(write_end, b".")
@@ -73,8 +75,11 @@ class Importer:
 
         def give_up_on_gpu() -> None:
             """Each worker has to do this import again, so finishing it here would only add time."""
-            if os.getpid() == pid and devices.is_started():
-                give_up()
+            nonlocal next_look
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _LOOK_EVERY
+                if os.getpid() == pid and devices.is_started():
+                    give_up()
 
         try:
             is_shared = self._import(step, give_up_on_gpu) and not devices.is_started()
