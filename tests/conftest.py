@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import sys
 import threading
@@ -15,6 +16,9 @@ def _default_settings(monkeypatch):
             monkeypatch.delenv(name)
     if sys.platform != "linux":  # or every epoch would wait for each worker to import torch
         monkeypatch.setenv("UNSTUCK_REUSE_WORKERS", "1")
+    # The time spent starting workers adds up over all tests, and any of them could get its notice.
+    if start := sys.modules.get("unstuck._loader.backends.start"):
+        monkeypatch.setattr(start, "_WORTH_A_NOTICE", math.inf)
 
 
 @pytest.hookimpl(tryfirst=True)
