@@ -60,6 +60,7 @@ def test_a_leak_is_found_even_if_it_grows_in_rare_steps_or_after_a_long_rest():
 
 def test_warming_up_and_passing_batches_are_no_leak():
     assert not climbs([10, 40, 70, 70, 70], available=1000)
+    assert not climbs([10, 100, 200, 300, 300], available=400, is_fatal=True)
     assert not climbs([50, 180, 50, 300, 50, 310, 50], available=500, is_fatal=True)
 
 

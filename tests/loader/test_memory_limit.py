@@ -64,8 +64,8 @@ def test_a_climbing_worker_is_named_before_the_kernel_kills_it(limited):
 
 
 # The limit and the kill are real. The files are those of cgroup v2 in a Kubernetes container.
-IN_A_POD = """
-    import os, pathlib, sys, time, support, unstuck
+POD = """
+    import multiprocessing, os, pathlib, sys, time, support, unstuck
     from unstuck._os import cgroups
 
     real, pod = pathlib.Path(os.environ["GROUP"]), pathlib.Path("pod")
@@ -75,7 +75,9 @@ IN_A_POD = """
         name = f"memory.{name}"
         (pod / name).symlink_to(real / (name if (real / name).exists() else f"memory.{old}"))
     cgroups.folders = lambda *_, **__: [pod]
-
+    multiprocessing.set_start_method("fork")
+"""
+IN_A_POD = f"""{POD}
     class Items:
         def __len__(self):
             return 40
@@ -87,7 +89,7 @@ IN_A_POD = """
                 time.sleep(0.05)
             return index
 
-    options = {"num_workers": 1, "retries": 0, "multiprocessing_context": "fork"}
+    options = dict(num_workers=1, retries=0, multiprocessing_context="fork")
     batches = iter(unstuck.DataLoader(Items(), 4, **options))
     worker = batches._workers[0]
     if sys.argv[1] == "leak":  # The program is busy elsewhere, and never calls the loader again.
@@ -108,6 +110,75 @@ def test_where_the_whole_container_would_die_the_warning_needs_no_call_of_the_lo
 def test_a_healthy_run_in_such_a_container_prints_nothing(limited):
     done = limited(900, IN_A_POD, "healthy")
     assert (done.stdout.strip(), done.stderr) == ("10", "")
+
+
+def test_workers_that_warm_up_in_a_fairly_full_container_get_no_warning(limited):
+    source = f"""{POD}
+    from unstuck._os import limits
+
+    def warm_up():
+        buffer = []
+        for _ in range(15):
+            buffer.append(b"x" * (10 << 20))
+            time.sleep(0.1)
+
+    if __name__ == "__main__":
+        ballast = b"x" * (limits.memory_room().available - (400 << 20))
+        unstuck.ProcessPoolExecutor(1).submit(warm_up).result()
+    """
+    done = limited(800, source)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_later_pools_repeat_no_warning_and_leave_no_thread(limited):
+    source = f"""{POD}
+    import threading
+    from unstuck._os import limits
+
+    def fill():
+        buffer = []
+        for _ in range(24):
+            buffer.append(b"x" * (10 << 20))
+            time.sleep(0.08)
+        time.sleep(0.5)
+
+    if __name__ == "__main__":
+        ballast = b"x" * (limits.memory_room().available - (330 << 20))
+        for _ in range(2):
+            with unstuck.ProcessPoolExecutor(1) as pool:
+                pool.submit(fill).result()
+        print(threading.active_count())
+    """
+    done = limited(500, source)
+    assert (done.stdout, done.stderr.count("is climbing")) == ("1\n", 1), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "culprit"),
+    [
+        ("with unstuck.Pool(1) as pool: pool.apply(int), leak()", r"the main process \(pid \d+\)"),
+        ("multiprocess.Pool(1).apply(leak)", r"worker 0 \(pid \d+\), on a task \(leak\),"),
+    ],
+)
+def test_the_program_itself_and_another_packages_worker_are_named_too(limited, call, culprit):
+    pytest.importorskip("multiprocess")
+    source = f"""{POD}
+    import multiprocess
+
+    def leak():
+        kept = []
+        while True:
+            kept.append(b"x" * (8 << 20))
+            time.sleep(0.05)
+
+    if __name__ == "__main__":
+        multiprocess.set_start_method("fork")
+        unstuck.install()
+        {call}
+    """
+    done = limited(450, source)
+    assert done.returncode == -9 or "SIGKILL" in done.stderr, done.stderr
+    assert re.search(f"the memory of {culprit} is climbing", done.stderr), done.stderr
 
 
 def test_no_more_workers_are_forked_than_fit(limited):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-_LOW_SHARE = 0.4
+_LOW_SHARE, _LAST_SHARE = 0.4, 0.15
 _HORIZON = 120.0  # seconds ahead that a warning looks
 _LEAST_GROWTH, _LEAST_STEP = 20e6, 1e6  # bytes
 _PEAKS = 6  # The rate of growth is taken over this many.
@@ -23,6 +23,10 @@ def share_out(lanes: int, processes: int) -> list[list[int]]:
 
 def is_low(available: int, limit: int) -> bool:
     return available < limit * _LOW_SHARE
+
+
+def is_nearly_full(available: int, limit: int) -> bool:
+    return available < limit * _LAST_SHARE
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,10 @@ def find_climb(
             copying = last.resident - first.resident < grown / 2
             left = 0.0 if is_last_step else math.inf
             climbs[pid] = Climb(last.private, grown, rate, left, copying)
-    # Healthy workers grow too as they warm up, but by little of what is left.
-    if not climbs or sum(climb.grown for climb in climbs.values()) < available / 4:
+    # Healthy workers grow too as they warm up, but by less than is left. Before a limit that is
+    # not fatal, the readings begin late and show only the end of the growth.
+    least = available if is_fatal else available / 4
+    if not climbs or sum(climb.grown for climb in climbs.values()) < least:
         return None
     pid = max(climbs, key=lambda pid: (-climbs[pid].seconds_left, climbs[pid].rate))
     left = min(climbs[pid].seconds_left, available / sum(c.rate for c in climbs.values()))

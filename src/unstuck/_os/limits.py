@@ -197,6 +197,12 @@ def resident_memory(pid: int) -> int | None:
             return None
 
 
+def own_memory() -> int:
+    """What this Linux process holds, less mapped files. Unlike the private part, forks leave it."""
+    status = _kilobyte_fields(cgroups.PROC / "self/status")
+    return status.get("RssAnon", 0) + status.get("RssShmem", 0)
+
+
 def _kilobyte_fields(file: Path) -> dict[str, int]:
     pairs = re.findall(r"(?m)^(\w+):\s+(\d+) kB$", cgroups.read(file))
     return {name: int(value) * 1024 for name, value in pairs}

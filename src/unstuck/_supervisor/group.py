@@ -19,8 +19,9 @@ from unstuck._report.output import Reporter, paragraph
 from unstuck._supervisor import exits, messages
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher
 from unstuck._supervisor.lock_watch import LockWatch
+from unstuck._supervisor.memory_watch import MemoryWatch
 from unstuck._supervisor.start_errors import explained, explaining_limits, start_error
-from unstuck._supervisor.watcher import MemoryWatch, Watcher, diagnose_now
+from unstuck._supervisor.watcher import Watcher, diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import WorkerError
 
@@ -76,7 +77,7 @@ class WorkerGroup:
         self._is_released = False
         self.is_cut_short = False  # Any thread may set this, to cut terminate() short.
         exits.register(self._close_at_exit, exits.GROUPS)
-        self._memory.start(self.workers)
+        self._memory.start(self.workers.copy)
 
     @interrupts.deferred()
     def start_worker(self, name: str, identity: Identity) -> Worker:

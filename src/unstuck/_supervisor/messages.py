@@ -11,6 +11,7 @@ from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.limits import UNKNOWN_ROOM, Effect, MemoryRoom
 from unstuck._report.text import duration, place, plural, size
 
+MAIN_PROCESS = "the main process"
 _TIMES = {1: "", 2: ", twice,", 3: ", three times,"}
 _AT_THE_LIMIT = {
     Effect.KILLS_ALL: "the kernel then kills the whole container (memory.oom.group), so no worker"
@@ -172,6 +173,8 @@ def climbing(name: str, pid: int, doing: str, climb: Climb, room: MemoryRoom) ->
         else "it keeps what it allocates, as a growing cache or a leak does"
         "\n  help: bound the cache, or pass max_memory= to recycle workers"
     )
+    if name == MAIN_PROCESS:
+        cause = "help: unless it is still loading, look for kept batches, results or losses"
     subject = f"{who(name, pid)}, {doing}," if doing else who(name, pid)
     when = f"in about {duration(climb.seconds_left)}" if climb.seconds_left else "at any moment"
     return [

@@ -1,8 +1,7 @@
-"""Watches workers for stalls, deadlocks and growing memory, and reports what it finds."""
+"""Watches workers for stalls and deadlocks, and reports what it finds."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 import threading
@@ -11,12 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from unstuck._core import sizing
 from unstuck._core.stalls import Stall
 from unstuck._diagnose.render import findings
 from unstuck._diagnose.rules.verdict import Finding
 from unstuck._ipc import slot, watchdog
-from unstuck._os import limits, threads
+from unstuck._os import threads
 from unstuck._os.native import processes
 from unstuck._os.stacks import users_running_frame
 from unstuck._report.output import Reporter, paragraph
@@ -32,8 +30,6 @@ _SAMPLE_AFTER = 1.0 if processes.CAN_PROVE_DEADLOCK else math.inf  # seconds of 
 _SAMPLE_EVERY = 0.5
 _DIAGNOSIS_SECONDS = 1.0
 _MOST_AT_ONCE = 3
-_FASTEST_GROWTH = 8e9  # bytes a second; the next look at the memory comes before that could fill it
-_SHORTEST_PAUSE = 0.02
 
 
 def _watch(worker: Worker) -> Watch:
@@ -141,71 +137,6 @@ def diagnose_now(worker: Worker) -> Finding | None:
     watch.look()
     finding = watch.conclude()
     return finding if finding.stacks else watch.finding()
-
-
-class MemoryWatch:
-    """Names a worker whose memory grows towards the limit, before the kernel kills it."""
-
-    def __init__(self, reporter: Reporter, doing: Callable[[Worker], str] = lambda _: "") -> None:
-        self._reporter, self._doing = reporter, doing
-        self._readings: dict[int, list[sizing.Reading]] = {}
-        self._next = time.monotonic() + 0.5
-        self._quiet_until = 0.0
-        self._available = 0  # at the last reading of the workers
-        self._has_thread, self._closed = False, threading.Event()
-
-    def start(self, group: Sequence[Worker]) -> None:
-        """Where the kill would take this process too, watch even while the program is busy."""
-        if limits.dies_with_its_workers():
-            thread = threading.Thread(None, self._run, "unstuck-memory", (group,), daemon=True)
-            with contextlib.suppress(RuntimeError):
-                threads.start(thread)
-                self._has_thread = True
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _run(self, group: Sequence[Worker]) -> None:
-        pause = _SHORTEST_PAUSE
-        while not self._closed.wait(pause):
-            room, workers = limits.memory_room(), list(group)
-            is_new = any(w.has_started() and w.pid not in self._readings for w in workers)
-            is_due = time.monotonic() >= self._next or room.available < 0.75 * self._available
-            if is_new or (is_due and sizing.is_low(room.available, room.limit)):
-                self._read(workers, room)
-            pause = min(max(room.available / _FASTEST_GROWTH, _SHORTEST_PAUSE), 0.5)
-
-    def look(self, now: float, group: Sequence[Worker]) -> None:
-        if now < self._next or self._has_thread:
-            return
-        room = limits.memory_room()
-        self._read(group if sizing.is_low(room.available, room.limit) else (), room)
-
-    def _read(self, group: Sequence[Worker], room: limits.MemoryRoom) -> None:
-        now, before, self._readings = time.monotonic(), self._readings, {}
-        workers = {worker.pid: worker for worker in group if worker.has_started()}
-        for pid in workers:
-            if resident := limits.resident_memory(pid):
-                # Where private memory is unknown, the growth of the resident shows a leak as well.
-                reading = sizing.Reading(now, limits.private_memory(pid) or resident, resident)
-                self._readings[pid] = sizing.with_reading(before.get(pid, []), reading)
-        # Reading a large process's pages is slow; keep it to a few hundredths of the time.
-        self._next = now + max(0.25 if workers else 0.5, 30 * (time.monotonic() - now))
-        self._available = room.available
-        has_risen = any(series[-1].time == now for series in self._readings.values())
-        if now < self._quiet_until or not (has_risen and sizing.is_low(room.available, room.limit)):
-            return
-        is_fatal = room.effect is limits.Effect.KILLS_ALL
-        if found := sizing.find_climb(self._readings, room.available, is_fatal):
-            (pid, climb), doing = found, ""
-            with contextlib.suppress(Exception):  # The group's thread may be moving on meanwhile.
-                doing = self._doing(workers[pid])
-            name = workers[pid].name
-            facts: Any = vars(climb) | {"worker": name, "pid": pid, "available": room.available}
-            lines = messages.climbing(name, pid, doing, climb, room)
-            self._reporter.say("memory", lines, doing=doing, **facts)
-            # If the job outlives this forecast, a later climb is news again.
-            self._quiet_until = now + 60 + 2 * climb.seconds_left if is_fatal else math.inf
 
 
 class ThreadWatch:

@@ -17,7 +17,8 @@ from unstuck._pools import messages
 from unstuck._report import output
 from unstuck._report.text import escape_controls
 from unstuck._supervisor import messages as worker_messages
-from unstuck._supervisor.watcher import MemoryWatch, Watcher
+from unstuck._supervisor.memory_watch import MemoryWatch
+from unstuck._supervisor.watcher import Watcher
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.foreign import TaskNote
 from unstuck.errors import WorkerDied
@@ -77,6 +78,11 @@ class Reports:
         self._watcher = Watcher(watch.reporter, watch.threads_at_fork)
         self._memory = MemoryWatch(watch.reporter, lambda w: cast(_ForeignWorker, w).doing())
         self._workers: dict[Member, _ForeignWorker] = {}
+
+    def watch_memory(self, members: list[Member]) -> Callable[[], None]:
+        """Return the function that ends the watch."""
+        self._memory.start(lambda: [self._worker(m) for m in members.copy() if m.pid])
+        return self._memory.close
 
     def _worker(self, member: Member) -> _ForeignWorker:
         return self._workers.get(member) or _ForeignWorker(member, self._first_item)

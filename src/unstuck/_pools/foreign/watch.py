@@ -88,10 +88,16 @@ class PoolWatch:
 
     def _run(self, stop: threading.Event) -> None:
         is_busy = True
-        while not stop.wait(min(0.25 if is_busy else 1.0, self.notice_after / 8)):
-            # Whatever goes wrong while watching must not reach the job that is watched.
-            with self._lock, contextlib.suppress(Exception):
-                is_busy = self._look(time.monotonic())
+        # Where no worker can be replaced, its memory is watched once a tenth of the room is gone.
+        room = limits.memory_room().available if limits.dies_with_its_workers() else 0
+        with contextlib.ExitStack() as at_end:
+            while not stop.wait(min(0.25 if is_busy or room else 1.0, self.notice_after / 8)):
+                # Whatever goes wrong while watching must not reach the job that is watched.
+                with self._lock, contextlib.suppress(Exception):
+                    if room and limits.memory_room().available < 0.9 * room:
+                        room = 0
+                        at_end.callback(self._load_reports().watch_memory(self._members))
+                    is_busy = self._look(time.monotonic())
 
     def _look(self, now: float) -> bool:
         busy = []
