@@ -130,6 +130,20 @@ def a_queue_is_polled():
     a_queue_is_served(timeout=60)
 
 
+def a_queue_is_worked_off():
+    def consume():
+        while True:
+            time.sleep(items.get())
+            items.task_done()
+
+    items = queue.Queue()
+    for _ in range(10_000):
+        items.put(0.02)
+    in_thread(consume)
+    begin()
+    items.join()
+
+
 def short_tasks_on_threads():
     threads = ThreadPoolExecutor(1)
     tasks = [threads.submit(time.sleep, 0.02) for _ in range(10_000)]

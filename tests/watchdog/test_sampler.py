@@ -8,10 +8,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import support
 from why_targets import needs_ptrace, side_by_side
 
-from unstuck._watchdog.sampler import Sampler
+from unstuck._diagnose.rules.activity import Wait
+from unstuck._watchdog.readings import ThreadReading
+from unstuck._watchdog.sampler import Sampler, _Thread
 
 pytestmark = [support.linux_only, needs_ptrace]
 
@@ -48,8 +51,17 @@ def test_what_advances(tmp_path, subtests):
 
     names = """short_steps children_advance a_program_advances a_shell_runs_one_tool_after_another
         tasks_of_a_pool threads_of_a_pool a_download a_queue_is_served a_queue_is_polled
-        short_tasks_on_threads a_download_with_a_timeout"""
+        short_tasks_on_threads a_download_with_a_timeout a_queue_is_worked_off"""
     side_by_side(check, names.split(), subtests)
+
+
+@pytest.mark.parametrize(("answered_after", "is_served"), [(10, True), (15, False)])
+def test_a_slow_answer_is_told_from_a_timeout(monkeypatch, answered_after, is_served):
+    thread, wait, served = _Thread(), Wait("socket", timed=True, timeout=15.0), []
+    for now in range(0, 300, 2):
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        served.append(thread.was_served(ThreadReading(str(now // answered_after), wait), True))
+    assert any(served) == is_served
 
 
 def test_what_only_looks_alive(tmp_path, subtests):

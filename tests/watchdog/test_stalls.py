@@ -10,7 +10,7 @@ from unstuck._watchdog.stalls import Answer, Sample, Stalls
 
 MOVES = Sample(moved=True), Answer("working")
 WAITS = Sample(), Answer("waiting", place="lock", cost=1.0)
-DEAD = Sample(ran=False, blocked=True), Answer("deadlocked", place="cycle", cost=1.0)
+DEAD = Sample(ran=False), Answer("deadlocked", place="cycle", cost=1.0)
 COMPUTES = Sample(computing=True), Answer("busy", place="fit", cost=1.0)
 SLEEPS = Sample(ran=False), Answer("waiting", at_rest=True, place="sleep", cost=1.0)
 SERVES = Sample(), Answer("waiting", at_rest=True, place="accept", cost=1.0)
@@ -75,9 +75,10 @@ def test_the_users_limit_is_not_learned():
     assert len(run.times("tell")) == 1
 
 
-def test_a_dead_end_is_told_at_once_and_not_again_before_the_limit():
-    first, second = Run((MOVES, 100), (DEAD, 400)).times("tell")
-    assert first <= 112 and second >= 400
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_dead_end_is_told_at_once_and_not_again_before_the_limit(polls):
+    first, second = Run((MOVES, 100), ((Sample(ran=polls), DEAD[1]), 400)).times("tell")
+    assert first <= 108 and second >= 400
 
 
 def test_it_says_when_the_job_goes_on_but_only_after_a_notice():

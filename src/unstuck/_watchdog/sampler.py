@@ -5,7 +5,7 @@ stops at the first sign. A sign that it misses costs a full look. A sign that it
 hides a stall, so it believes only these:
 
 - a line of the user's, a count of a loop or a pool's task that it has not seen lately;
-- the end of a wait that has no timeout, or well before its timeout;
+- the end of a wait that has no timeout, or before its timeout;
 - input or output by a thread that does not poll;
 - a new child that does more than sleep.
 """
@@ -44,8 +44,7 @@ _RUNS_WORKERS = re.compile(
 _SUPERVISES = re.compile(r"/torch/distributed/elastic/|/unstuck/_")  # These read /proc, and log.
 _PROXIES = re.compile(r"/multiprocess(ing)?/managers\.py$")
 _WAITS_FOR_THREADS = re.compile(r"/(concurrent/futures/_base|multiprocessing/pool|joblib/\w+)\.py$")
-_ON_PURPOSE = ("sleep", "terminal", "listener")
-_JOINS = ("join", "_shutdown")
+_JOINS, _JOINS_IN = ("join", "_shutdown"), ("threading.py", "queue.py")
 
 
 def _polls(wait: Wait | None) -> bool:
@@ -60,7 +59,7 @@ class _Thread:
         self._marks: deque[Hashable] = deque(maxlen=_MARKS_KEPT)
         self._unconfirmed = False
         self.polled = 0
-        self._woke_at = -math.inf
+        self._read_at = self._waits_since = -math.inf  # The wait began no earlier than that.
 
     def has_moved_on(self, mark: Hashable) -> bool:
         """A poller is now and then caught at a rare place, so a new one must not lead back."""
@@ -77,6 +76,7 @@ class _Thread:
     def was_served(self, reading: ThreadReading, counts_bytes: bool, asks: bool = False) -> bool:
         """`asks` is for a thread that may be polling through requests, and so never sleeps."""
         before, self.reading, wait = self.reading, reading, reading.wait
+        read_at, self._read_at = self._read_at, time.monotonic()
         self.polled = _POLL_MEMORY if asks or _polls(wait) else max(0, self.polled - 1)
         if before is None:
             return False
@@ -85,9 +85,8 @@ class _Thread:
         if self.polled:
             return False
         if wait and wait.kind != "child" and reading.turns != before.turns:
-            now, woke_at = time.monotonic(), self._woke_at
-            self._woke_at = now
-            is_early = wait.kind in ("socket", "pipe") and now - woke_at < (wait.timeout or 0) / 2
+            longest, self._waits_since = self._read_at - self._waits_since, read_at
+            is_early = wait.kind in ("socket", "pipe") and longest < (wait.timeout or 0)
             if wait.timed is False or is_early:
                 return True
         is_event_loop = wait is not None and wait.kind in ("events", "child", "signal")
@@ -115,11 +114,6 @@ class _Process:
     @property
     def wait(self) -> Wait | None:
         return self._main.reading.wait if self._main.reading else None
-
-    @property
-    def is_blocked(self) -> bool:
-        """Whether it may be at a dead end."""
-        return not self.ran and self.wait is not None and self.wait.kind not in _ON_PURPOSE
 
     def has_moved(self, cpu: float) -> bool:
         now = time.monotonic()
@@ -179,7 +173,7 @@ class _Process:
             self._files = [frame.file.replace("\\", "/") for frame in inner] or [""]
             self.where = heap.place(inner[0]) if users else None
             self._joins = self._runs(_WAITS_FOR_THREADS) or any(
-                frame.function in _JOINS and frame.file.endswith("threading.py") for frame in inner
+                frame.function in _JOINS and frame.file.endswith(_JOINS_IN) for frame in inner
             )
             in_ours = any(origin(frame.file) == "unstuck" for frame in main.frames)
             mark = marks.of_thread(heap, main), in_ours and marks.items_begun(self.pid)
@@ -226,7 +220,7 @@ class Sampler:
             self._interpreters.clear()
         # Most jobs show a sign in their first few processes, so widen the search step by step.
         newcomers = max(_FIRST_FEW, len(known))
-        queue, blocked = deque([(self._root, False, False)]), False
+        queue = deque([(self._root, False, False)])
         while queue:
             pid, is_new, must_be_python = queue.popleft()
             if pid in self._processes or (pid not in known and newcomers <= 0):
@@ -248,10 +242,8 @@ class Sampler:
                 return Sample(moved=True)
             children, new = process.awaited_children()
             queue += [(child, child in new, process.needs_python_children) for child in children]
-            blocked = blocked or (not children and process.is_blocked)
         processes, is_same = self._processes.values(), known.keys() == self._processes.keys()
         return Sample(
             ran=not is_same or any(process.ran or process.cores for process in processes),
             computing=any(process.cores > _BUSY_CORES for process in processes),
-            blocked=blocked and is_same,
         )

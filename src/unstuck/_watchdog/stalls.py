@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 LEAST_LIMIT = 300.0
 _LIMIT_PER_PAUSE = 3.0
-_EARLY_LOOK = 6.0  # It finds a dead end long before the limit.
+_EARLY_LOOK = 4.0  # It finds a dead end long before the limit.
 _LOOK_BEFORE_A_SIGNAL = 20.0
 # A job that has stood for 30 s may have been seen to stand for two samples less.
 _TELL_AT_A_SIGNAL = 26.0
@@ -25,7 +25,6 @@ class Sample:
     moved: bool = False  # False is "not seen to move"; only a look can tell more.
     ran: bool = True  # Some thread on the main thread's chain has had the CPU.
     computing: bool = False
-    blocked: bool = False  # The chain ends in a wait that may be a dead end.
     stopped: bool = False  # as by Ctrl-Z
 
 
@@ -175,7 +174,7 @@ class Stalls:
             return self._ran and is_time
         elif self.seconds >= self._due or self._waited >= self._exit_after:
             return self._can_compare
-        first = _EARLY_LOOK if sample.blocked and not self.answer else _LOOK_BEFORE_A_SIGNAL
+        first = _LOOK_BEFORE_A_SIGNAL if sample.computing or self.answer else _EARLY_LOOK
         if self.seconds < max(first, 2 * self._looked_at) or not self._ran:
             return False
         is_unusual = self.seconds > 1.5 * self._longest_doubt
