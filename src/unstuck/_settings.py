@@ -11,10 +11,16 @@ from typing import Any
 
 from unstuck._report import trace
 from unstuck._report.output import Event, Reporter
-from unstuck.errors import OptionError
 
 MOST_WORKERS = 4096
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def _refusal(text: str) -> Exception:
+    # This loads multiprocessing, which the watchdog has no memory to spare for.
+    from unstuck.errors import OptionError
+
+    return OptionError(text)
 
 
 def _count(least: int, most: float = math.inf) -> Callable[[Any], int]:
@@ -85,7 +91,7 @@ def checked(option: str, value: Any, name: str | None = None) -> Any:
     try:
         return check(value)
     except (ValueError, TypeError, KeyError, OverflowError):
-        raise OptionError(f"{name or option} must be {expected}, not {value!r}") from None
+        raise _refusal(f"{name or option} must be {expected}, not {value!r}") from None
 
 
 def setting(option: str, given: Any = None, default: Any = None) -> Any:
@@ -107,9 +113,7 @@ def check_environment() -> None:
         import difflib
 
         if meant := difflib.get_close_matches(option, OPTIONS, 1, 0.8):
-            raise OptionError(
-                f"{variable} is not a setting: did you mean UNSTUCK_{meant[0].upper()}?"
-            )
+            raise _refusal(f"{variable} is not a setting: did you mean UNSTUCK_{meant[0].upper()}?")
 
 
 def worker_count(wanted: int) -> int:
@@ -133,14 +137,14 @@ def trace_file(name: str = "UNSTUCK_TRACE", replace: bool = False) -> trace.Trac
         trace.check(path, replace)
     except OSError as error:
         why = error.strerror or error
-        raise OptionError(f"{name} cannot be {path!r}: {why}. Name another file") from None
+        raise _refusal(f"{name} cannot be {path!r}: {why}. Name another file") from None
     return trace.Trace(os.path.abspath(path))
 
 
 def reporter(job: str, quiet: bool | None, on_event: Callable[[Event], object] | None) -> Reporter:
     check_environment()
     if on_event is not None and not callable(on_event):
-        raise OptionError(f"on_event must be a function that takes one dict, not {on_event!r}")
+        raise _refusal(f"on_event must be a function that takes one dict, not {on_event!r}")
     log = setting("log")
     quiet = setting("quiet", quiet, False)
     return Reporter(job, bool(quiet), log and os.path.abspath(log), on_event, trace=trace_file())

@@ -13,7 +13,9 @@ import pytest
 import support
 from watched_jobs import PARENT, SOCKET, all_of, started, waits
 
+from unstuck._diagnose.probes import process_tree
 from unstuck._ipc import notes
+from unstuck._watchdog import relay
 
 
 def a_stall_is_told_and_so_is_its_end(folder):
@@ -48,6 +50,19 @@ def a_job_that_computes_is_not_ended(folder):
     with started(folder, source, "--exit-if-stuck=1", "--notice-after=1") as job:
         assert "stuck" not in job.told()["message"]
         assert job.process.poll() is None and not job.events("job_exit")
+
+
+def a_loop_that_waits_for_the_clock_rests(folder):
+    def rests(body):
+        loop = f"import time\nend = time.time() + 9999\nwhile time.time() < end:\n    {body}"
+        with started(folder, waits(before=loop), "--no-watchdog") as job:
+            look = [sys.executable, "-m", "unstuck._watchdog.look", str(job.pid)]
+            answer = json.loads(subprocess.check_output(look))
+            assert answer["verdict"] == "waiting"
+            return answer["at_rest"]
+
+    assert rests("time.sleep(0.2)")
+    assert not rests("time.sleep(0.2)\n    if os.path.exists('ready'): break")
 
 
 def test_notices(tmp_path, subtests):
@@ -118,6 +133,7 @@ def test_notices_on_linux(tmp_path, subtests):
         a_full_stderr_does_not_hold_the_watchdog,
         why_asks_the_watchdog_if_it_may_not_read,
         a_dead_thread_is_noted_whatever_the_hook,
+        a_loop_that_waits_for_the_clock_rests,
     ]
     all_of(cases, tmp_path, subtests)
 
@@ -193,6 +209,23 @@ def the_job_outlives_its_watchdog(folder):
             assert (job.finish(), job.stderr) == (7, "")
 
 
+def a_stopped_watchdog_does_not_hold_the_output(folder):
+    with started(folder, waits(), PARENT, stderr=subprocess.PIPE) as job:
+        job.watchdog_is_ready()
+        os.kill(job.watchdog, signal.SIGSTOP)
+        assert job.finish() == 0
+
+
+def a_parent_is_small_and_why_sees_past_it(folder):
+    with started(folder, waits(), PARENT) as job:
+        job.watchdog_is_ready()
+        support.wait_until(lambda: "cat" in [child.name() for child in job.process.children()])
+        assert job.process.memory_info().rss < 0.8 * psutil.Process(job.watchdog).memory_info().rss
+        assert relay.past_parent(job.process.pid) == job.pid
+        listed = {candidate.pid for candidate in process_tree.candidates(0.01)}
+        assert listed & {job.process.pid, job.watchdog, job.pid} == {job.pid}
+
+
 def it_holds_only_stderr_and_ends_with_the_job(folder):
     with started(folder, waits(before="os.close(1)"), PARENT, stderr=subprocess.PIPE) as job:
         assert job.process.stdout.read() == b""
@@ -232,6 +265,8 @@ def test_manners(tmp_path, subtests):
         a_killed_parent_takes_the_job_along,
         the_job_outlives_its_watchdog,
         it_holds_only_stderr_and_ends_with_the_job,
+        a_stopped_watchdog_does_not_hold_the_output,
+        a_parent_is_small_and_why_sees_past_it,
         it_can_be_turned_off,
         as_pid_1_it_stays_the_parent,
         a_stopped_job_is_no_stall,

@@ -50,12 +50,18 @@ def environment() -> dict[str, str]:
     before = [] if home in paths else [home]
     others = [path for path in sys.path[1:] if path not in paths]
     first = [standard, *(path for path in paths if path.endswith(("lib-dynload", "DLLs")))]
-    entries = map(os.path.abspath, [*first, *before, *paths, *others])
+    entries = filter(None, map(_absolute, [*first, *before, *paths, *others]))
     found["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
     found["PYTHONHASHSEED"] = "0"  # Looks are compared as text.
     if log := settings.setting("log"):
-        found["UNSTUCK_LOG"] = os.path.abspath(log)
+        found["UNSTUCK_LOG"] = _absolute(log)
     return found
+
+
+def _absolute(path: str) -> str:
+    with contextlib.suppress(OSError):  # The current directory may have been deleted.
+        return os.path.abspath(path)
+    return ""
 
 
 def _launch_on_windows(start_program: Callable[..., int]) -> int:

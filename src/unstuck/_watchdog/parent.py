@@ -2,64 +2,41 @@
 
 Only a parent can give the job another exit code, or outlast it as a container's PID 1. The job
 stays in our process group, so the terminal and the shell treat it as they would without us.
+
+The launcher becomes `python -m unstuck._watchdog.parent JOB WATCHDOG ADDRESS STRANGER...`, which
+sheds half its memory. It comes here with every signal blocked, so none is lost on the way.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Callable
 
-from unstuck import _settings as settings
 from unstuck._ipc import watchdog
-from unstuck._os.posix import processes
-from unstuck._watchdog import EXIT_CODE, posix_launcher
+from unstuck._watchdog import EXIT_CODE
 
 assert sys.platform != "win32"
 
-_PR_SET_CHILD_SUBREAPER = 36
 _GRACE = 5.0  # between SIGTERM and SIGKILL
 _LAST_WORDS = 1.0
 _SPREAD = 0.05  # A scheduler signals a job's processes one after the other.
 # We stop and go on with the job's group, as the shell expects of us.
 _NOT_CAUGHT = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_CAUGHT = signal.valid_signals() - _NOT_CAUGHT
+CAUGHT = signal.valid_signals() - _NOT_CAUGHT
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
 
 
-def run(start_program: Callable[[], int]) -> int:
-    strangers = _descendants_of_us() if _has_children() else set()  # such as a shell's `>(tee)`
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
-    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops what has no handler.
-    us, (reader, writer) = os.getpid(), os.pipe()
-    if not (job := os.fork()):
-        processes.die_with_keeper(us)
-        os.close(writer)
-        pid, _, address = os.read(reader, 256).decode().partition(":")
-        os.close(reader)
-        posix_launcher.join(int(pid or 0), address)
-        signal.signal(signal.SIGCHLD, on_child)
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return start_program()
-    if sys.platform == "linux" and settings.setting("exit_if_stuck"):
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans must end too.
-    dog, address = posix_launcher.start_watchdog(job, as_child=True)
-    os.write(writer, f"{dog}:{address}".encode())
-    os.close(writer)
-    os.close(reader)
-    with contextlib.suppress(OSError):
-        posix_launcher.close_all_but()
+def run(job: int, dog: int, address: str, strangers: set[int]) -> int:
+    """`strangers` are descendants that are no part of the job, such as a shell's `>(tee)`."""
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops what has no handler.
+    signal.raise_signal(signal.SIGCHLD)  # The job may have ended already.
     witness, ended = _Witness(), dict[int, int]()
     while job not in ended and ended.get(dog) != EXIT_CODE:
-        number = signal.sigwait(_CAUGHT)
+        number = signal.sigwait(CAUGHT)
         if number == signal.SIGCHLD:
             ended.update((pid, code) for pid, code in _reap(job).items() if pid in (job, dog))
         elif not witness.job_has_got(number, job):
@@ -69,6 +46,8 @@ def run(start_program: Callable[[], int]) -> int:
         _end_all(strangers)
         return EXIT_CODE
     watchdog.send("reaped", ended[job], address)
+    if dog and dog not in ended:
+        os.kill(dog, signal.SIGCONT)  # If it was stopped, it would hold the job's stderr for ever.
     deadline = time.monotonic() + _LAST_WORDS
     while dog and dog not in ended and time.monotonic() < deadline:
         time.sleep(0.002)
@@ -86,49 +65,42 @@ class _Witness:
         self._start()
 
     def _start(self) -> None:
-        self._process = None
+        self._pid = 0
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
+                reader, self._input = os.pipe()
                 # It inherits our mask, so each signal stays pending.
-                self._process = subprocess.Popen(
-                    ["cat"], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/"
-                )
-                self._pending = f"/proc/{self._process.pid}/status"
+                stdin = [(os.POSIX_SPAWN_DUP2, reader, 0)]
+                self._pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=stdin)
+                os.close(reader)
 
     def job_has_got(self, number: int, job: int) -> bool:
         with contextlib.suppress(OSError):
             if os.getpgid(job) != os.getpgrp():
                 return False
-            if self._process is None:
+            if not self._pid:
                 with open("/dev/tty", "rb", 0) as terminal:
                     return number in _FROM_KEYS and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
             time.sleep(_SPREAD)
-            with open(self._pending) as status:
+            with open(f"/proc/{self._pid}/status") as status:
                 masks = [int(line.split()[1], 16) for line in status if line.startswith("ShdPnd")]
             if masks and masks[0] >> (number - 1) & 1:
                 # The sender may have signalled both us and the group, as `timeout` does.
                 if sys.platform == "linux":
                     signal.sigtimedwait([number], 0)
-                if not masks[0] & sum(1 << (other - 1) for other in signal.sigpending() & _CAUGHT):
+                if not masks[0] & sum(1 << (other - 1) for other in signal.sigpending() & CAUGHT):
                     self.end()
                     self._start()
                 return True
         return False
 
     def end(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-
-
-def _has_children() -> bool:
-    if sys.platform != "linux":
-        return True
-    else:  # noqa: RET505 (mypy follows platforms only through else)
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            return True
-        return False
+        if self._pid:
+            os.close(self._input)
+            with contextlib.suppress(ChildProcessError):  # Somebody has killed it.
+                if not os.waitpid(self._pid, os.WNOHANG)[0]:
+                    os.kill(self._pid, signal.SIGKILL)
+                    os.waitpid(self._pid, 0)
 
 
 def _reap(job: int = 0) -> dict[int, int]:
@@ -144,7 +116,12 @@ def _reap(job: int = 0) -> dict[int, int]:
     return ended
 
 
-def _descendants_of_us() -> set[int]:
+def descendants() -> set[int]:
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return set()  # This is the usual case at the start, which psutil would slow.
     import psutil
 
     return {child.pid for child in psutil.Process().children(recursive=True)}
@@ -155,7 +132,7 @@ def _end_all(strangers: set[int]) -> None:
 
     def signal_all(*numbers: int) -> bool:
         _reap()
-        members = _descendants_of_us() - strangers
+        members = descendants() - strangers
         for pid in members:
             for number in numbers:
                 with contextlib.suppress(OSError):
@@ -178,3 +155,8 @@ def _end_as(code: int) -> int:
         os.kill(os.getpid(), -code)
         return 128 - code  # PID 1 survives its own signals.
     return code
+
+
+if __name__ == "__main__":
+    _, job, dog, address, *strangers = sys.argv
+    os._exit(run(int(job), int(dog), address, set(map(int, strangers))))

@@ -15,24 +15,69 @@ from typing import NoReturn
 from unstuck import _settings as settings
 from unstuck._ipc import watchdog
 from unstuck._os.posix import processes
+from unstuck._report.output import Reporter, paragraph
 from unstuck._watchdog import launcher
 
 assert sys.platform != "win32"
 
 _PIDFD_OPEN = 434  # on every architecture; conda's builds lack os.pidfd_open
-_PR_GET_CHILD_SUBREAPER = 37
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_NO_WATCHDOG = [
+    "the watchdog could not be started, so --exit-if-stuck will not end this job",
+    "help: raise `ulimit -u` or `ulimit -n`, or mount the /proc of the job's pid namespace",
+]
 
 
 def launch(start_program: Callable[[], int]) -> int:
     if settings.setting("exit_if_stuck") or _adopts_orphans():
-        from unstuck._watchdog import parent
-
-        return parent.run(start_program)
-    join(*start_watchdog(os.getpid(), as_child=False))
+        _stay_as_parent()
+    else:
+        _join(*_start_watchdog(os.getpid(), as_child=False))
     return start_program()
 
 
-def join(pid: int, address: str) -> None:
+def _stay_as_parent() -> None:
+    """Returns in the process that is to become the job."""
+    from unstuck._watchdog import parent
+
+    us, strangers = os.getpid(), parent.descendants()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, parent.CAUGHT)
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    reader, writer = os.pipe()
+    try:
+        job = os.fork()
+    except OSError:  # There may be room for one process only.
+        job = 0
+    if job:
+        _become_parent(job, writer, strangers)
+    if os.getpid() != us:
+        processes.die_with_keeper(us)
+    os.close(writer)
+    pid, _, address = os.read(reader, 256).decode().partition(":")
+    os.close(reader)
+    if dog := int(pid or 0):
+        _join(dog, address)
+    elif settings.setting("exit_if_stuck") and not settings.setting("quiet"):
+        Reporter("watchdog").show(paragraph(_NO_WATCHDOG))
+    signal.signal(signal.SIGCHLD, on_child)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _become_parent(job: int, to_job: int, strangers: set[int]) -> NoReturn:
+    if sys.platform == "linux" and settings.setting("exit_if_stuck"):
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans must end too.
+    dog, address = _start_watchdog(job, as_child=True)
+    with contextlib.suppress(OSError):
+        os.write(to_job, f"{dog}:{address}".encode())
+        os.close(to_job)
+        _close_all_but()
+    words = [sys.executable, "-S", "-m", "unstuck._watchdog.parent", job, dog, address, *strangers]
+    _exec(list(map(str, words)))
+
+
+def _join(pid: int, address: str) -> None:
     """In the process that is about to become the job."""
     if address:
         os.environ[watchdog.VARIABLE] = address
@@ -47,7 +92,7 @@ def _adopts_orphans() -> bool:
     return os.getpid() == 1 or bool(is_subreaper.value)
 
 
-def start_watchdog(root: int, as_child: bool) -> tuple[int, str]:
+def _start_watchdog(root: int, as_child: bool) -> tuple[int, str]:
     """Its pid and its address. They are 0 and "" if it could not be started."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as descriptors:
 
@@ -86,11 +131,13 @@ def start_watchdog(root: int, as_child: bool) -> tuple[int, str]:
     return 0, ""
 
 
-def close_all_but(*kept: int) -> None:
+def _close_all_but(*kept: int) -> None:
     """Let go of the job's files, so that their other ends see the job close them."""
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1):
         os.dup2(null, stream)
+    if null <= 2:  # It has taken the place of a closed stream.
+        os.set_inheritable(null, True)
     folder = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
     for descriptor in map(int, os.listdir(folder)):
         if descriptor > 2 and descriptor not in kept:
@@ -99,11 +146,15 @@ def close_all_but(*kept: int) -> None:
 
 
 def _become_watchdog(root: int, pidfd: int, inbox: int) -> NoReturn:
-    close_all_but(pidfd, inbox)
+    _close_all_but(pidfd, inbox)
     if pidfd >= 0 and select.select([pidfd], [], [], launcher.HEAD_START)[0]:
         os._exit(0)
-    environment = launcher.environment()
-    os.chdir("/")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    os.execve(sys.executable, launcher.command(root, pidfd, inbox), environment)
+    _exec(launcher.command(root, pidfd, inbox))
+
+
+def _exec(command: list[str]) -> NoReturn:
+    environment = launcher.environment()
+    os.chdir("/")
+    os.execve(command[0], command, environment)

@@ -96,7 +96,8 @@ def started_before(pid: int, moment: float) -> bool:
 
 def is_observer(pid: int) -> bool:
     """Whether it is this process or a watchdog, neither of which is part of a job."""
-    return pid == os.getpid() or "unstuck._watchdog" in cgroups.read(Path(f"/proc/{pid}/cmdline"))
+    words = cgroups.read(Path(f"/proc/{pid}/cmdline")).split("\0")
+    return pid == os.getpid() or "unstuck._watchdog" in words or "unstuck._watchdog.look" in words
 
 
 def _readable(pid: int) -> bool:
@@ -224,6 +225,8 @@ def _is_program(process: psutil.Process) -> bool:
         if not is_python(process.pid) or process.status() == psutil.STATUS_ZOMBIE:
             return False
         parent, command = process.parent(), process.cmdline()
+        if any(word.startswith("unstuck._watchdog") for word in command[:4]):
+            return False
         if parent is None or not is_python(parent.pid):
             return True
         # A notebook's kernel or a launcher's child is a program too; a copy or a worker is not.
