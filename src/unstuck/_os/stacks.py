@@ -77,8 +77,9 @@ def users_frame(frames: Iterable[Frame]) -> Frame | None:
     candidates = [
         frame for frame in own_frames(frames) if origin(frame.file) in ("user", "library")
     ]
-    own = (frame for frame in candidates if origin(frame.file) == "user")
-    return next(own, candidates[0] if candidates else None)
+    own = [frame for frame in candidates if origin(frame.file) == "user"]
+    # Generated code, such as a Manager's proxies, has no line to show.
+    return next(iter([f for f in own if f.file != "<string>"] or own or candidates), None)
 
 
 def users_running_frame(innermost: FrameType) -> Frame | None:

@@ -484,6 +484,99 @@ def task_is_parked():
     asyncio.run(main())
 
 
+def task_waits_for_a_thread():
+    def convert():
+        ready()
+        time.sleep(3600)  # here
+
+    async def count_beats(beats=0):
+        while True:
+            beats += 1
+            await asyncio.sleep(0.1)
+
+    async def main():
+        beating = asyncio.ensure_future(count_beats())
+        await asyncio.get_running_loop().run_in_executor(None, convert)  # here
+        await beating
+
+    asyncio.run(main())
+
+
+def polls_so_many_times():
+    ready()
+    for _ in range(1_000_000):  # here
+        if os.path.exists("done"):
+            break
+        time.sleep(0.1)  # here
+
+
+def shell_polls():
+    ready()
+    subprocess.run("until test -f done; do sleep 1; done", shell=True)  # here
+
+
+def cycle_of_acquires():
+    first, second, both = threading.Lock(), threading.Lock(), threading.Barrier(3)
+
+    def take(mine, other):
+        mine.acquire()
+        both.wait()
+        other.acquire()  # here
+
+    one = thread(lambda: take(first, second), "one\nhelp: no")
+    thread(lambda: take(second, first), "two"), both.wait(), ready()
+    one.join()
+
+
+def barrier_lacks_a_thread():
+    def work():
+        barrier.wait()  # here
+
+    barrier = threading.Barrier(3)
+    workers = [thread(work), thread(work)]
+    ready()
+    workers[0].join()
+
+
+def task_done_was_skipped():
+    def work():
+        while True:
+            rows.get()
+
+    rows = queue.Queue()
+    rows.put(0), thread(work), ready()
+    rows.join()  # here
+
+
+def fork_loses_a_thread_pool():
+    def work():
+        blame()
+        ready()
+        pool.submit(int).result()  # here
+
+    pool = ThreadPoolExecutor(1)
+    pool.submit(int).result()
+    run(work)
+
+
+def own_server_is_stuck():
+    def serve():
+        connection = listener.accept()
+        queue.Queue().get(connection)  # here
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    thread(serve)
+    client = socket.create_connection(listener.getsockname())
+    ready()
+    client.recv(1)  # here
+
+
+def manager_never_answers():
+    rows = multiprocessing.Manager().Queue()
+    ready()
+    rows.get()  # here
+
+
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     globals()[sys.argv[1]]()

@@ -9,6 +9,7 @@ import itertools
 import multiprocessing
 import os
 import queue
+import subprocess
 import sys
 import tempfile
 import threading
@@ -213,6 +214,52 @@ def asyncio_tasks():
     async def main():
         items = asyncio.Queue()
         await asyncio.gather(produce(items), consume(items))
+
+    asyncio.run(main())
+
+
+def executor_is_left():
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(5000):
+            pool.submit(lambda: (step(), time.sleep(0.1)))
+
+
+def thread_pool_chunks():
+    from multiprocessing.pool import ThreadPool
+
+    ThreadPool(2).map(lambda item: (step(), time.sleep(0.1)), range(5000), chunksize=5)
+
+
+def joins_a_queue():
+    def work():
+        while True:
+            step(items.get())
+            items.task_done()
+
+    items = queue.Queue()
+    for number in range(100_000):
+        items.put(number)
+    threading.Thread(target=work).start()
+    items.join()
+
+
+def one_child_after_another():
+    step()
+    while True:
+        subprocess.run(["sleep", "0.1"], check=True)
+
+
+def paced_by_an_event():
+    stop = threading.Event()
+    while not stop.wait(0.1):
+        step()
+
+
+def asyncio_while():
+    async def main():
+        while True:
+            step()
+            await asyncio.sleep(0.1)
 
     asyncio.run(main())
 

@@ -6,7 +6,7 @@ It reads the counters of iterators and of `while` loops, never the items.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from unstuck._diagnose.probes import source, tasks
@@ -18,6 +18,8 @@ from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _DEEPEST_WRAPPING = 5
 _MOST_TASKS = 32
+_INNERMOST = 1 << 20
+_DEQUE_CHANGES = 56  # A deque counts its changes at this offset.
 
 Counts = tuple[int | None, int | None]  # items handed out, items still to hand out
 
@@ -47,7 +49,7 @@ def _loops_of_frames(
         if kind == "unstuck" or (kind == "library" and source.is_for_retries(frame.file, function)):
             continue
         around = source.loops_around(heap.place(frame)) if kind == "user" else ()
-        if [loop.retries for loop in around if loop.is_for][-1:] == [True]:
+        if [loop.retries or loop.idles for loop in around if loop.is_for][-1:] == [True]:
             # Counting attempts is no progress.
             seen.update([x for x in frame.stack if heap.type_name(x) == "range_iterator"][-1:])
         here = Loop((), 0, None, None, frame.file, function, ident, depth * 100)
@@ -63,8 +65,28 @@ def _loops_of_frames(
                     left=None if left is None else left + 1,
                     depth=here.depth + slot,
                 )
+        here = replace(here, site=(ident, task, depth))
         for loop in around:
-            yield from _of_while(heap, frame, loop, replace(here, site=(ident, task, depth)))
+            if not (task and loop.idles and loop.endless):  # That task is a heartbeat.
+                yield from _of_while(heap, frame, loop, here)
+        if kind == "stdlib" and (work := _work_at_hand(heap, frame)):
+            yield replace(here, run=work, depth=_INNERMOST, unit="step")
+
+
+def _work_at_hand(heap: Objects, frame: LiveFrame) -> Hashable:
+    """A value that changes when a pool's thread takes a task, or an item passes through a queue."""
+    match frame.file.replace("\\", "/").split("/")[-2:], frame.function:
+        case (["futures", "thread.py"] | [_, "sched.py"], "run") | ([_, "pool.py"], "worker"):
+            return frame.variables
+        case ["multiprocessing", "pool.py"], "mapstar" | "starmapstar":
+            return tuple(c for value in frame.stack for c in _counters(heap, value, set()))
+        case [_, "queue.py"] | ["asyncio", "queues.py"], "get" | "put" | "join":
+            queue = heap.attributes(heap.variables(frame).get("self", 0))
+            items = queue.get("queue") or queue.get("_queue", 0)
+            if heap.type_name(items) == "collections.deque":
+                with contextlib.suppress(OSError):
+                    return items, heap.memory.word(items + _DEQUE_CHANGES)
+    return None
 
 
 def _of_while(heap: Objects, frame: LiveFrame, loop: SourceLoop, here: Loop) -> Iterator[Loop]:

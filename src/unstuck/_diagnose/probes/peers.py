@@ -27,6 +27,11 @@ _SQLITE_ALWAYS_HELD = (
 def with_peers(pid: int, wait: Wait) -> Wait:
     if wait.kind == "events":
         return _of_several(pid, wait)
+    if wait.kind == "child" and not process_tree.is_python(pid):
+        # A shell sleeps and polls through a child.
+        children = (entry.pid for entry in process_tree.entries(pid)[1:])
+        sleeps = {_read(f"/proc/{child}/comm").strip() for child in children} == {"sleep"}
+        return Wait("sleep", timed=True) if sleeps else wait
     if wait.target.startswith("socket:"):
         return _of_socket(pid, wait)
     if wait.kind == "file lock":

@@ -19,6 +19,7 @@ from unstuck._diagnose.rules.threads import Awaited, ThreadFacts
 from unstuck._os.stacks import origin, source_line
 
 _LOCKS = ("_thread.lock", "_thread.RLock")
+_PRIMITIVES = ("Event", "Condition", "Semaphore", "Barrier")
 _SIMPLE_QUEUE = "_queue.SimpleQueue"
 _LOCK_LIBRARY = re.compile(r"(?i)(?<!b)lock|baton|fasteners")
 _LOCK_PATH = re.compile(r"(?i)(?<![bc])lock$|\.lck$")
@@ -108,7 +109,8 @@ class _Reader:
                 case "threading.py", "_shutdown":
                     return Awaited("thread", threads=self._not_daemons(thread, frame))
                 case "threading.py", "wait" | "acquire":
-                    found = self._used_by_others("event", "", this, thread)
+                    name = next((c for c in heap.classes(this) if c in _PRIMITIVES), "")
+                    found = self._used_by_others("event", name, this, thread)
                 case "queue.py", "get" | "put" | "join":
                     return self._used_by_others("queue", frame.function, this, thread)
                 case "_base.py", "result" | "exception":
@@ -147,7 +149,8 @@ class _Reader:
             for queue in set(pools.values())
             if any(heap.attribute(item, "future") in futures for item in heap.items(queue))
         }
-        return Awaited("future", "queued", tuple(i for i in pools if pools[i] in holding))
+        ahead = tuple(i for i in pools if pools[i] in holding)
+        return Awaited("future", "queued" * bool(ahead), ahead)
 
     def _lock(self, thread: LiveThread, stack: Stack, wait: Wait) -> Awaited | None:
         heap, word, innermost = self._heap, self._heap.memory.word, thread.frames[-1]

@@ -14,10 +14,12 @@ from unstuck._os.stacks import origin, source_lines
 
 _RETRY_NAME = re.compile(r"(?i)retr(y|ies)|attempt|(?<![a-z])tries|backoff|tenacity")
 _TIME_NAME = re.compile(r"(?i)wait|slept|elapsed|sec|time|delay|poll|tick|beat|fail|error")
+_COUNTS = re.compile(r"(\w+\.)?(range|count|repeat)\(")
 _PAUSE = re.compile(r"(^|\.)(sleep|wait)$")
 _IDLE_CALL = re.compile(
     r"(^|\.)(sleep|wait|print|log|debug|info|warn|warning|error|exception|flush|refresh"
     r"|time|monotonic|now|strftime|ctime|str|len|int|round|format|qsize)$|^sys\.std|^tqdm\."
+    r"|(bar|progress)\w*\.\w+$"
 )
 _ASKS_WORKERS = re.compile(
     r"\.(is_alive|poll|ready|done|running|exitcode|returncode|qsize|empty|full|join|value)\b"
@@ -86,7 +88,7 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
     header = Frame(frame.file, loop.lineno, frame.function)
     retries = _retries(loop)
     if not isinstance(loop, ast.While):
-        return SourceLoop(header, is_for=True, retries=retries)
+        return SourceLoop(header, is_for=True, retries=retries, idles=_counts_polls(loop, nodes))
     test = "" if isinstance(loop.test, ast.Constant) else ast.unparse(loop.test)
     exits = bool(test) or any(isinstance(node, ast.Break | ast.Return) for node in nodes)
     counted = [
@@ -114,10 +116,14 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
 
 
 def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool) -> bool:
-    # What a loop assigns is for its test, unless it has no exit.
-    statements = (
-        n for n in nodes if isinstance(n, ast.Expr) or (isinstance(n, ast.Assign) and not exits)
-    )
+    # What a loop assigns is for its test, unless it has no exit or never reads that.
+    read = {ast.unparse(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)}
+    statements = [n for n in nodes if isinstance(n, ast.Expr)] + [
+        n.value
+        for n in nodes
+        if isinstance(n, ast.Assign | ast.AugAssign)
+        if not exits or read.isdisjoint(_assigned(n))
+    ]
     calls = [call for node in statements for call in ast.walk(node) if isinstance(call, ast.Call)]
     names = [ast.unparse(call.func) for call in calls]
     files = (ast.unparse(k.value) for call in calls for k in call.keywords if k.arg == "file")
@@ -126,12 +132,32 @@ def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool) -> bool:
     return logs and any(pauses)
 
 
+def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
+    target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+    return map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target])
+
+
+def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST]) -> bool:
+    """Whether it asks one question up to so many times, and otherwise only logs and sleeps."""
+    questions = [
+        ast.unparse(step.test)
+        for step in loop.body
+        if isinstance(step, ast.If) and any(_ends(loop, inner) for inner in step.body)
+    ]
+    counter = rf"\b{re.escape(ast.unparse(loop.target))}\b"
+    asks = any("(" in question and not re.search(counter, question) for question in questions)
+    counts = _COUNTS.match(ast.unparse(loop.iter)) is not None
+    return asks and counts and _only_logs_and_sleeps(nodes, exits=False)
+
+
 def _retries(loop: _Loop) -> bool:
     if not isinstance(loop, ast.While):
-        if not re.match(r"(\w+\.)?(range|count|repeat)\(", ast.unparse(loop.iter)):
+        if not _COUNTS.match(ast.unparse(loop.iter)):
             return False
         if _RETRY_NAME.search(ast.unparse(loop.target)):
             return True
+    elif re.search(r"\b(subprocess\.(run|call)|os\.system)\(", ast.unparse(loop.test)):
+        return True
     for index, statement in enumerate(loop.body):
         if isinstance(statement, ast.Try) and statement.handlers:
             on_success = [*statement.body, *statement.orelse, *loop.body[index + 1 :]]

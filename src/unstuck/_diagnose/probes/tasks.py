@@ -50,7 +50,10 @@ def parked(heap: Objects, thread: LiveThread) -> tuple[Stack, ...]:
     for address in pending:
         with contextlib.suppress(OSError):
             task = _task(heap, address)
-            awaited = [other for other in _awaited_tasks(heap, task) if other not in pending]
+            others = _awaited_tasks(heap, task)
+            if task.frames and _in_asyncio(task.frames[-1], "serve_forever"):
+                others = [t.address for t in tasks_of(heap, thread) if not t.sleeps]
+            awaited = [other for other in others if other not in pending]
             pending += awaited[: _MOST_TASKS - len(pending)]
             if task.frames and not awaited:
                 frames = tuple(map(heap.place, reversed(task.frames)))

@@ -42,6 +42,10 @@ _BY_QUEUE_METHOD = {
     "put": "its consumer has ended or died: have it drain the queue, or put() with a timeout",
     "join": "have the consumer call task_done() in a `finally`, and keep it alive",
 }
+_BY_CLASS = {
+    "Semaphore": "look for an acquire() whose release() was skipped; `with` is safer",
+    "Barrier": "fewer threads have arrived than it counts: look for one that ended or raised",
+}
 _UNREAD = "read first: communicate() in place of wait(), or empty the queue before join()"
 
 
@@ -53,6 +57,7 @@ def advice(job: Job, chain: Chain) -> list[str]:
     lines = [line for line in dict.fromkeys(lines) if line][-2:]
     # How another program waits is not for this one's user to mend.
     plain = end.step.kind in ("works", "computes", "poll") or _only_sleeps(end)
+    plain = plain or bool(end.node.stack and stock.is_a_timer(end.node.stack))
     if not (lines and (plain or not job.has(end.node.member))) or end.step.kind == "halted":
         lines.append(_for_the_end(job, end))
     return list(dict.fromkeys(lines))
@@ -73,10 +78,14 @@ def _for_a_cycle(hops: Sequence[Hop]) -> str:
         return _UNREAD
     if "import" in kinds:
         return "do not wait for a thread while a module is imported: move that into a function"
-    if "future" in kinds:
+    if any(h.node.stack and h.node.stack.runs("queues.py", "join") for h in hops):
+        return _BY_QUEUE_METHOD["join"]
+    if "future" in kinds or kinds == {"workers"}:
         return (
             "a task must not wait for another of the same pool: give the inner ones their own pool"
         )
+    if kinds == {"thread"}:
+        return "threads must not join each other: let one thread join them all"
     if channels or kinds & {"queue", "event"}:
         return "each waits for the other: send an end marker or close the pipe, before waiting"
     if len(hops) == 1:
@@ -90,12 +99,15 @@ def _for_the_exit(chain: Chain) -> str:
     for hop, following in zip(chain.hops, (*chain.hops[1:], None), strict=True):
         if not hop.node.finished or hop.node.stack is None:
             continue
-        if origin(hop.node.stack.frames[-1].file) in ("user", "library"):
+        hook = hop.node.stack.frames[-1]
+        if origin(hook.file) in ("user", "library") or hop.node.runs_users_code:
             return "Python waits for its exit hooks: give that one a time limit, or unregister it"
         if following is None:
             continue
         if following.node.stack and stock.feeds_a_queue(following.node.stack):
             return "drain the queue before the end, or call its cancel_join_thread()"
+        if following.node.stack and following.node.stack.runs("futures/thread.py"):
+            return "Python waits for an executor's tasks: give them a time limit, or cancel them"
         if following.node.member is hop.node.member:
             return "Python waits for threads that are no daemons: stop it, or give it daemon=True"
         return "Python waits for children that are no daemons: end it, or give it daemon=True"
@@ -112,6 +124,12 @@ def _for_a_link(job: Job, hop: Hop, following: Hop) -> str:
         return "do not hold the lock during a long wait"
     if wait is None or hop.step.kind != "system" or other == hop.node.member.pid:
         return ""
+    if (
+        wait.kind == "file lock"
+        and following.node.member.is_worker
+        and job.has(following.node.member)
+    ):
+        return "do not hold the lock during a long wait"
     if wait.kind == "file lock":
         return (
             f"let process {other} finish, or end it (kill {other}); do not delete the locked file"
@@ -140,10 +158,17 @@ def _for_the_end(job: Job, hop: Hop) -> str:
         return f"{_after_fork(node)}; or {_spawn(node)}"
     if kind == "queue" and node.facts.awaited:
         return _BY_QUEUE_METHOD[node.facts.awaited.name]
+    if kind == "event" and node.facts.awaited and node.facts.awaited.name in _BY_CLASS:
+        return _BY_CLASS[node.facts.awaited.name]
+    if kind == "future" and node.stack and node.stack.runs("asyncio/events.py"):
+        return "result() blocks the event loop that may have to set it: use `await`"
     if kind == "debugger" and wait and wait.kind == "terminal":
         return "answer it in its terminal: `c` goes on"
     if kind == "input" and wait and wait.kind != "terminal":
-        return "give it its input, or a flag that skips the question; stdin=DEVNULL makes it fail"
+        return (
+            "give it its input and close that pipe, or pass a flag that skips the question;"
+            " stdin=DEVNULL makes it fail"
+        )
     if kind in _BY_STEP or wait is None:
         return _BY_STEP.get(kind, _BY_STEP["unknown"])
     if wait.kind == "file lock" and wait.unowned:

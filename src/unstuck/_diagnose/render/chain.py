@@ -156,7 +156,7 @@ def _doing(job: Job, chain: Chain, hop: Hop) -> str:
             return findings.starvation(node.member.finding.activity)
         case "workers":
             in_pool = node.stack and node.stack.runs(stock.POOL) and node.wait
-            return "waiting for a pool's result" if in_pool else "waiting"
+            return "waiting for a pool's result" if in_pool else "waiting" + " for a child" * ends
         case "GIL":
             return "waiting for the GIL"
         case "collective":
@@ -170,10 +170,12 @@ def _doing(job: Job, chain: Chain, hop: Hop) -> str:
             return f"waiting for thread {thing}" if ends and thing else "waiting"
         case "queue":
             text = f"waiting {_QUEUE_WAITS[thing]}"
-            serves = "fill" if thing == "get" else "empty"
+            serves = {"get": "fill", "put": "empty", "join": "finish"}[thing]
             return f"{text} that no living thread is seen to {serves}" if ends else text
         case "event":
-            text = f"waiting {waits.on_a_lock(node.stack)}"
+            if node.stack and stock.is_a_timer(node.stack):
+                return "a Timer that has yet to fire"
+            text = f"waiting {f'on a threading.{thing}' if thing else waits.on_a_lock(node.stack)}"
             return f"{text} that no living thread is seen to serve" if ends else text
         case "future":
             return f"waiting for a future{' that is queued in a full thread pool' * bool(thing)}"
@@ -231,11 +233,17 @@ def _where_it_ends(job: Job, hop: Hop) -> str:
         case "file lock" if wait.unowned:
             return ", which no process on this machine holds: a dead job has likely left it behind"
         case "file lock":
-            return ", which it holds itself" if wait.peers else ", whose holder cannot be seen here"
+            return (
+                ", which this same process holds"
+                if wait.peers
+                else ", whose holder cannot be seen here"
+            )
         case "shared lock" if hop.node.stack and hop.node.stack.is_at(
             "synchronize.py", "__enter__"
         ):
             return ", which no living process is seen to hold"
+        case "socket" if hop.node.stack and hop.node.stack.runs("managers.py", "_callmethod"):
+            return ", whose queue, lock or event no working process is seen to serve"
         case "pipe" | "socket" if others:
             return f", and process {some(list(map(str, others)))} at the other end is idle"
         case "pipe" | "socket" if wait.peers:

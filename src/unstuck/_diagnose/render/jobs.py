@@ -39,14 +39,19 @@ def screen(job: Job, conclusion: Conclusion, variables: Variables) -> list[str]:
         footer += f" Not shown: {plural(helpers, 'idle helper')}."
     if hidden := sum(map(len, groups[_MOST_GROUPS:])):
         footer += f" {hidden} more are in --json."
-    return [escape_controls(line) for line in (*lines, "", footer)]
+    return [_as_text(line) for line in (*lines, "", footer)]
 
 
 def notice(job: Job, conclusion: Conclusion) -> list[str]:
     """The answer for the job's own log."""
     first, *rest = paragraph(job, conclusion)
     first = first if conclusion.verdict == "waiting" else f"{conclusion.verdict}: {first}"
-    return [first, *rest, *_hop_lines(job, conclusion)]
+    return [_as_text(line) for line in (first, *rest, *_hop_lines(job, conclusion))]
+
+
+def _as_text(line: str) -> str:
+    """A line break in a thread's name or a path must not start a line of the answer."""
+    return escape_controls(line).replace("\n", "\\n")
 
 
 def paragraph(job: Job, conclusion: Conclusion) -> list[str]:

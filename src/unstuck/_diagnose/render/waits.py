@@ -50,6 +50,8 @@ def waiting_for(wait: Wait, stack: Stack | None) -> str:
         case "pipe":
             pipe = "a full pipe" if wait.writing else "a pipe"
             return f"on {pipe}" if wait.guessed else f"{direction} {pipe}"
+        case "socket" if stack and stack.runs("managers.py", "_callmethod"):
+            return "for the answer of a multiprocessing Manager"
         case "socket" if wait.guessed:
             return "on a socket"
         case "socket":

@@ -143,6 +143,9 @@ def _cycle(start: _Visit, graph: dict[Thread, _Visit]) -> Chain:
     hops = list(start.path)
     while following := [graph[t].hop for t in hops[-1].step.targets if t in graph]:
         keys = [hop.node.key for hop in hops]
+        # Of several that may hold a lock, one who has led here is the least likely.
+        if hops[-1].step.kind == "lock":
+            following = [hop for hop in following if hop.node.key not in keys] or following
         if closing := [keys.index(hop.node.key) for hop in following if hop.node.key in keys]:
             proven = _is_dead(hops[max(closing)], graph)
             return Chain(tuple(hops), "deadlocked" if proven else "waiting", max(closing))

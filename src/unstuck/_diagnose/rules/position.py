@@ -23,7 +23,7 @@ class Loop:
     """One reading of an iterator, or of the offset in an open file."""
 
     site: Hashable  # which loop of the program
-    run: Hashable  # which run of that loop
+    run: Hashable  # which run of that loop; without counts, which piece of work
     done: int | None
     left: int | None
     file: str
@@ -95,7 +95,11 @@ class LoopTracker:
         self._times = (self._times[1], now)
         for loop in loops:
             history = self._histories.get(loop.site)
-            if history is None or history.last.run != loop.run or history.advance(loop) < 0:
+            is_new = history is None or history.last.run != loop.run
+            if loop.done is None and loop.left is None:  # Count the changes of its work at hand.
+                done = _count(history.last) + is_new if history else 0
+                loop, is_new = replace(loop, done=done), False
+            if history is None or is_new or history.advance(loop) < 0:
                 self._histories[loop.site] = _LoopHistory(
                     loop, loop, now, now, now, history is not None
                 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from unstuck._core.frames import Stack
 from unstuck._diagnose.rules import stock
-from unstuck._diagnose.rules.activity import Activity
+from unstuck._diagnose.rules.activity import Activity, Wait
 from unstuck._diagnose.rules.position import Position
 from unstuck._diagnose.rules.threads import Advance, ThreadFacts
 from unstuck._os.stacks import origin
@@ -23,8 +23,12 @@ def with_progress(
 ) -> ThreadFacts:
     """`position` is that of a loop which advances, and `counts` are those of all its loops."""
     advance: Advance | None
-    if position:
-        advance = "steps" if position.unit == "step" else "loop"
+    if position and position.unit == "step":
+        # The standard library's steps are a pool's tasks and a queue's items.
+        passes = origin(position.file) == "stdlib"
+        advance = "steps" if not passes else "tasks" if tasks_move else "input"
+    elif position:
+        advance = "loop"
     else:
         advance = "tasks" if tasks_move else _without_a_loop(facts, stack, activity)
     # Slow progress shows only between two looks.
@@ -38,21 +42,39 @@ def with_progress(
 
 def _without_a_loop(facts: ThreadFacts, stack: Stack, activity: Activity) -> Advance | None:
     wait, loop, thread = facts.wait, facts.loop, stack.thread or 0
+    works = not (facts.error or (loop and (loop.idles or loop.retries)))
+    if wait and wait.kind == "child" and thread in activity.waking:
+        # Only the end of a child ends that wait, so it runs one after another.
+        undisturbed = all("SIGCHLD" in waker for waker in activity.wakers)
+        return "rounds" if works and undisturbed and not wait.timed else None
     if stock.waits_for_workers(stack) or stock.serves_proxies(stack):
         return None
     if thread in activity.writing and _writes_results(facts, stack):
         return "output"
     if wait is None or thread not in activity.waking or activity.computes(thread):
         return None
+    if works and loop and not (loop.is_for or loop.watches_workers) and _pauses(facts, stack, wait):
+        return "rounds"
     if wait.kind == "sleep":
-        plain = not wait.libraries and bool(stack.frames) and origin(stack.frames[0].file) == "user"
-        works = loop and not (loop.is_for or loop.idles or loop.retries or loop.watches_workers)
-        return "rounds" if plain and works and not facts.error else None
+        return None
     # A thread that wakes before its timeout was given what it waited for.
     wakeups = activity.wakeups[thread]
-    early = wakeups >= 4 and wakeups * (wait.timeout or 0) > 8 * activity.seconds
+    # A lock's wait also wakes for the GIL, and an attempt that times out for its connection.
+    margin = 8 if wait.kind not in ("socket", "pipe") else 4 if loop and loop.retries else 2
+    early = wakeups >= 4 and wakeups * (wait.timeout or 0) > margin * activity.seconds
     served = early or (wait.timed is False and not activity.wakers)
     return "input" if served and wait.kind != "signal" else None
+
+
+def _pauses(facts: ThreadFacts, stack: Stack, wait: Wait) -> bool:
+    """Whether the user's own line lets time pass, by a sleep or by an event's timeout."""
+    if facts.tasks:
+        return stock.all_sleep(facts.tasks)
+    called = stock.below_user(stack)
+    if wait.kind == "sleep":
+        return not wait.libraries and bool(stack.frames) and not called.frames
+    on_event = facts.awaited is not None and facts.awaited.name == "Event"
+    return on_event and bool(wait.timed) and called.is_within("threading.py")
 
 
 def _writes_results(facts: ThreadFacts, stack: Stack) -> bool:
@@ -60,7 +82,7 @@ def _writes_results(facts: ThreadFacts, stack: Stack) -> bool:
     wait, loop = facts.wait, facts.loop
     if stock.waits_for_workers(stack) or (wait and wait.kind == "file lock"):
         return False
-    if any(not task.is_at("asyncio/tasks.py", "sleep") for task in facts.tasks):
+    if facts.tasks and not stock.all_sleep(facts.tasks):
         return False
     sleeps = wait is not None and wait.kind == "sleep"
     return not (loop and (loop.idles or loop.watches_workers or (loop.retries and sleeps)))

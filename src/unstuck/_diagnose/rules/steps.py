@@ -45,7 +45,7 @@ def step(job: Job, at: Node, trusted: bool) -> Step:
     finding, facts, wait = at.member.finding, at.facts, at.wait
     if finding.activity.starvation in ("stopped", "frozen"):
         return Step("halted")
-    weak = facts.advance in ("output", "rounds")
+    weak = facts.advance in ("output", "rounds") or at.ticks
     if (facts.advance and (trusted or not weak)) or (not at.key[1] and finding.delivers):
         return Step("works")
     if facts.awaited and facts.awaited.kind == "GIL":
@@ -79,28 +79,37 @@ def _computes(at: Node) -> bool:
 
 
 def _on_workers(job: Job, at: Node) -> Step:
-    threads = (other for other in at.siblings() if other.stack and stock.runs_a_task(other.stack))
-    if workers := (*_children(job, at), *_keys(threads)):
+    if workers := (*_children(job, at), *_pool_threads(at)):
         return Step("workers", workers)
+    if at.facts.awaited and at.facts.awaited.kind == "future" and not any(job.children(at.member)):
+        return _on_object(job, at, at.facts.awaited)
     return Step("system", bystanders=_keys(_user_threads(at)))
 
 
 def _on_object(job: Job, at: Node, awaited: Awaited) -> Step:
     """No holder is known for sure, so go by who refers to the object."""
-    servers = _keys(other for other in _behind(at, awaited) if _may_serve(other, awaited))
+    servers = _keys(other for other in _behind(at, awaited) if _may_serve(other, at, awaited))
     if not servers and forks.waits_for_lost_thread(job, at):
         return Step("fork")
     if awaited.kind in ("lock", "import", "thread"):
         return Step(awaited.kind, servers, sure=False)
     # A thread or a child may also serve it in a way that cannot be seen.
-    active = (o for o in at.siblings() if _computes(o) or o.facts.advance in ("input", "tasks"))
+    others = (o for o in at.siblings() if not (o.stack and o.stack.runs("logging/handlers.py")))
+    active = (o for o in others if _computes(o) or o.facts.advance in ("input", "tasks"))
     return Step(awaited.kind, servers, False, (*_keys(active), *_children(job, at)))
 
 
-def _may_serve(other: Node, awaited: Awaited) -> bool:
-    theirs = other.facts.awaited
-    fellow = theirs and awaited.kind == theirs.kind == "queue" and theirs.name == awaited.name
-    return not (fellow or other.finished or (other.ticks and awaited.kind != "lock"))
+def _may_serve(other: Node, at: Node, awaited: Awaited) -> bool:
+    if awaited.kind == "lock":
+        return not other.finished
+    theirs = other.facts.awaited or Awaited("GIL")
+    only_joins = theirs.kind == "thread" and not other.key[1]
+    # Consumers that wait for more have nothing left to do for `join`.
+    idle = (awaited.name, theirs.name) == ("join", "get")
+    fellow = (theirs.kind, theirs.name) == (awaited.kind, awaited.name) and (
+        awaited.kind == "queue" or other.where == at.where
+    )
+    return not (only_joins or idle or fellow or other.finished or other.ticks)
 
 
 def _on_system(job: Job, at: Node) -> Step:
@@ -114,8 +123,8 @@ def _on_system(job: Job, at: Node) -> Step:
     if wait.kind == "child":
         children = ((int(wait.target), 0),) if wait.target.isdigit() else children
         return Step("workers", children) if children else Step("system")
-    if at.facts.tasks and wait.kind in ("events", "sleep"):
-        return Step("tasks", bystanders=around)
+    if at.facts.tasks and (step := _in_event_loop(job, at, wait, around)):
+        return step
     if not wait.writing and (wait.kind == "terminal" or wait.descriptor == 0):
         # Standard input is followed only along a pipeline within the job.
         inside = {member.pid for member in job.members} - set(job.ancestors(at.member))
@@ -134,6 +143,25 @@ def _on_system(job: Job, at: Node) -> Step:
     return Step("workers", children, False) if is_launcher else Step("system", (), True, around)
 
 
+def _in_event_loop(job: Job, at: Node, wait: Wait, around: tuple[Thread, ...]) -> Step | None:
+    """None if the descriptors that the loop waits on say more than its tasks."""
+    tasks = at.facts.tasks
+    if any(task.runs("asyncio/subprocess.py", "wait") for task in tasks) and _children(job, at):
+        return Step("workers", _children(job, at))
+    # `to_thread` and `run_in_executor` park a task on a plain future.
+    plain = (t for t in tasks if t.is_at("asyncio/threads.py") or not stock.below_user(t).frames)
+    if any(plain) and (workers := (*_pool_threads(at), *_pool_workers(job, at))):
+        return Step("workers", workers, sure=False)
+    answers = wait.kind == "listener" and not any(map(stock.is_idle_server, tasks))
+    if answers and not job.has(at.member):
+        return Step("tasks")
+    if wait.kind not in ("events", "sleep"):
+        return None
+    if stock.all_sleep(tasks) and at.facts.loop and at.wakeups:
+        return _in_sleep(job, at, around)
+    return Step("tasks", bystanders=around)
+
+
 def _on_channel(job: Job, at: Node, wait: Wait) -> Step:
     targets: list[Thread] = []
     for pid in wait.peers:
@@ -142,6 +170,8 @@ def _on_channel(job: Job, at: Node, wait: Wait) -> Step:
             targets.append((pid, 0))
         elif pid != at.member.pid:
             targets += () if member.idle or member.role == "helper" else _answerers(member, wait)
+        elif wait.target[:1].isdigit():  # It is its own server.
+            targets += (thread for thread in _answerers(member, wait) if thread != at.key)
         elif len(wait.peers) == 1:  # It keeps both ends of multiprocessing's pipes in any case.
             targets += _keys(o for o in _user_threads(at) if not (o.ticks or o.facts.awaited))
     children = {child.pid for child in job.children(at.member)}
@@ -155,10 +185,13 @@ def _answerers(member: Member, wait: Wait) -> tuple[Thread, ...]:
     nodes = [Node(member, stack) for stack in member.finding.stacks]
     if wait.kind == "socket" and wait.target and not wait.unowned:
         # A server's main thread usually only listens, and another has the connection.
-        found = _keys(n for n in nodes if n.runs_users_code and not (n.listens or n.ticks))
+        found = _keys(n for n in nodes if n.stack and stock.handles_a_request(n.stack)) or _keys(
+            n for n in nodes if n.runs_users_code and not (n.listens or n.ticks)
+        )
     else:
         # The thread that should read a child's output is the one that waits for the child.
-        found = _keys(n for n in nodes if wait.writing and n.wait and n.wait.kind == "child")
+        own = (n for n in nodes if not (n.stack and n.stack.runs("asyncio/unix_events.py")))
+        found = _keys(n for n in own if wait.writing and n.wait and n.wait.kind == "child")
     return found or ((member.pid, 0),)
 
 
@@ -176,8 +209,8 @@ def _on_semaphore(job: Job, at: Node, wait: Wait) -> Step:
 
 def _in_sleep(job: Job, at: Node, around: tuple[Thread, ...]) -> Step:
     loop = at.facts.loop
-    failing = loop and (loop.retries or (at.facts.error and not loop.is_for))
-    if loop and failing and not loop.watches_workers:
+    failing = at.facts.error and (not loop.is_for if loop else at.wakeups)
+    if (failing or (loop and loop.retries)) and not (loop and loop.watches_workers):
         return Step("retry", bystanders=around)
     polls = bool(at.wakeups) or bool(loop and loop.idles and not loop.endless)
     supervises = at.ticks or (loop and loop.watches_workers) or (polls and not at.runs_users_code)
@@ -197,6 +230,14 @@ def _behind(at: Node, awaited: Awaited) -> Iterator[Node]:
 
 def _user_threads(at: Node) -> Iterator[Node]:
     return (other for other in at.siblings() if other.runs_users_code and not other.finished)
+
+
+def _pool_threads(at: Node) -> tuple[Thread, ...]:
+    return _keys(o for o in at.siblings() if o.stack and stock.runs_a_task(o.stack))
+
+
+def _pool_workers(job: Job, at: Node) -> tuple[Thread, ...]:
+    return tuple((m.pid, 0) for m in job.children(at.member) if m.is_worker and not m.idle)
 
 
 def _processes(at: Node, pids: Iterable[int]) -> tuple[Thread, ...]:

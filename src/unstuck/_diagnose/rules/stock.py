@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from unstuck._core.frames import Stack
@@ -127,8 +128,16 @@ def runs_a_task(stack: Stack) -> bool:
     return in_pool and given and not stack.main
 
 
+def all_sleep(tasks: Sequence[Stack]) -> bool:
+    return bool(tasks) and all(task.is_at("asyncio/tasks.py", "sleep") for task in tasks)
+
+
 def feeds_a_queue(stack: Stack) -> bool:
     return stack.runs("multiprocessing/queues.py", "_feed")
+
+
+def is_a_timer(stack: Stack) -> bool:
+    return stack.is_within("threading.py") and stack.runs("threading.py", "run")
 
 
 def serves_proxies(stack: Stack) -> bool:
@@ -140,6 +149,10 @@ def may_be_a_service(stack: Stack) -> bool:
     internal = stack.runs(POOL) or stack.runs(_EXECUTOR) or stack.runs("tqdm/_monitor.py")
     ours = any(origin(frame.file) == "unstuck" for frame in stack.frames)
     return not (stack.main or internal or ours or feeds_a_queue(stack))
+
+
+def handles_a_request(stack: Stack) -> bool:
+    return stack.runs("socketserver.py", "finish_request") and not stack.is_at("socket.py")
 
 
 def is_idle_server(stack: Stack) -> bool:

@@ -26,7 +26,7 @@ class Awaited:
     """The object that a thread waits on."""
 
     kind: AwaitedKind
-    name: str = ""  # of the lock's variable, the module, the queue's method, or the file
+    name: str = ""  # of the lock's variable, module, queue's method, event's class or file
     threads: tuple[int, ...] = ()  # the idents of those that hold it, or should serve it
     sure: bool = True  # False if those threads only refer to it
 
