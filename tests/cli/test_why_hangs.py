@@ -206,6 +206,7 @@ def test_the_odd_one_out_is_the_headline_and_never_cut_off():
 
 def test_only_a_wait_on_purpose_is_rest(subtests):
     resting = [f"stock_waiting.{name}" for name in ("sleeps", "prompts", "no_client")]
+    resting.append("stock_hangs.task_sleeps")
     stuck = ["stock_waiting.reads_stdin", "stock_waiting.workers_sleep"]
 
     def judge(program):

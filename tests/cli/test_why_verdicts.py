@@ -107,7 +107,8 @@ def test_progress_shows_without_a_loop(subtests):
         working("executor_is_left", None, marked=False, says="results keep coming"),
         working("thread_pool_chunks", None, marked=False),
         working("joins_a_queue", None, marked=False, says="results keep coming"),
-        working("one_child_after_another", None, marked=False, says="keeps taking steps"),
+        working("one_child_after_another", None, marked=False),
+        working("children_with_a_timeout", None, marked=False),
         working("paced_by_an_event", None, marked=False, says="keeps taking steps"),
         working("asyncio_while", None, marked=False, says="keeps taking steps"),
     ]

@@ -502,6 +502,14 @@ def task_waits_for_a_thread():
     asyncio.run(main())
 
 
+def task_sleeps():
+    async def main():
+        ready()
+        await asyncio.sleep(3600)
+
+    asyncio.run(main())
+
+
 def polls_so_many_times():
     ready()
     for _ in range(1_000_000):  # here

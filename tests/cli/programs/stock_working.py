@@ -243,10 +243,14 @@ def joins_a_queue():
     items.join()
 
 
-def one_child_after_another():
+def one_child_after_another(timeout=None):
     step()
     while True:
-        subprocess.run(["sleep", "0.1"], check=True)
+        subprocess.run(["sleep", "0.1"], check=True, timeout=timeout)
+
+
+def children_with_a_timeout():
+    one_child_after_another(600)
 
 
 def paced_by_an_event():

@@ -42,6 +42,8 @@ def _loops_of_frames(
 ) -> Iterator[Loop]:
     seen: set[int] = set()
     function = ""
+    # A side thread that runs one program after another is more likely a monitor.
+    runs_programs = bool(frames) and frames[0].function in ("<module>", "_run_module_as_main")
     for depth, frame in enumerate(frames):
         function = function if frame.function in COMPREHENSIONS else frame.function
         kind = origin(frame.file)
@@ -69,17 +71,20 @@ def _loops_of_frames(
         for loop in around:
             if not (task and loop.idles and loop.endless):  # That task is a heartbeat.
                 yield from _of_while(heap, frame, loop, here)
-        if kind == "stdlib" and (work := _work_at_hand(heap, frame)):
+        runs_programs &= not any(loop.retries or loop.idles for loop in around)
+        if kind == "stdlib" and (work := _work_at_hand(heap, frame, runs_programs)):
             yield replace(here, run=work, depth=_INNERMOST, unit="step")
 
 
-def _work_at_hand(heap: Objects, frame: LiveFrame) -> Hashable:
-    """A value that changes when a pool's thread takes a task, or an item passes through a queue."""
+def _work_at_hand(heap: Objects, frame: LiveFrame, runs_programs: bool) -> Hashable:
+    """A value that changes with each task of a pool's thread, item of a queue or program run."""
     match frame.file.replace("\\", "/").split("/")[-2:], frame.function:
         case (["futures", "thread.py"] | [_, "sched.py"], "run") | ([_, "pool.py"], "worker"):
             return frame.variables
         case ["multiprocessing", "pool.py"], "mapstar" | "starmapstar":
             return tuple(c for value in frame.stack for c in _counters(heap, value, set()))
+        case [_, "subprocess.py"], "wait" if runs_programs:
+            return heap.integer(heap.attribute(heap.variables(frame).get("self", 0), "pid"))
         case [_, "queue.py"] | ["asyncio", "queues.py"], "get" | "put" | "join":
             queue = heap.attributes(heap.variables(frame).get("self", 0))
             items = queue.get("queue") or queue.get("_queue", 0)

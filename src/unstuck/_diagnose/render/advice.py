@@ -182,6 +182,11 @@ def _for_the_end(job: Job, hop: Hop) -> str:
         )
     if any(exit.unreaped and exit.code and exit.parent == node.member.pid for exit in job.exits):
         return "that child's error is in this job's output; a timeout turns this wait into an error"
+    if wait.kind == "shared lock" and node.stack:
+        if node.stack.is_at("multiprocessing/queues.py", "put"):
+            return _BY_QUEUE_METHOD["put"]
+        if node.stack.is_at("synchronize.py", "__enter__"):
+            return "a process that is killed leaves its lock held: look for one, and start anew"
     return waits.advice(wait)
 
 

@@ -17,6 +17,11 @@ _BUILT_ON_LOCKS = {
     "concurrent/futures/_base.py": "for a future",
     "queue.py": "on a queue",
 }
+_SHARED = {
+    ("multiprocessing/queues.py", "put"): "to put an item in a multiprocessing queue",
+    ("multiprocessing/queues.py", "join"): "for a multiprocessing queue's items to be done",
+    ("multiprocessing/synchronize.py", "wait"): "on a multiprocessing Event, Condition or Barrier",
+}
 
 
 def on_a_lock(stack: Stack | None) -> str:
@@ -37,7 +42,8 @@ def waiting_for(wait: Wait, stack: Stack | None) -> str:
         case "lock":
             return on_a_lock(stack)
         case "shared lock":
-            return "on a lock shared between processes"
+            found = (words for place, words in _SHARED.items() if stack and stack.runs(*place))
+            return next(found, "on a lock shared between processes")
         case "file lock":
             return f"for the lock on {target or 'a file'}"
         case "sleep":

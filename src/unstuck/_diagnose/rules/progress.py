@@ -22,6 +22,8 @@ def with_progress(
     tasks_move: bool,
 ) -> ThreadFacts:
     """`position` is that of a loop which advances, and `counts` are those of all its loops."""
+    if facts.wait and facts.wait.kind == "events" and stock.all_sleep(facts.tasks):
+        facts = replace(facts, wait=Wait("sleep", timed=True))
     advance: Advance | None
     if position and position.unit == "step":
         # The standard library's steps are a pool's tasks and a queue's items.

@@ -157,7 +157,7 @@ def _in_event_loop(job: Job, at: Node, wait: Wait, around: tuple[Thread, ...]) -
         return Step("tasks")
     if wait.kind not in ("events", "sleep"):
         return None
-    if stock.all_sleep(tasks) and at.facts.loop and at.wakeups:
+    if stock.all_sleep(tasks):
         return _in_sleep(job, at, around)
     return Step("tasks", bystanders=around)
 
