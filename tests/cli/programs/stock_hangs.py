@@ -120,6 +120,7 @@ def sqlite_writer(mode="delete"):
         time.sleep(3600)
 
     stranger(write)
+    pathlib.Path("unrelated.lock").touch()
     ready()
     sqlite3.connect("runs.db", timeout=3600).execute("insert into t values (1)")  # here: sqlite
 

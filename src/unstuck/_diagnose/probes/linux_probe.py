@@ -84,7 +84,8 @@ class LinuxProbe:
         libraries, function = memory.callers(wait.caller, wait.stack)
         inode = memory.inode_at(wait.address)
         wait = replace(wait, libraries=libraries, function=function, inode=inode)
-        if awaited and awaited.kind == "lock file":
+        # Native code that sleeps is not polling a path that the Python code happens to name.
+        if awaited and awaited.kind == "lock file" and (awaited.sure or not libraries):
             polled = peers.polled_lock(pid, wait, awaited.name)
             # A path in the user's own code may be that of a lock which the thread holds.
             if polled and (awaited.sure or (pid not in polled.peers and _only_polls(facts))):

@@ -70,6 +70,7 @@ def contended_file(pid: int, wait: Wait) -> Wait | None:
     for kinds, own in (("WRITE", False), ("READ", False), ("WRITE", True))[: 3 if sqlite else 1]:
         for path in sorted(files, reverse=True):
             lockers = [p for p, number in _open()[path] if _locks(p, number, kinds)]
+            lockers += _listed_holders(f"/proc/{pid}/root{path}", kinds) if sqlite else ()
             holders = _unique(p for p in lockers if own or p != pid)
             # A lock that this process holds too was inherited, and is no obstacle.
             if holders and (sqlite or pid not in lockers):
@@ -113,10 +114,15 @@ def _lock_holders(path: str, reachable: str) -> tuple[int, ...]:
     # Descriptors show the holder even where the process that took the lock has ended.
     if holders := _unique(p for p, number in _open()[path] if _locks(p, number, "READ|WRITE")):
         return holders
-    # Another user's descriptors cannot be read, and another container's show other paths.
+    return _listed_holders(reachable, "READ|WRITE")
+
+
+def _listed_holders(path: str, kinds: str) -> tuple[int, ...]:
+    """Another user's descriptors cannot be read, and another container's show other paths."""
     with contextlib.suppress(OSError):
-        held = rf"(?m)^\d+: \w+ +\w+ +\w+ +([1-9]\d*) \w+:\w+:{os.stat(reachable).st_ino} "
-        return _unique(map(int, re.findall(held, _read("/proc/locks"))))
+        held = rf"(?m)^\d+: \w+ +\w+ +(?:{kinds}) +([1-9]\d*) \w+:\w+:{os.stat(path).st_ino} (\d+)"
+        locks = re.findall(held, _read("/proc/locks"))
+        return _unique(int(pid) for pid, start in locks if start not in _SQLITE_ALWAYS_HELD)
     return ()
 
 

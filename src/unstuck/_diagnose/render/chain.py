@@ -248,6 +248,8 @@ def _where_it_ends(job: Job, hop: Hop) -> str:
             return f", and process {some(list(map(str, others)))} at the other end is idle"
         case "pipe" | "socket" if wait.peers:
             return f" that no other process {'reads' if wait.writing else 'writes to'}"
+        case "socket" if wait.target.startswith(("127.", "[::1]")):
+            return ", whose other end is with no process that we may read"
         case "pipe" | "socket":
             return ", whose other end cannot be seen from this machine"
     return ""
