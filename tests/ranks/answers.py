@@ -21,6 +21,8 @@ IN_BOTH_MODES = {
     "both_receive": ["ranks 0 and 1 each wait to receive", "recv from rank 1", "recv from rank 0"],
     "hidden_error": ["rank 1 raised KeyError: 'x'", line_of("error: waits")],
     "uneven": ["batch", f"a backward pass ({line_of('uneven: 1')})", line_of("uneven: 0")],
+    "in_a_thread": [f"({line_of('thread: waits')}) for rank 1\n"],
+    "timed_wait": ["for rank 1\n", line_of("timed: late")],
     "slow": ["for rank 0", "rank 0 needs about", "more minutes; the barrier"],
 }
 UNDER_RUN = {
@@ -39,6 +41,8 @@ UNDER_RUN = {
     "skipped_backward": ["rank 1 skipped a backward pass"],
     "slow": ["the timeout will come first", "the barrier times out in"],
     "goes_on": ["for rank 1"],
+    "beside_a_short_timeout": ["the recv times out in 10.0 h"],
+    "own_timeout": ["the monitored_barrier times out in 10.0 h"],
 }
 # The main suite has time for these. tests/frameworks/check_ranks_without_launcher.py has the rest.
 QUICK_RUN = ["one_of_eight", "hidden_error", "uneven", "different", "dead", "skipped_backward"]

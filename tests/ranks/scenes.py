@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 
 import torch
@@ -210,6 +211,46 @@ def short_timeout(rank):
         reached()
         signal.pause()  # short: late
     dist.barrier(quick)  # short: waits
+
+
+@job()
+def in_a_thread(rank):
+    def reduce():
+        dist.all_reduce(torch.ones(1))  # thread: waits
+
+    if rank == 1:
+        reached()
+        signal.pause()
+    thread = threading.Thread(target=reduce)
+    thread.start()
+    thread.join()
+
+
+@job()
+def timed_wait(rank):
+    if rank == 1:
+        reached()
+        start(signal.pause)
+        os.wait()  # timed: late
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    work.wait(datetime.timedelta(minutes=30))
+
+
+@job()
+def own_timeout(rank):
+    if rank == 1:
+        reached()
+        signal.pause()
+    dist.monitored_barrier(timeout=datetime.timedelta(hours=10))
+
+
+@job(timeout=36_000)
+def beside_a_short_timeout(rank):
+    dist.new_group(timeout=datetime.timedelta(seconds=100))
+    if rank == 1:
+        reached()
+        signal.pause()
+    dist.recv(torch.ones(1), 1)
 
 
 def start(function, *arguments):

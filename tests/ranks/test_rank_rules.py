@@ -13,6 +13,7 @@ from unstuck._diagnose.render import ranks as render
 from unstuck._diagnose.rules import collectives
 from unstuck._diagnose.rules.collectives import BACKWARD, Batches, Call, Rank
 from unstuck._diagnose.rules.ranks import is_due, judge
+from unstuck._watchdog import messages
 from unstuck._watchdog.ranks.recorder import Recorder
 
 HERE = Frame("/work/train.py", 7, "step")
@@ -78,6 +79,45 @@ def test_an_except_block_that_all_ranks_run_in_is_not_the_cause():
     facts = {"error": "ImportError"}
     wait = judge([waiting(0, facts=facts), waiting(1, operation="gather", facts=facts)])
     assert (wait.kind, wait.raised) == ("different", ())
+
+
+def test_a_rank_that_works_in_an_except_block_is_only_slow():
+    slow = late(1, error="FileNotFoundError", verdict="working", seconds_left=(3000, 3630))
+    wait = judge([waiting(0), slow])
+    text = "\n".join(messages.ranks_wait(wait.verdict, render.lines(wait), wait.waited))
+    assert "held up for 20 s: rank 0" in text and "`timeout=`" in text and "rror" not in text
+    assert judge([waiting(0), replace(slow, verdict="waiting")]).raised
+
+
+def test_a_rank_that_will_be_in_time_needs_no_fix():
+    wait = judge([waiting(0), late(1, verdict="working", seconds_left=(30, 60))])
+    assert render.lines(wait)[-1] == "help: let it run"
+
+
+def test_a_forward_pass_on_one_rank_may_be_an_evaluation():
+    forward = waiting(0, 2, collectives.UNNAMED, None, inside=collectives.FORWARD)
+    assert "`model.module`" in render.lines(judge([forward, waiting(1, at=None)]))[-1]
+
+
+def test_an_exit_is_no_error_to_fix():
+    leaving = waiting(1, facts={"error": "SystemExit"})
+    lines = render.lines(judge([waiting(0, operation="all_reduce"), leaving]))
+    assert lines[0].startswith("rank 1 is on the way out") and "same step" in lines[-1]
+
+
+def test_ranks_that_each_wait_to_send_are_told_so():
+    lines = render.lines(judge([waiting(n, 2, "send", None, peer=1 - n) for n in (0, 1)]))
+    assert "each wait to send" in lines[0] and "receive first" in lines[-1]
+
+
+def test_a_thread_that_listens_or_is_not_awaited_is_not_the_rank_s_wait():
+    def at(file, function):
+        return Stack((Frame(SITE + file, 1, function), HERE))
+
+    joins, reduces = at("threading.py", "join"), at(C10D, "all_reduce")
+    assert collectives.awaited_thread(joins, [joins, reduces]) is reduces
+    assert collectives.awaited_thread(joins, [at(C10D, "recv")]) is None
+    assert collectives.awaited_thread(at("queue.py", "get"), [reduces]) is None
 
 
 def test_a_rank_that_is_stuck_in_mid_epoch_is_not_blamed_on_its_batches():

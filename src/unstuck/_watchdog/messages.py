@@ -24,6 +24,12 @@ def stalled(answer: Answer, seconds: float) -> list[str]:
     return _headed("a look was asked for" if answer.verdict == "working" else head, answer.lines)
 
 
+def ranks_wait(verdict: str, lines: list[str], seconds: float) -> list[str]:
+    if verdict == "working":
+        return _headed(f"held up for {duration(seconds)}", lines)
+    return stalled(Answer(verdict, lines=lines), seconds)
+
+
 def resumed(seconds: float) -> list[str]:
     return [f"{_now()} the job goes on again, after {duration(seconds)}"]
 

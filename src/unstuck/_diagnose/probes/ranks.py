@@ -135,6 +135,7 @@ def _call(finding: Finding, on_gpu: bool) -> Call | None:
     stack, (hits, dumps) = finding.stack, finding.hits
     if stack is None or not stack.frames or finding.verdict == "working" or hits < dumps:
         return None
+    stack = collectives.awaited_thread(stack, finding.stacks) or stack
     call = collectives.call_in(stack, source_line(stack.frames[0]), on_gpu)
     # A rank that is in step with the others wakes, if only to enter the next collective.
     stands = not finding.activity.busy and not finding.wakeups_of(stack)

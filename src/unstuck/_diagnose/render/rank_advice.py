@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unstuck._diagnose.rules.collectives import RENDEZVOUS, UNNAMED
+from unstuck._diagnose.rules.collectives import FORWARD, RENDEZVOUS, UNNAMED, Rank
 from unstuck._diagnose.rules.ranks import RankWait
 
 _EVEN_OUT = (
@@ -29,7 +29,14 @@ _SLOW_START = "to stay within it, give init_process_group a longer `timeout=`"
 _SLOW = f"{_SLOW_START}, share this work among the ranks, or do it before the job"
 
 
+def is_leaving(rank: Rank) -> bool:
+    """`sys.exit` raises too, but that is no error to fix."""
+    return rank.error == "SystemExit"
+
+
 def fixes(wait: RankWait, from_outside: bool) -> list[str]:
+    if wait.raised and all(map(is_leaving, wait.raised)):
+        return ["let all ranks stop at the same step: agree on it with all_reduce or broadcast"]
     if wait.raised:
         waits = any(rank.call for rank in wait.raised)
         return ["fix that error" + ", and make no collective in `finally` or `except`" * waits]
@@ -42,7 +49,8 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         ]
     if wait.likely_uneven:
         counts = "; `unstuck run` counts a loader's batches" * from_outside
-        return [f"{_LIKELY}{counts}", _EVEN_OUT]
+        evaluates = any(call.inside == FORWARD for call in wait.calls)
+        return [f"{_LIKELY}{counts}", _EVEN_OUT, *[_BY_PLACE[FORWARD]] * evaluates]
     if wait.kind == "late":
         return _for_late(wait)
     if wait.kind == "silent" and wait.calls[0].operation == RENDEZVOUS:
@@ -61,6 +69,7 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         "together": ["a large transfer, or the network: check GLOO_ or NCCL_SOCKET_IFNAME"],
         "shapes": ["pad the tensors to one shape and type, or use all_gather_object"],
         "receive": ["let one side send first, or use isend and irecv"],
+        "send": ["let one side receive first, or use isend and irecv"],
         "different": _for_paths(wait),
     }[wait.kind]
 
@@ -79,6 +88,8 @@ def _for_late(wait: RankWait) -> list[str]:
     is_joining = wait.calls[0].operation == RENDEZVOUS
     if first.state != "running":
         return [_ALL_JOIN] if is_joining else _for_paths(wait)
+    if wait.ends_in_time:
+        return ["let it run"]
     if first.verdict in ("working", "busy"):
         return [_SLOW_START if is_joining else _SLOW]
     own = [first.advice] if first.advice else []

@@ -50,6 +50,10 @@ def summary(wait: RankWait) -> str:
             return f"ranks call {_operation(first[0].call)} with different shapes"
         case "receive":
             return f"{named(wait.waiting)} each wait to receive, and none sends"
+        case "send":
+            return f"{named(wait.waiting)} each wait to send, and none receives"
+        case "different" if wait.raised and all(map(rank_advice.is_leaving, wait.raised)):
+            return f"{_do(wait.raised, 'is', 'are')} on the way out, and a collective holds that up"
         case "different" if wait.raised:
             return (
                 f"{_do(wait.raised, 'has', 'have')} raised, and a collective holds the error back"

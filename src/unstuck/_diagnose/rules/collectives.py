@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ BACKWARD = "a backward pass"
 FORWARD = "DDP's forward pass"
 UNNAMED = "a collective"
 
-_C10D = "torch/distributed/distributed_c10d.py"
+C10D = "torch/distributed/distributed_c10d.py"
 _OPERATION = re.compile(
     r"(monitored_)?barrier|(all_)?(reduce|gather)\w*|all_to_all\w*|broadcast\w*|scatter\w*"
     r"|(send|recv)(_object_list)?|batch_isend_irecv|new_group|(init|destroy)_process_group"
@@ -31,6 +31,8 @@ _HIDDEN_IN = {
     r"/distributed/fsdp/": "FSDP",
 }
 _LONGEST_ERROR = 160
+_WAIT = re.compile(r"(?<!\bos)\.wait\(")
+_FOR_A_THREAD = re.compile(r"/threading\.py:(join|_shutdown)$|/futures/_base\.py:result$")
 _GPU_SYNC = re.compile(r"\.(item|tolist|cpu|synchronize)\(")
 
 State = Literal["running", "stopped", "left", "finished", "dead"]
@@ -132,8 +134,8 @@ def runs(numbers: Sequence[int]) -> list[tuple[int, int, int]]:
 def call_in(stack: Stack, innermost_line: str, on_gpu: bool = False) -> Call | None:
     """The call that this stack is in. Whether the thread really waits there is not judged."""
     frames = stack.frames
-    if stack.is_at(_C10D) or stack.is_at("torch/distributed/rendezvous.py"):
-        names = [f.function for f in frames if Stack((f,)).runs(_C10D)]
+    if stack.is_at(C10D) or stack.is_at("torch/distributed/rendezvous.py"):
+        names = [f.function for f in frames if Stack((f,)).runs(C10D)]
         operation = next(filter(_OPERATION.fullmatch, reversed(names)), UNNAMED)
     elif stack.is_at("torch/autograd/graph.py") or stack.is_at("torch/autograd/__init__.py"):
         operation = "all_reduce"
@@ -143,7 +145,7 @@ def call_in(stack: Stack, innermost_line: str, on_gpu: bool = False) -> Call | N
         or stack.is_at("torch/distributed/_functional_collectives.py")
         or (stack.is_at("torch/_ops.py") and any("/torch/distributed/" in f.file for f in frames))
         # The waits of threading and subprocess have frames of their own, and a Work's has none.
-        or (frames and origin(frames[0].file) != "stdlib" and ".wait()" in innermost_line)
+        or (frames and origin(frames[0].file) != "stdlib" and _WAIT.search(innermost_line))
         # NCCL returns at once, and the rank stands in whatever next needs the result.
         or (on_gpu and (_GPU_SYNC.search(innermost_line) or stack.runs("torch/cuda/__init__.py")))
     ):
@@ -151,6 +153,19 @@ def call_in(stack: Stack, innermost_line: str, on_gpu: bool = False) -> Call | N
     else:
         return None
     return Call(operation, users_frame(frames), hidden_in(frames))
+
+
+def awaited_thread(stack: Stack, others: Iterable[Stack]) -> Stack | None:
+    """If this thread waits for another one's end or result, a thread that is in a collective."""
+    places = (f"{frame.file}:{frame.function}".replace("\\", "/") for frame in stack.frames[:3])
+    if not any(map(_FOR_A_THREAD.search, places)):
+        return None
+    for other in others:
+        call = call_in(other, "") if other.frames else None
+        # A thread may listen for messages all its life.
+        if call and not is_guess(call) and not call.operation.startswith("recv"):
+            return other
+    return None
 
 
 def is_guess(call: Call) -> bool:

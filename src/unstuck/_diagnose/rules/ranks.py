@@ -14,9 +14,10 @@ from unstuck._diagnose.rules.collectives import BACKWARD, FORWARD, RENDEZVOUS, U
 SETTLED_SECONDS = 5.0
 _NEED_EQUAL_SHAPES = ("all_reduce", "reduce", "broadcast", "all_gather")
 _GONE = ("dead", "finished", "left")
-_WORST_FIRST = (*_GONE, "stopped", "deadlocked", "starved", "waiting", "unknown", "busy", "working")
+_AT_WORK = ("busy", "working")
+_WORST_FIRST = (*_GONE, "stopped", "deadlocked", "starved", "waiting", "unknown", *_AT_WORK)
 
-Kind = Literal["late", "silent", "different", "shapes", "receive", "together"]
+Kind = Literal["late", "silent", "different", "shapes", "receive", "send", "together"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class RankWait:
     def culprits(self) -> list[int]:
         ranks = self.raised or self.skipped or self.late
         return [rank.number for rank in ranks] or list(self.silent)
+
+    @property
+    def ends_in_time(self) -> bool:
+        """Whether the slowest rank's loop should end well before the timeout."""
+        call, needs = self.first_to_time_out, self.slowest and self.slowest.seconds_left
+        return bool(call and needs and needs[1] < (call.time_left or 0) / 2)
 
     @property
     def slowest(self) -> Rank | None:
@@ -119,6 +126,8 @@ def _wait(meetings: list[list[Rank]], known: Mapping[int, Rank], size: int) -> R
     operations = {call.operation.partition("_")[0] for call in calls}
     if operations == {"recv"}:
         return RankWait("receive", size, waiting, proven=True)
+    if operations == {"send"}:
+        return RankWait("send", size, waiting, proven=True)
     if len({(call.operation, call.where) for call in calls}) == 1 and full:
         return RankWait("together", size, waiting)
     if full and calls[0].number:  # Data may be moving in that group, while the rest wait for it.
@@ -194,7 +203,8 @@ def _with_cause(wait: RankWait, ranks: Sequence[Rank]) -> RankWait:
     if wait.kind not in ("late", "different"):
         return wait
     parties = [*wait.waiting, *wait.late]
-    raised = tuple(rank for rank in parties if rank.error)
+    # A rank that runs on in an `except` block, say to build a missing cache, is only late.
+    raised = tuple(r for r in parties if r.error and (r.call or r.verdict not in _AT_WORK))
     # A whole program may run inside an `except`, so an error that all ranks have explains nothing.
     if raised and len({rank.error for rank in parties}) > 1:
         return replace(wait, raised=raised)

@@ -20,6 +20,7 @@ import time
 import traceback
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 from urllib.parse import urlparse
@@ -32,7 +33,7 @@ from unstuck._diagnose.rules.collectives import RENDEZVOUS, UNNAMED, Call, Rank,
 from unstuck._ipc import notes, watchdog
 from unstuck._os.stacks import own_frames, source_line, users_frame
 from unstuck._watchdog.ranks import batches
-from unstuck._watchdog.ranks.recorder import Recorder, Recording
+from unstuck._watchdog.ranks.recorder import Recorder, Recording, timeout_of
 
 _LONGEST_TICK = 0.5
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 1.5, 30.0
@@ -165,8 +166,7 @@ class Helper:
         if now - self._since < min(self._patience, self._timeout / 8, self._limit / 4):
             return
         self._recording = recording = self._recording or self._recorder.read()
-        frame = sys._current_frames().get(self._thread) or _main_frame()
-        stack = Stack(_frames(traceback.walk_stack(frame)))
+        frame, stack = _calling_frame(self._thread)
         rank = replace(
             self._rank,
             call=self._call(frame, stack, recording, now),
@@ -196,12 +196,16 @@ class Helper:
                 operation=seen.operation if seen and is_same else pending.operation,
                 where=pending.where or users_frame(stack.frames),
                 waited=now - recording.since,
+                timeout=_own_timeout(frame) or pending.timeout,
             )
         if seen is None or (recording.counts and seen.inside and collectives.is_guess(seen)):
             return None
         peer = _peer(frame) if is_between_two else None
         # Only torch's own waits are sure to be for other ranks.
         timeout = None if seen.operation == UNNAMED and not seen.inside else self._timeout
+        if not self._is_joining and stack.is_at(collectives.C10D):
+            group = frame.f_locals.get("group") or self._c10d.GroupMember.WORLD
+            timeout = _own_timeout(frame) or timeout_of(group) or timeout
         return replace(seen, peer=peer, waited=now - self._since, timeout=timeout)
 
     def _handled_error(self) -> BaseException | None:
@@ -222,8 +226,15 @@ class Helper:
             watchdog.send("rank", json.dumps([self._job, note]))
 
 
-def _main_frame() -> FrameType:
-    return sys._current_frames()[threading.main_thread().ident or 0]
+def _calling_frame(thread: int) -> tuple[FrameType, Stack]:
+    """Of the thread that joined the group, or of one that makes a collective for it."""
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]  # It would make a cycle, which keeps all the others alive.
+    frame = frames.get(thread) or frames[threading.main_thread().ident or 0]
+    stack = Stack(_frames(traceback.walk_stack(frame)))
+    others = (Stack(_frames(traceback.walk_stack(f)), ident=ident) for ident, f in frames.items())
+    other = collectives.awaited_thread(stack, others)
+    return (frames[other.ident], other) if other else (frame, stack)
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
@@ -245,6 +256,14 @@ def _peer(frame: FrameType) -> int | None:
         return None
     peer = frame.f_locals.get("src", frame.f_locals.get("dst"))
     return peer if type(peer) is int else None
+
+
+def _own_timeout(frame: FrameType) -> float | None:
+    """The `timeout=` of torch's barriers, which replaces that of the group."""
+    if frame.f_code.co_name not in ("barrier", "monitored_barrier"):
+        return None
+    timeout = frame.f_locals.get("timeout")
+    return timeout.total_seconds() if type(timeout) is timedelta else None
 
 
 def _address(store: Any, method: str | None) -> tuple[str, int] | None:

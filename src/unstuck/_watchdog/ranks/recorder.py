@@ -48,6 +48,12 @@ def _no_lazy_imports(torch: Any) -> Iterator[None]:
             names["__getattr__"] = import_lazily
 
 
+def timeout_of(group: Any) -> float | None:
+    with contextlib.suppress(Exception):
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    return None
+
+
 class Recorder:
     def __init__(self, c10d: Any, since: float) -> None:
         """Entries from before `since` are of an earlier process group."""
@@ -64,12 +70,7 @@ class Recorder:
         return total
 
     def shortest_timeout(self) -> float | None:
-        timeouts = []
-        for group in list(self._c10d._world.pg_map):
-            with contextlib.suppress(Exception):
-                backend = group._get_backend(group._device_types[0])
-                timeouts.append(backend.options._timeout.total_seconds())
-        return min(filter(None, timeouts), default=None)
+        return min(filter(None, map(timeout_of, list(self._c10d._world.pg_map))), default=None)
 
     def status(self) -> list[bytes]:
         """This changes when a collective ends, too.

@@ -169,9 +169,8 @@ class RankWatch:
         # Under `srun unstuck run` a machine has a watchdog for each rank, and all get this answer.
         if self._machine.has_all_ranks or is_first_on_machine(repr(answer), job="any"):
             self._has_printed = True
-            told = stalls.Answer(answer.verdict, lines=list(answer.lines))
             facts = {"seconds": answer.waited, "verdict": answer.verdict, "ranks": answer.culprits}
-            lines = messages.stalled(told, answer.waited)
+            lines = messages.ranks_wait(answer.verdict, list(answer.lines), answer.waited)
             self._say("rank_stall", lines, **facts)
 
     def _say(self, kind: str, lines: list[str], **facts: object) -> None:
