@@ -8,7 +8,7 @@ from unstuck._diagnose.render import jobs
 from unstuck._diagnose.rules.collectives import Rank
 from unstuck._diagnose.rules.conclusion import combined, conclude
 from unstuck._diagnose.rules.job import Job
-from unstuck._report.text import place
+from unstuck._report.text import location, place
 
 
 def with_accounts(job: Job) -> Job:
@@ -23,6 +23,9 @@ def _with_account(whole: Job, rank: Rank) -> Rank:
     verdict, position = conclusion.verdict, combined(conclusion.subjects)
     summary, *rest = jobs.paragraph(job, conclusion)
     places = [line for line in rest if not line.startswith("help: ")]
+    # The chain may end in another process, and the rank's own line is what the user asks for.
+    if rank.where and places and not any(location(rank.where) in line for line in places):
+        places.append(f"rank {rank.number} {place(rank.where)}")
     own = (f"{subject} is " for subject in (f"{job.root.role} {rank.pid}", "the main thread"))
     if subject := next(filter(summary.startswith, own), None):
         summary = f"is {summary.removeprefix(subject)}"
