@@ -411,3 +411,28 @@ class RefusesToStart(data.IterableDataset):
 def test_a_falsy_exception_is_raised_like_any_other(workers):
     with pytest.raises(Falsy):
         list(unstuck.DataLoader(RefusesToStart(), num_workers=workers))
+
+
+@support.needs_fork
+def test_a_worker_dies_while_the_loop_waits_for_another(tmp_path):
+    fuse, has_both, is_reported = support.Fuse(tmp_path), tmp_path / "both", tmp_path / "reported"
+
+    class Staged(data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            if index == 2:
+                support.wait_until(is_reported.exists)
+            if index == 3 and fuse.blow():
+                support.wait_until(has_both.exists)
+                support.kill()
+            return index
+
+    options = {"multiprocessing_context": "fork", "on_event": lambda _: is_reported.touch()}
+    numbers = []
+    for batch in unstuck.DataLoader(Staged(), num_workers=2, **options):
+        numbers.append(int(batch))
+        if len(numbers) == 2:
+            has_both.touch()
+    assert fuse.blown and numbers == list(range(6))
