@@ -31,6 +31,8 @@ class Run:
             command = ["-m", "unstuck", "run", "--verbose", "--log", log, *flags, *command]
         if kill:
             variables["KILL_MARK"] = str(folder / "killed")
+        # A job that is starved of CPU must not be given a notice. A flag still overrides this.
+        variables.setdefault("UNSTUCK_NOTICE_AFTER", str(support.PATIENCE))
         variables |= {"HF_HOME": str(folder), "YOLO_CONFIG_DIR": str(folder)}
         process = subprocess.Popen(
             [sys.executable, *command],

@@ -1,6 +1,7 @@
 """Transforms that own their generators, and tensors that carry metadata."""
 
 import common
+import torch
 from monai import data, transforms, utils
 
 
@@ -21,4 +22,6 @@ for _ in range(2):
         common.step(network, image.as_tensor()[:, 0], batch["label"])
         notes.append((image.meta["origin"].tolist(), [len(o) for o in image.applied_operations]))
 threaded = common.loader(list(range(8)), data.ThreadDataLoader, use_thread_workers=True)
-common.report(network, notes, sorted(int(n) for batch in threaded for n in batch))
+with torch.random.fork_rng([]):  # Its threads race to seed torch's global generator.
+    numbers = sorted(int(n) for batch in threaded for n in batch)
+common.report(network, notes, numbers)
