@@ -41,6 +41,13 @@ def test_datasets_names_the_row_that_stalls(tmp_path):
     assert re.search(r"on row 700 \(measure\), is .*\n  at support.py:\d+ in wait_", ours.stderr)
 
 
+def test_datasets_warns_of_shards_that_draw_the_same_numbers(tmp_path):
+    ours = Run(tmp_path / "ours", [*job("datasets_map"), "noise"], ())
+    assert ours.code == 0, ours.stderr
+    [event] = ours.of_kind("repeated_generator")
+    assert "numpy's global generator, used by add_noise" in event["message"]
+
+
 def test_scikit_learn_on_loky_keeps_its_scores_and_names_a_killed_fit(tmp_path):
     stock = Run(tmp_path / "stock", job("scikit_learn"))
     ours = Run(tmp_path / "ours", job("scikit_learn"), ())

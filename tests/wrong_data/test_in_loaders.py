@@ -1,5 +1,6 @@
 """Loaders warn of shared descriptors, of epochs that repeat, and of persistent workers."""
 
+import functools
 import gc
 import http.client
 import http.server
@@ -7,6 +8,7 @@ import multiprocessing
 import random
 import socket
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -73,6 +75,14 @@ def test_one_worker_repeats_each_epoch(heard, make):
     assert "return self.rng.random()" in heard[0]["message"]
 
 
+def test_a_collate_fn_over_a_list_repeats_each_epoch(heard):
+    rng = random.Random(0)
+    loader = heard.loader([0] * 16, collate_fn=lambda _: torch.tensor([rng.random()]))
+    first, second = epochs(loader)
+    assert first == second
+    assert heard.kinds == ["repeated_epoch"]
+
+
 def test_a_loader_for_each_epoch_repeats_too(heard):
     dataset = Augmented(rng=np.random.default_rng(0))
     for _ in range(2):
@@ -94,12 +104,14 @@ def test_worker_init_fn_seeds_a_global_generator(heard, init, expected):
     assert heard.kinds == expected
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_evaluation_may_repeat(heard, workers):
-    loader = heard.loader(Augmented(rng=np.random.default_rng(0)), workers)
+def test_evaluation_may_repeat_its_epochs_but_not_its_workers(heard):
     with torch.no_grad():
-        epochs(loader)
-    assert heard == []
+        epochs(heard.loader(Augmented(rng=np.random.default_rng(0))))
+        epochs(heard.loader(Noisy(), 2, worker_init_fn=lambda _: np.random.seed(7)))
+        assert heard == []
+        first, _ = epochs(heard.loader(Augmented(rng=np.random.default_rng(0)), 2))
+    assert first[:4] == first[4:8]
+    assert heard.kinds == ["repeated_generator"]
 
 
 def test_evaluation_that_turns_gradients_off_inside_its_loop(heard):
@@ -175,6 +187,67 @@ def test_sound_samplers(heard):
     with torch.inference_mode():
         epochs(heard.loader(range(16), 0, sampler=distributed()), 6)
     assert heard == []
+
+
+class Twice(data.DistributedSampler):
+    def __iter__(self):
+        generator = torch.Generator()
+        generator.manual_seed(self.epoch)
+        order = torch.randperm(len(self.dataset), generator=generator).tolist()
+        return iter([index for index in order for _ in range(2)][self.rank :: self.num_replicas])
+
+
+class Backwards(data.DistributedSampler):
+    def __iter__(self):
+        return iter(list(super().__iter__())[::-1])
+
+
+class Reshuffles(data.DistributedSampler):
+    def __iter__(self):
+        return iter(np.random.permutation(list(super().__iter__())).tolist())
+
+
+class DrawsGlobally(data.DistributedSampler):
+    def __iter__(self):
+        return iter(torch.randperm(len(self.dataset)).tolist())
+
+
+@pytest.mark.parametrize("kind", [Twice, Backwards, Reshuffles, DrawsGlobally])
+def test_a_sampler_with_an_iter_of_its_own(heard, kind):
+    first, second = epochs(heard.loader(range(32), 0, sampler=kind(range(32), 2, 0)))
+    assert (first == second) == (kind in (Twice, Backwards))
+    assert heard.kinds == ["same_order"] * (first == second)
+
+
+def test_a_sampler_that_is_made_for_each_epoch(heard):
+    def read(rows, rank=0, seed=0):
+        return list(
+            heard.loader(rows, 0, sampler=data.DistributedSampler(rows, 4, rank, seed=seed))
+        )
+
+    def train(rows, options):
+        for epoch in range(4):
+            read(rows, **options(epoch))
+
+    train(torch.arange(16), lambda n: {"seed": n})
+    train(torch.arange(16), lambda n: {"rank": n})
+
+    def tell(loader, epoch):
+        loader.sampler.set_epoch(epoch)
+        return loader
+
+    def trial(rows):
+        loader = heard.loader(rows, 0, sampler=data.DistributedSampler(rows, 4, 0))
+        for epoch in range(2):
+            list(tell(loader, epoch))
+
+    for run in (read, trial):
+        rows = torch.arange(16)
+        for _ in range(4):
+            run(rows)
+    assert heard == []
+    train(torch.arange(16), lambda _: {})
+    assert heard.kinds == ["same_order"]
 
 
 class Scheduled(Rows):
@@ -326,6 +399,53 @@ def test_connections(heard, connect):
     epochs(heard.loader(dataset, 2))
     assert heard.kinds == ["shared_connection"]
     assert findings(data.DataLoader(dataset, 4)) == ["shared_connection"]
+
+
+@support.linux_only
+@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize("where", ["lru_cache", "cache", "local"])
+def test_a_connection_in_a_cache(heard, connect, where, is_shared):
+    address = connect().getpeername()
+    client = getattr(functools, where, functools.cache)(lambda: socket.create_connection(address))
+    local = threading.local()
+
+    class Cached(Rows):
+        def __getitem__(self, index):
+            client().send(bytes([index]))
+            return client().recv(1)[0]
+
+    class Local(Rows):
+        def __getitem__(self, index):
+            if not hasattr(local, "connection"):
+                local.connection = socket.create_connection(address)
+            local.connection.send(bytes([index]))
+            return local.connection.recv(1)[0]
+
+    dataset = Local() if where == "local" else Cached()
+    if is_shared:
+        dataset[0]
+    epochs(heard.loader(dataset, 2), 1)
+    if is_shared:
+        (local.connection if where == "local" else client()).close()
+    assert heard.kinds == ["shared_connection"] * is_shared
+    assert not is_shared or ".send(bytes([index]))" in heard[0]["message"]
+
+
+@support.linux_only
+def test_a_cached_connection_that_only_the_loop_uses_is_sound(heard, connect):
+    local = threading.local()
+    local.connection, local.scale = connect(), 2
+    get_settings = functools.cache(lambda: types.SimpleNamespace(scale=2))
+    get_settings().connection = local.connection
+
+    class Scaled(Rows):
+        def __getitem__(self, index):
+            return index * local.scale * get_settings().scale
+
+    for _ in heard.loader(Scaled(), 2, prefetch_factor=1):
+        local.connection.send(b"x")
+        local.connection.recv(1)
+    assert heard == []
 
 
 class FileForEach(Rows):

@@ -57,6 +57,7 @@ MAY_ASK, ASKED = 1, 2
 _LINE = 512  # where a traced worker notes the line that it is on
 LOG = 2048
 _SAMPLES = _SIZE - ctypes.sizeof(Table)
+_MAIL = _SAMPLES - (1 << 13)
 
 
 class Slot:
@@ -104,6 +105,10 @@ class Slot:
     def spare_area(self) -> memoryview:
         """The room for note_line(), which a worker that is never traced may use as it likes."""
         return self._bytes[_LINE:LOG]
+
+    def mail_area(self) -> memoryview:
+        """The log's far end, for the messages of a worker to which we have no pipe."""
+        return self._bytes[_MAIL:_SAMPLES]
 
     def noted_line(self) -> str:
         return _text(self._bytes[_LINE:LOG])

@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler
 
 from unstuck._core.frames import Frame
 from unstuck._inspect.kinds import attributes
-from unstuck._inspect.walk import users_modules
+from unstuck._inspect.walk import is_scalar, names_in, users_modules
 from unstuck._loader import messages
 from unstuck._loader.config import LaneConfig
 from unstuck._os.stacks import origin, users_running_frame
@@ -54,12 +54,10 @@ def begin(loader: object, config: LaneConfig, draws: Draws) -> Epoch | None:
     epoch = Epoch(
         weakref.ref(loader), users_running_frame(sys._getframe()), config.base_seed, draws
     )
-    key = id(config.dataset)
-    if (last := _last.get(key)) is None:
-        try:
-            weakref.finalize(config.dataset, _last.pop, key, None).atexit = False
-        except TypeError:  # A list or a range has no generator of its own.
-            return epoch
+    # A list takes no weak reference, and its collate_fn may have a generator.
+    owner = config.dataset if type(config.dataset).__weakrefoffset__ else loader
+    if (last := _last.get(key := id(owner))) is None:
+        weakref.finalize(owner, _last.pop, key, None).atexit = False
     # A look at one batch is no epoch, and whoever repeats torch's seed wants the same data again.
     elif last.base_seed != epoch.base_seed and (
         last.loop == epoch.loop or (last.batches > 1 and last.loader() is loader)
@@ -101,7 +99,7 @@ def is_evaluating(innermost: FrameType) -> bool:
 class _Passes:
     """A sampler's passes, all of which had the same epoch and seed."""
 
-    setting: tuple[object, object]
+    setting: dict[str, object]
     loops: list[Frame | None] = field(default_factory=list)
     is_settled: bool = False
     warning: list[str] | None = None
@@ -109,6 +107,13 @@ class _Passes:
 
 _passes: weakref.WeakKeyDictionary[Any, _Passes] = weakref.WeakKeyDictionary()
 _PASSES_OF_ONE_EPOCH = 4  # as many as a program that does call set_epoch may make between calls
+_first_passes: dict[int, _Passes] = {}  # of samplers, by the id of their dataset
+_DETERMINISTIC = {
+    *("super", "__iter__", "iter", "list", "range", "len", "int", "min", "max", "math", "ceil"),
+    *("torch", "Generator", "manual_seed", "randperm", "arange", "repeat_interleave", "tolist"),
+    *("dataset", "append", "extend", "AssertionError"),
+}
+_STORES, _NO_CLOSURE = ("STORE_ATTR", "STORE_GLOBAL"), ((), ("__class__",))
 
 
 def shuffling_sampler(loader: Any) -> Any:
@@ -117,7 +122,7 @@ def shuffling_sampler(loader: Any) -> Any:
     level = [level[0] if level[0] is not None else level[1]]
     for _ in range(4):
         for sampler in level:
-            if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+            if issubclass(type(sampler), DistributedSampler) and _goes_by_its_epoch(sampler):
                 return sampler if attributes(sampler).get("shuffle") else None
         # Any other wrapper may shuffle by itself.
         wrappers = [s for s in level if type(s).__name__ in ("BatchSampler", "BatchSamplerShard")]
@@ -125,15 +130,62 @@ def shuffling_sampler(loader: Any) -> Any:
     return None
 
 
+def _goes_by_its_epoch(sampler: Any) -> bool:
+    """Whether a subclass's __iter__ uses nothing that could give another order in one epoch."""
+    plain = {name for name, value in attributes(sampler).items() if is_scalar(value)}
+    for base in type(sampler).__mro__:
+        method = vars(base).get("__iter__")
+        if method is DistributedSampler.__iter__:
+            return True
+        if method is not None:
+            if type(method) is not FunctionType or method.__code__.co_freevars not in _NO_CLOSURE:
+                return False
+            names = set(names_in(method.__code__))
+            steps = list(dis.get_instructions(method))
+            if names - plain - _DETERMINISTIC or any(s.opname in _STORES for s in steps):
+                return False
+            draws = sum(step.argval == "randperm" for step in steps)
+            if "__iter__" not in names or draws:
+                keywords = [c for c in method.__code__.co_consts if type(c) is tuple]
+                is_seeded = {"Generator", "manual_seed", "epoch"} <= names
+                return draws == 1 and is_seeded and any("generator" in c for c in keywords)
+    return False
+
+
 def check_sampler(loader: Any, reporter: Reporter) -> None:
     """Call as each epoch begins."""
     with contextlib.suppress(Exception):  # A subclass may not be hashable, for one.
         if (sampler := shuffling_sampler(loader)) is not None:
-            setting = attributes(sampler).get("epoch"), attributes(sampler).get("seed")
+            setting = {k: v for k, v in attributes(sampler).items() if is_scalar(v)}
+            if sampler in _passes:  # Then its dataset gets no new sampler for each epoch.
+                if first := _first_passes.get(id(attributes(sampler).get("dataset"))):
+                    first.is_settled = True
+            elif torch.is_grad_enabled():
+                with contextlib.suppress(TypeError):  # A list or a range cannot be followed.
+                    _count_new_sampler(sampler, setting, reporter)
             passes = _passes.setdefault(sampler, _Passes(setting))
             passes.is_settled |= bool(passes.setting != setting)
             if not passes.is_settled and torch.is_grad_enabled():
                 _count_pass(passes, type(sampler).__name__, reporter)
+
+
+def _count_new_sampler(sampler: Any, setting: dict[str, object], reporter: Reporter) -> None:
+    """A sampler may be made for each epoch. So it may for each trial, which is no fault."""
+    frame, dataset = sys._getframe(1), attributes(sampler).get("dataset")
+    if (passes := _first_passes.get(id(dataset))) is None:
+        weakref.finalize(dataset, _first_passes.pop, id(dataset), None).atexit = False
+        passes = _first_passes[id(dataset)] = _Passes(setting)
+    if passes.is_settled:
+        return
+    passes.loops.append(loop := users_running_frame(frame))
+    codes = [each.f_code for each in _frames(frame) if origin(each.f_code.co_filename) == "user"]
+    names = {name for c in codes for name in (*c.co_names, *c.co_varnames, *c.co_cellvars)}
+    passes.is_settled = passes.setting != setting or len(passes.loops) > 16
+    if not passes.is_settled and passes.loops.count(loop) > 2:
+        passes.is_settled = True
+        if "epoch" in names and "set_epoch" not in names and not is_evaluating(frame):
+            lines = messages.same_order(type(sampler).__name__, loop)
+            reporter.warn_once("same_order", lines, where=where_fact(loop))
 
 
 def _count_pass(passes: _Passes, name: str, reporter: Reporter) -> None:

@@ -127,8 +127,10 @@ class DuplicateDetector:
             kind, lines = "repeated_epoch", messages.repeated_epoch(drew, self._name)
         else:
             return
-        # An evaluation does well to see the same data each time.
-        if drew.path in self._judged or epochs.is_evaluating(sys._getframe()):
+        # An evaluation does well to see the same data each time, and may seed its workers for that.
+        # But copies of the dataset's own generator repeat each other within one pass.
+        may_be_meant = kind == "repeated_epoch" or not drew.type_name
+        if drew.path in self._judged or (may_be_meant and epochs.is_evaluating(sys._getframe())):
             self._judged.add(drew.path)
         else:
             self._warn(kind, lines, drew)

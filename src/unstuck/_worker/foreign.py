@@ -9,15 +9,21 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
 import inspect
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unstuck._ipc import slot
 from unstuck._os.native import memory
+from unstuck._os.stacks import origin
 from unstuck._worker import faults
+
+if TYPE_CHECKING:
+    from unstuck._wrong_data.pools import TaskProbes
 
 WAITING, MID_MESSAGE = 1, 2
 _DEEPEST_WRAPPING = 10
@@ -39,6 +45,7 @@ class TaskNote(ctypes.Structure):
         ("first_row", ctypes.c_int64),  # where its shard of a dataset starts
         ("rows_per_call", ctypes.c_int64),  # 0 if it is no shard
         ("line", ctypes.c_int64),
+        ("mailed", ctypes.c_int64),  # how much of the slot's mail area is filled
         ("pipe", ctypes.c_int8),  # WAITING or MID_MESSAGE, while it holds a queue's lock
         ("is_datasets", ctypes.c_bool),  # Datasets notices a death by itself.
         ("prints_crash", ctypes.c_bool),  # whether stock would print faulthandler's dump
@@ -74,7 +81,8 @@ class WatchedLoop:
 
     def __call__(self, tasks: Any, results: Any, *args: Any, **kwargs: Any) -> None:
         handle, self._handle = self._handle, None
-        recorder = _Recorder(slot.Slot(handle, publish=True))
+        # Only a worker that was forked still has the context, which pickling leaves out.
+        recorder = _Recorder(slot.Slot(handle, publish=True), is_forked=bool(self._context))
         note, log = recorder.note, memory.as_descriptor(handle)
         os.set_inheritable(log, False)
         note.prints_crash = faulthandler.is_enabled() or (
@@ -96,10 +104,41 @@ class WatchedLoop:
             os._exit = getattr(os._exit, "__wrapped__", os._exit)
 
 
+class _Mail:
+    """Leaves messages in the slot, for as long as there is room."""
+
+    def __init__(self, area: memoryview, note: TaskNote) -> None:
+        self._area, self._note = area, note
+
+    def send(self, message: object) -> None:
+        data, start = pickle.dumps(message), self._note.mailed
+        if start + len(data) <= len(self._area):
+            self._area[start : start + len(data)] = data
+            self._note.mailed += len(data)
+
+    post = send
+
+    def flush(self) -> None:
+        pass
+
+
 class _Recorder:
-    def __init__(self, worker_slot: slot.Slot) -> None:
+    def __init__(self, worker_slot: slot.Slot, is_forked: bool) -> None:
         self.fields, self.note = worker_slot.fields, TaskNote.from_buffer(worker_slot.spare_area())
         self.fields.pid, self.fields.first_item = os.getpid(), -1
+        self._mail, self._is_forked = _Mail(worker_slot.mail_area(), self.note), is_forked
+        self._probes: TaskProbes | None = None
+        if is_forked:
+            gc.freeze()  # The probes tell by this which files are inherited.
+
+    def _start_probe(self, function: Any) -> None:
+        # A fresh interpreter inherits no descriptor, and would spend 30 ms on the import.
+        if not (self._is_forked or "numpy.random" in sys.modules or "torch" in sys.modules):
+            return
+        from unstuck._wrong_data.pools import TaskProbes, well_known
+
+        self._probes = self._probes or TaskProbes(self._mail, self._is_forked, well_known())
+        self._probes.before(function)
 
     def follow(self, tasks: Any, results: Any) -> None:
         """Wrap the methods of this process's copies of the two queues."""
@@ -141,6 +180,9 @@ class _Recorder:
         def put_result(result: Any) -> None:
             if fields.phase == slot.WORKING:
                 fields.phase = slot.SENDING
+            if self._probes and self._probes.current:
+                with contextlib.suppress(Exception):
+                    self._probes.after(type(result) is tuple and not result[2][0])
             put(result)
             fields.phase = slot.IDLE
 
@@ -186,6 +228,8 @@ class _Recorder:
             self.note.is_datasets = True
             queue, steps, options = args
             function = options.get("function", steps)
+            if callable(function) and options.get("fn_kwargs"):
+                function = functools.partial(function, **options["fn_kwargs"])
             if not self._follow_shard(options):
                 args = queue, lambda **given: self._counted(steps(**given)), options
         else:
@@ -201,7 +245,10 @@ class _Recorder:
 
         def counted(*args: Any, **kwargs: Any) -> Any:
             fields.ticks += 1
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if self._probes and self._probes.current:
+                self._probes.after_item()
+            return result
 
         note.size, note.first_row = len(options["shard"]), options["offset"]
         batch = options["batch_size"] if options["batched"] else 1
@@ -210,14 +257,22 @@ class _Recorder:
         return True
 
     def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
-        fields = self.fields
-        return (item for fields.ticks, item in enumerate(items, fields.ticks + 1))
+        for item in items:
+            self.fields.ticks += 1
+            yield item
+            if self._probes and self._probes.current:
+                self._probes.after_item()
 
     def _name(self, function: Any) -> None:
+        whole, users = function, None  # the user's outermost function, with what is bound to it
         for _ in range(_DEEPEST_WRAPPING):
+            if users is None and _is_users(function):
+                users = whole
             if (inner := _wrapped_by(function)) is None:
                 break
-            function = inner
+            is_partial = type(function) is functools.partial and inner is function.func
+            is_bound = is_partial or inspect.ismethod(function)
+            function, whole = inner, whole if is_bound else inner
         code = function.__code__ if inspect.isfunction(function) else None
         has_name = code or inspect.isroutine(function) or isinstance(function, type)
         name = (function if has_name else type(function)).__qualname__
@@ -225,6 +280,16 @@ class _Recorder:
         note.file = os.fsencode(code.co_filename)[-1099:] if code else b""
         note.line = code.co_firstlineno if code else 0
         note.function = name.rpartition("<locals>.")[2].encode(errors="replace")[:199]
+        if self._probes:
+            self._probes.current = None
+        if users is not None:
+            self._start_probe(users)
+
+
+def _is_users(function: Any) -> bool:
+    if not inspect.isfunction(function):
+        function = inspect.getattr_static(type(function), "__call__", None)
+    return inspect.isfunction(function) and origin(function.__code__.co_filename) == "user"
 
 
 def _is(thing: Any, module: str, *names: str) -> bool:

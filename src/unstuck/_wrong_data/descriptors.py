@@ -7,13 +7,16 @@ worker's code has a line that could be the cause.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import io
 import os
+import re
 import select
 import socket
 import stat
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -32,6 +35,7 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PASSIVE = {"name", "filename", "close", "closed", "host", "port", "dsn", "getpeername", "fileno"}
 _FILE_LOCKS = {"flock", "lockf", "FileLock", "SoftFileLock"}
 _WORKER_IDS = {"get_worker_info", "current_process"}
+_CACHES = (type(functools.cache(id)), threading.local)
 _READS = {"recv", "recv_into", "recvmsg", "makefile", "read", "readline"}
 
 
@@ -79,7 +83,10 @@ def _made_here(marker: list[None], ids: set[int]) -> set[int]:
 def _takes_a_lock(walk: ObjectWalk, code: WorkerCode) -> bool:
     """Workers that take turns can share a descriptor. A thread's lock does not make them."""
     for kind in (type(ref.value) for ref in walk.references):
-        is_shared = family(kind) == "handle" or kinds.package_of(kind) == "filelock"
+        is_shared = family(kind) == "handle" or kinds.package_of(kind) in (
+            "filelock",
+            "multiprocess",
+        )
         if is_shared and any(w in kinds.name_of(kind) for w in ("Lock", "Semaphore", "Acquirer")):
             return True
     is_given_one = "lock" in code.words() - code.names
@@ -132,7 +139,7 @@ class _DescriptorWatch:
         if "getpid" in code.names and any(use.is_store for use in uses):
             return None
         active = [use for use in uses if use.after(name) not in passive]
-        return min(active, key=lambda use: not use.after(name)).where if active else None
+        return min(active, key=lambda u: (not u.after(name), u.is_store)).where if active else None
 
 
 class _FileWatch(_DescriptorWatch):
@@ -196,7 +203,7 @@ def _bare_descriptors(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
 
 def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
     seen = set()
-    for ref in walk.references:
+    for ref in [*walk.references, *_in_caches(walk, code)]:
         if not _may_be_connection(type(ref.value)):
             continue
         with contextlib.suppress(Exception):  # It is closed, listening, or no connection.
@@ -206,6 +213,22 @@ def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
                 seen.add(descriptor)
                 if _is_asked(ref, code):
                     yield _ConnectionWatch(ref, code, descriptor)
+
+
+def _in_caches(walk: ObjectWalk, code: WorkerCode) -> Iterator[Reference]:
+    """What an lru_cache or a threading.local holds, under the path of the cache itself."""
+    # Code that asks which process it is in keeps an entry for each.
+    if not code.names.isdisjoint({"getpid", "cache_clear", *_WORKER_IDS}):
+        return
+    for ref in (ref for ref in walk.references if issubclass(type(ref.value), _CACHES)):
+        held = [each for each in gc.get_referents(ref.value) if not callable(each)]
+        contents = ObjectWalk({"": held[:32]}, 300, 0)
+        name_of, is_local = WorkerCode(contents).name_of, isinstance(ref.value, threading.local)
+        for inner in (r for r in contents.references if _may_be_connection(type(r.value))):
+            # The worker's code must name the attributes that lead to it.
+            keys = re.findall(r"\['(\w+)'\]", inner.path)[:1] if is_local else []
+            if code.names.issuperset(filter(None, [name_of(inner.path), *keys])):
+                yield inner._replace(path=ref.path)
 
 
 def _is_asked(ref: Reference, code: WorkerCode) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from unstuck._core.frames import Frame
+from unstuck._os.stacks import with_its_file
 
 
 def where_fact(where: Frame | None) -> dict[str, object] | None:
-    return vars(where) if where else None
+    return vars(with_its_file(where)) if where else None
 
 
 class Drew(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from unstuck._core.frames import Frame
+from unstuck._os.stacks import with_its_file
 from unstuck._report.text import place
 from unstuck._wrong_data.evidence import Drew, Shared
 
 
 def line(where: Frame | None) -> str:
-    return place(where) if where else ""
+    return place(with_its_file(where)) if where else ""
 
 
 def generator(drew: Drew, user: str) -> str:

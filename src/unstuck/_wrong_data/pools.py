@@ -10,11 +10,10 @@ import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from unstuck._inspect import kinds
 from unstuck._inspect.walk import ObjectWalk
-from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import Record
 from unstuck._report.output import Reporter
 from unstuck._wrong_data import draws, messages
@@ -36,6 +35,12 @@ class Examined(Record):
     has_failed: bool = False
 
 
+class Sender(Protocol):
+    def send(self, message: Examined, /) -> object: ...
+    def post(self, message: Examined, /) -> object: ...
+    def flush(self) -> object: ...
+
+
 def well_known() -> frozenset[str]:
     """The functions that a new pool need not examine."""
     since = time.monotonic() - _PAUSE
@@ -46,7 +51,7 @@ def well_known() -> frozenset[str]:
 class TaskProbes:
     """In a worker: a probe for each function. Make it before the initializer runs."""
 
-    def __init__(self, link: Link, is_forked: bool, known: Iterable[str]) -> None:
+    def __init__(self, link: Sender, is_forked: bool, known: Iterable[str]) -> None:
         self._link, self._marker = link, list[None]() if is_forked else None
         self._probes: dict[str, Probe | None] = dict.fromkeys(known)
         self._room, self._has_failed = _MOST_FUNCTIONS, False
@@ -104,6 +109,11 @@ class TaskProbes:
                     return
 
         return itertools.chain(first(), rest) if probe else rest
+
+    def after_item(self) -> None:
+        """For a task whose items do not go through between()."""
+        if self.current and not self.current.after_item():
+            self.current = None
 
     def after(self, has_failed: bool) -> None:
         probe, self.current, self._has_failed = self.current, None, has_failed

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import numpy as np
 import support
 
 FAULT = sys.argv[1]
@@ -25,7 +26,22 @@ def measure_all(rows):
     return {"half": [number // 2 for number in rows["number"]]}
 
 
+def add_noise(row, index):
+    Path(f"noisy-{os.getpid()}").touch()
+    support.wait_until(lambda: len(list(Path().glob("noisy-*"))) > 1)
+    return {"noise": np.random.random()}
+
+
+def add_seeded_noise(row, index):
+    return {"sound": np.random.default_rng(index).random()}
+
+
 table = datasets.Dataset.from_dict({"number": range(1000)})
+if FAULT == "noise":
+    np.random.seed(0)
+    for function in (add_seeded_noise, add_noise):
+        table = table.map(function, with_indices=True, num_proc=2)
+    assert (len(set(table["sound"])), len(set(table["noise"]))) == (1000, 500)
 if FAULT == "filter":
     table.filter(measure, num_proc=2)
 table = table.map(measure, num_proc=2)

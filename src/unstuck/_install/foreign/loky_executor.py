@@ -73,6 +73,7 @@ def patch_loky(module: Any, patches: Patches) -> None:
         tell(type(executor))
         first_item = functools.partial(_first_item_in_joblib, executor._pending_work_items)
         watch = PoolWatch("ProcessPoolExecutor", "multiprocessing.context", first_item)
+        watch.has_initializer = executor._initializer is not None
         executor._context = _Context(executor._context, watch)
         executor._max_workers = capped(executor._max_workers)
         # The manager thread shares the flags, and may outlive the executor.

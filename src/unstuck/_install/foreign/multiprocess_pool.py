@@ -32,7 +32,10 @@ class _Workers:
         self._make, self._cache, self._tasks = pool.Process, pool._cache, pool._inqueue
         first_item = functools.partial(_first_item_in_pool, pool._cache)
         self.watch = PoolWatch("Pool", "multiprocess.context", first_item)
+        self.watch.has_initializer = pool._initializer is not None
         if pool._ctx.get_start_method() == "fork":
+            import unstuck._wrong_data.pools  # noqa: F401  (once, rather than in each worker)
+
             me = threading.current_thread()
             others = [thread.name for thread in threading.enumerate() if thread is not me]
             self.watch.threads_at_fork += [name for name in others if name != "unstuck-watch"]

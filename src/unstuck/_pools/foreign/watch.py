@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from unstuck._worker.foreign import TaskNote, WatchedLoop
 
 if TYPE_CHECKING:
     from unstuck._pools.foreign.reports import Loss, Reports
+    from unstuck._wrong_data.pools import PoolJudge
 
 _EXAMINE_AFTER = 5.0  # seconds on one task
 
@@ -31,6 +34,7 @@ class Member:
         self.stall, self.on_task = Stall(notice_after), Stall(notice_after)
         self.oom_kills_before = limits.oom_kills()
         self._popen: Any = None
+        self._read = 0
 
     @property
     def pid(self) -> int:
@@ -39,6 +43,13 @@ class Member:
 
     def exit_code(self) -> int | None:
         return self._popen.returncode if self.pid else None
+
+    def new_mail(self) -> Iterator[Any]:
+        start, self._read = self._read, self.note.mailed
+        mail = io.BytesIO(data := bytes(self.slot.mail_area()[start : self._read]))
+        # A very long log overwrites the mail with text.
+        while data.startswith(pickle.PROTO, mail.tell()):
+            yield pickle.load(mail)
 
 
 class PoolWatch:
@@ -52,6 +63,8 @@ class PoolWatch:
         self._members: list[Member] = []
         self._numbers = itertools.count()
         self._reports: Reports | None = None
+        self._judge: PoolJudge | None = None
+        self.has_initializer = False
         self._lock = threading.Lock()
 
     def make_process(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +97,8 @@ class PoolWatch:
             stop.set()
             if thread.is_alive():
                 thread.join()
+            with self._lock:
+                self._hear()
             self._members.clear()
 
     def _run(self, stop: threading.Event) -> None:
@@ -99,8 +114,20 @@ class PoolWatch:
                         at_end.callback(self._load_reports().watch_memory(self._members))
                     is_busy = self._look(time.monotonic())
 
+    def _hear(self) -> None:
+        """Judge the evidence of wrong data that the workers have left."""
+        members = self._members.copy()
+        with contextlib.suppress(Exception):
+            for member in members:
+                for examined in member.new_mail():
+                    from unstuck._wrong_data.pools import PoolJudge
+
+                    self._judge = self._judge or PoolJudge(self.reporter, self.has_initializer)
+                    self._judge.hear(member.name, examined, len(members))
+
     def _look(self, now: float) -> bool:
         busy = []
+        self._hear()
         for member in self._members.copy():
             fields, has_ended = member.fields, member.exit_code() is not None
             if has_ended and member.note.has_finished:
@@ -126,6 +153,7 @@ class PoolWatch:
     def losses(self) -> list[Loss]:
         """The workers that have died in their loop, and been reaped, since the last call."""
         with self._lock:
+            self._hear()
             ended = [member for member in self._members.copy() if member.exit_code() is not None]
             for member in ended:
                 self._members.remove(member)
