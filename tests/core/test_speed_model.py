@@ -80,8 +80,14 @@ def test_the_next_step(changes, kind, workers, expected):
 @pytest.mark.parametrize(("workers", "cpu"), [(8, 20), (2, 10)])
 def test_queueing_slows_the_cores_only_if_others_cause_it(workers, cpu):
     """Workers ran or queued for the whole of 10 s, on 2 cores."""
-    usage = advice.Usage(10 * workers, cpu, 0.0, 0.0, 0.0, 20)
+    usage = advice.Usage(10 * workers, cpu, 0.0, 0.0, 0.0, 10, 2)
     assert advice.split_usage(usage, workers, False) == (20, 0, 0)
+
+
+@pytest.mark.parametrize("cpu", [10, 2.5])
+def test_threads_on_a_busy_machine_are_not_taken_for_idle(cpu):
+    usage = advice.Usage(20, 0, 0.25, cpu, cpu, 10, 2)
+    assert advice.split_usage(usage, 2, True) == (10, 5, 0)
 
 
 def test_a_pool_is_told_of_uneven_work_or_of_waiting():
@@ -90,6 +96,8 @@ def test_a_pool_is_told_of_uneven_work_or_of_waiting():
     busy = replace(run, busy=40, cpu=40, longest=0.1, tail=0, tasks=400)
     assert advice.next_pool_step(busy) is None
     assert advice.next_pool_step(replace(busy, cpu=1, blocked=39)) == ("more_workers", 2.5, 16)
+    unfed = replace(busy, busy=28, cpu=1, blocked=27)
+    assert advice.next_pool_step(unfed) == ("more_workers", pytest.approx(4.75), 16)
 
 
 def ranks(lateness, shares=(0, 0, 0), buckets=1):

@@ -172,6 +172,14 @@ def test_a_break_prints_once(way, monkeypatch, events):
     json.dumps(events)
 
 
+def test_a_peek_gets_no_advice_since_the_loops_step_is_unknown():
+    loader = unstuck.DataLoader(samples.Faulty(samples.Noisy(400), 0, nap), 4, profile=True)
+    next(iter(loader))
+    stats = loader.stats()
+    assert "no step" in stats.advice
+    assert (stats.suggested, stats.expected_gain) == ({}, 0)
+
+
 def test_the_numbers_are_flat_and_keep_their_keys():
     loader = unstuck.DataLoader(samples.Noisy(8), 4, num_workers=1, profile=True)
     seen = [loader.stats().as_dict(), *(loader.stats().as_dict() for _ in loader)]

@@ -9,6 +9,7 @@ import support
 
 import unstuck
 from unstuck._os import file_lock
+from unstuck._report import trace
 from unstuck._report.trace import Trace
 
 
@@ -78,3 +79,20 @@ def test_a_file_of_the_users_is_not_written_to(path):
     with pytest.raises(unstuck.OptionError, match=r"UNSTUCK_TRACE .* other than a trace"):
         unstuck.DataLoader(range(4))
     assert path.read_text() == "weights"
+
+
+def test_a_trace_with_no_events_opens_and_takes_some(path):
+    path.write_text("old")
+    trace.check(str(path), replace=True)
+    assert json.loads(path.read_text())["traceEvents"] == []
+    Trace(str(path)).track("loop")
+    assert len(named(path, "thread_name")) == 1
+
+
+def test_nodes_with_the_same_pids_get_their_own_rows(path, monkeypatch):
+    for node in "01":
+        monkeypatch.setenv("GROUP_RANK", node)
+        Trace(str(path)).notice({"kind": "death", "message": "", "pid": 7})
+    first, second = named(path, "death")
+    assert first["pid"] == 7 != second["pid"]
+    assert first["tid"] != second["tid"]

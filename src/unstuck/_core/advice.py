@@ -157,7 +157,8 @@ class Usage(NamedTuple):
     blocked_share: float | None  # of `work`
     main_cpu: float
     main_runnable: float  # that, and its time in the queue for a core
-    room: float  # the epoch's length, times the cores
+    seconds: float  # the epoch's length
+    cores: float
 
 
 def split_usage(usage: Usage, workers: int, on_threads: bool) -> tuple[float, float, float]:
@@ -169,9 +170,12 @@ def split_usage(usage: Usage, workers: int, on_threads: bool) -> tuple[float, fl
     if not workers:
         return runnable, blocked, max(0.0, u.main_runnable - runnable)
     if on_threads:
-        return min(cpu, runnable), blocked, u.main_cpu - min(cpu, runnable)
+        # Threads that take turns at the GIL use one core. What they lack of it went to others.
+        slowdown = max(1.0, min(runnable, u.seconds) / u.main_cpu) if u.main_cpu else 1.0
+        cpu = min(cpu, runnable)
+        return cpu * slowdown, blocked, (u.main_cpu - cpu) * slowdown
     # Where our own processes cannot explain their queueing, other programs make the cores slower.
-    crowding = max(1.0, (runnable + u.main_runnable) / u.room) if u.room else 1.0
+    crowding = max(1.0, (runnable + u.main_runnable) / u.seconds / u.cores) if u.seconds else 1.0
     slowdown = runnable / crowding / cpu if runnable > 1.5 * crowding * cpu > 0 else 1.0
     return cpu * slowdown, blocked, u.main_cpu * slowdown
 
@@ -207,13 +211,14 @@ def next_pool_step(run: PoolRun) -> PoolStep | None:
     if run.tail > run.seconds * run.workers * SMALLEST_GAIN:
         even = max(run.seconds - run.tail / run.workers, on_cores)
         steps.append(PoolStep("smaller_chunks", even))
-    if run.busy > 0.8 * run.seconds * run.workers:
+    if run.busy > run.seconds * run.workers / 2:
         work = run.cpu + run.blocked
         # So many would keep every core busy.
         wanted = min(run.tasks, 4 * max(run.workers, run.cores), round(work / max(on_cores, 1e-9)))
         if wanted > run.workers:
             rounds = math.ceil(run.tasks / wanted)
-            seconds = max(work / run.tasks * rounds, on_cores, run.longest)
+            unfed = max(0.0, run.seconds - (run.busy + run.tail) / run.workers)  # That stays.
+            seconds = max(work / run.tasks * rounds, on_cores, run.longest) + unfed
             steps.append(PoolStep("more_workers", seconds, wanted))
     gains = [step for step in steps if step.seconds <= run.seconds * (1 - SMALLEST_GAIN)]
     return min(gains, key=lambda step: step.seconds, default=None)

@@ -322,6 +322,7 @@ class LoaderIterator(private.StockIterator):
         if self._lanes and not self._epoch_ended:
             self._epoch_ended = True
             self._meter.looping += now - self._last
+            self._meter.whole_epochs += 1
             self._lanes.report(self.yielded, self._total)
             # Reading a process's pages takes milliseconds, which a short epoch would feel.
             if now - self._began > 2.0 or not self._meter.has_measured_memory():

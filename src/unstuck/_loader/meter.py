@@ -47,7 +47,7 @@ class Meter:
         self._slowest: dict[str, float] = {}
         self._memory: dict[str, int] = {}
         self._next_weighing = self._returned = 0.0
-        self.epochs = 0
+        self.epochs = self.whole_epochs = 0
         self.length: int | None = None  # of an epoch, in batches
         self.timed = defaultdict[str, float](float)  # the parts of the wait that the loop sees
         self.wait_began = 0.0
@@ -77,7 +77,7 @@ class Meter:
         if options.profile and loader.num_workers and not (self.epochs or options.threads):
             self._largest_list = conditions.largest_list(loader.dataset)
         trace = options.reporter.trace
-        if not (trace and self.track and self.track.pid == os.getpid()):
+        if not (trace and self.track and self.track.is_of_this_process()):
             self.track = (
                 trace.track(f"loop over {type(loader.dataset).__name__}") if trace else None
             )
@@ -144,11 +144,11 @@ class Meter:
         self.running = {name: run for name, run in self.running.items() if run[1] is not fields}
 
     def _busy_now(self, only: slot.Fields | None = None) -> Counter[str]:
-        runs = [(name, f) for name, (_, f) in self.running.items() if only is None or f is only]
+        runs = [(n, f) for n, (_, f) in list(self.running.items()) if only is None or f is only]
         return Counter({name: f.read_ns + f.collate_ns + f.send_ns for name, f in runs})
 
     def _totals(self) -> list[int]:
-        running = [fields for _, fields in self.running.values()]
+        running = [fields for _, fields in list(self.running.values())]
         pairs = zip(self._retired, _TIMES, strict=True)
         return [sum_ + sum(getattr(fields, at) for fields in running) for sum_, at in pairs]
 
@@ -170,7 +170,7 @@ class Meter:
         return bool(self._memory)
 
     def measure_memory(self) -> None:
-        for name, (pid, _) in self.running.items():
+        for name, (pid, _) in list(self.running.items()):  # Any thread may call stats().
             if memory := pid and limits.private_memory(pid):
                 self._memory[name] = memory
 
@@ -210,6 +210,7 @@ class Meter:
             lines=samples.hottest({part: s / (waited or 1.0) for part, s in explained.items()}),
             is_profiled=self._is_profiled,
             epochs=self.epochs,
+            open_epochs=self.epochs - self.whole_epochs,
             largest_list=self._largest_list,
             for_workers=self._for_workers,
             conditions=self._conditions(samples, work, requests) if self.batches else {},
@@ -245,7 +246,7 @@ class Meter:
             share, (main, demand) = samples.blocked_share(), self._main_cpu()
             usage = advice.Usage(
                 *(seconds, samples.cpu * per_work, share),
-                *(main * scale, demand * scale, cores * self.looping * scale),
+                *(main * scale, demand * scale, self.looping * scale, cores),
             )
             cpu, blocked, loop_cpu = advice.split_usage(usage, self.workers, known["on_threads"])
             known["work"] = min(known["work"], cpu * known["work"] / seconds + blocked)

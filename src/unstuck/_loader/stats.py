@@ -53,6 +53,7 @@ class Stats:
     is_profiled: bool = False
     epochs: int = 1
     # The rest serve the advice, and may change.
+    open_epochs: int = 0  # those that have not reached their end, so that the last step is untimed
     largest_list: tuple[str, int] = ("", 0)  # of the dataset's: its path and bytes
     for_workers: dict[str, Any] = field(default_factory=dict)  # what num_workers=0 must take back
     conditions: dict[str, Any] = field(default_factory=dict)
@@ -104,7 +105,7 @@ class Stats:
         return max((seconds for _, seconds in self.slowest), default=0.0)
 
     def _step(self) -> Step | None:
-        if not self.batches or self.account["recovery"] > self.waited / 2:
+        if self.batches <= self.open_epochs or self.account["recovery"] > self.waited / 2:
             return None
         return advice.next_step(self._epoch())
 
@@ -112,7 +113,8 @@ class Stats:
         parts, batches = self.account, self.conditions.get("batches", self.batches)
         scale = batches / self.batches
         flow = self.waited - parts["start_up"] - parts["pause"] - parts["recovery"]
-        step, work = max(0.0, self.elapsed - self.waited) * scale, self.reading + self.collating
+        step = max(0.0, self.elapsed - self.waited) * batches / (self.batches - self.open_epochs)
+        work = self.reading + self.collating
         # Without samples, all is taken to need a core. That promises least.
         guesses: dict[str, Any] = {"work": work, "work_cpu": work, "blocked": 0.0, "loop_cpu": step}
         guesses |= {"start_up": parts["start_up"], "imports": 0.0, "receiving": 0.0}
@@ -131,6 +133,9 @@ class Stats:
     def _advise(self) -> tuple[str, float]:
         if not self.batches:
             return "nothing has been loaded yet", 0.0
+        if self.batches <= self.open_epochs:
+            text = "no step of the loop has been timed: take more than one batch from an iterator"
+            return text, 0.0
         epoch = self._epoch()
         step, largest = self._step(), max(self.account, key=self.account.__getitem__)
         if step:

@@ -35,7 +35,7 @@ class Summary:
         stats = self._meter.stats()
         facts = asdict(stats) | {"advice": stats.advice}
         facts["hot_lines"] = facts.pop("lines")
-        del facts["conditions"], facts["for_workers"], facts["largest_list"]
+        del facts["conditions"], facts["for_workers"], facts["largest_list"], facts["open_epochs"]
         self._reporter.say("stats", [repr(stats)], shown=True, **facts)
         if compares_ranks:
             from unstuck._loader import rank_stats
