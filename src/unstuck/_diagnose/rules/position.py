@@ -10,6 +10,7 @@ from typing import Literal
 READINGS_NEEDED = 8
 _TRUST_AFTER_RESTART = 5.0  # seconds
 _STALE_AFTER = 5.0
+_GAP_BETWEEN_WORK = 1.5
 _MOST_SITES = 4096
 _FASTEST_STEPS = 5000  # a second; a faster counter may as well be counting spins
 
@@ -133,11 +134,17 @@ class LoopTracker:
             history
             for history in self._histories.values()
             if history.last.thread in threads
-            and history.until >= self._times[0]  # A single reading of a running process may fail.
-            and history.readings >= READINGS_NEEDED
+            and self._is_current(history)
             # The inner loop of an endless `while` advances too, for a while.
             and (not history.restarted or history.until - history.since >= _TRUST_AFTER_RESTART)
         ]
+
+    def _is_current(self, history: _LoopHistory) -> bool:
+        before, last = self._times  # A single reading of a running process may fail.
+        if history.last.unit == "step" and history.last.run and history.moved > 1:
+            # Between two pieces of work there is nothing to read.
+            return history.until >= min(before, last - _GAP_BETWEEN_WORK)
+        return history.until >= before and history.readings >= READINGS_NEEDED
 
     @staticmethod
     def _advances(history: _LoopHistory) -> bool:
