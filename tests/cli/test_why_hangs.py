@@ -30,6 +30,7 @@ from unstuck._diagnose.rules.conclusion import conclude
 
 pytestmark = [linux_only, needs_ptrace]
 SOURCE = (PROGRAMS / "stock_hangs.py").read_text()
+STATEMENTS = ast.parse(SOURCE).body  # Python 3.11 cannot parse in several threads at once.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Hang:
     @property
     def lines(self):
         """Those marked "# here" in its function, and those marked with its name elsewhere."""
-        node = next(n for n in ast.parse(SOURCE).body if getattr(n, "name", "") == self.function)
+        node = next(n for n in STATEMENTS if getattr(n, "name", "") == self.function)
         return [
             number
             for number, line in enumerate(SOURCE.splitlines(), 1)
