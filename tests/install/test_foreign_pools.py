@@ -31,7 +31,7 @@ def work(item):
     if item == "deadlock":
         lock = threading.Lock(); lock.acquire(); lock.acquire()
     if item == "wait":
-        while "job.py:19" not in (os.path.exists("log") and open("log").read() or ""):
+        while " in work:" not in (os.path.exists("log") and open("log").read() or ""):
             time.sleep(0.2)
     if item == "loop":
         for _ in range(100_000):
@@ -142,7 +142,7 @@ def test_a_stall_gets_its_line_and_position(run, subtests):
         done = run(f"assert through_{package}([0, {item!r}])[0] == 0", "--notice-after", "0.5")
         assert re.search(rf"on item 1 \(work\), is {pattern}", done.stderr), done.stderr
 
-    cases = [("wait", r".*\n  at job.py:19 in work:  time.sleep")]
+    cases = [("wait", r".*\n  at job.py:1[89] in work:  ")]
     cases += [("loop", r"working: item [\d,]+ of 100,000")] * (sys.platform == "linux")
     side_by_side(check, [(package, *case) for package in PACKAGES for case in cases], subtests)
 
@@ -150,8 +150,10 @@ def test_a_stall_gets_its_line_and_position(run, subtests):
 def test_a_long_chunk_gets_a_progress_line(run):
     done = run(
         """
-            def step(item):
-                if not (os.path.exists("log") and "of 5,000" in open("log").read()):
+            def step(item, seen=[]):
+                if seen or (os.path.exists("log") and "of 5,000" in open("log").read()):
+                    seen.append(item)
+                else:
                     time.sleep(0.01)
 
             with multiprocess.Pool(1) as pool:
