@@ -79,14 +79,15 @@ def shared_copy(data: memoryview) -> memoryview:
         return private_copy(data)
     size = length + -length % _PAGE if length > _PAGE else 1 << ((length - 1) | 63).bit_length()
     free = _free[size]
+    place: tuple[_Slab, int] | None
     try:
         # A slot that was in use at a fork is never reused, since the child may still use it.
         while (place := free.pop().place)[0].forks != _forks:
             pass
     except IndexError:
-        if not (new := _add_slab(size)):
-            return private_copy(data)
-        place = new
+        place = None  # Work in here would give a Ctrl-C a second traceback.
+    if not (place := place or _add_slab(size)):
+        return private_copy(data)
     address = place[1]
     ALL_MEMORY[address : address + length] = data
     owner = array_type(size).from_address(address)
