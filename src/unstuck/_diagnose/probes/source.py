@@ -139,9 +139,10 @@ def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
 
 def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST]) -> bool:
     """Whether it asks one question up to so many times, and otherwise only logs and sleeps."""
+    # A test after the sleep is how a loop of real steps stops early.
     questions = [
         ast.unparse(step.test)
-        for step in loop.body
+        for step in loop.body[:-1]
         if isinstance(step, ast.If) and any(_ends(loop, inner) for inner in step.body)
     ]
     counter = rf"\b{re.escape(ast.unparse(loop.target))}\b"
