@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import torch
 import workloads
@@ -24,7 +24,8 @@ from harness import cpu_seconds
 
 import unstuck
 
-ROUNDS = 3
+ROUNDS, PAIRS = 3, 16
+WAYS = {"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}
 
 
 def small_model():
@@ -236,10 +237,9 @@ class Planted:
 
 def find_planted():
     rows, step = [], small_model()
-    ways = {"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}
     for place in ("reading", "a transform", "collate_fn"):
         rows.append([place])
-        for way in ways:
+        for way in WAYS:
             dataset = Planted(place)
             loader = unstuck.DataLoader(
                 dataset, 16, collate_fn=dataset.collate, profile=True, **way
@@ -256,15 +256,19 @@ def find_planted():
 
 def sampling_cost():
     """Profiled epochs over unprofiled ones, in CPU time, as the median of pairs."""
-    dataset, ratios = jpegs(640), {0: [], 2: []}
-    for workers in [0, 2] * 9:
-        times = []
-        for profile in (False, True):
-            before = cpu_seconds()
-            epoch(unstuck.DataLoader(dataset, 16, num_workers=workers, profile=profile), len)
-            times.append(cpu_seconds() - before)
-        ratios[workers].append(times[1] / times[0] - 1)
-    return [f"{median(each):+.1%}" for each in ratios.values()]
+    dataset, costs = jpegs(640), []
+    for way in WAYS:
+        ratios = []
+        for pair in range(PAIRS):
+            times = {}
+            for profile in (False, True) if pair % 2 else (True, False):
+                before = cpu_seconds()
+                epoch(unstuck.DataLoader(dataset, 16, profile=profile, **way), len)
+                times[profile] = cpu_seconds() - before
+            ratios.append(times[True] / times[False] - 1)
+        low, middle, high = quantiles(ratios)
+        costs.append(f"{middle:+.1%} ({low:+.1%} to {high:+.1%})")
+    return costs
 
 
 OTHERS = {
@@ -291,7 +295,8 @@ def page(results):
         planted and table("Slow line planted in|No workers|2 processes|2 threads", planted),
         cost
         and f"Sampling changed the CPU time of the JPEG workload by {cost[0]} with no workers,"
-        f" and by {cost[1]} with 2.",
+        f" by {cost[1]} with 2 processes and by {cost[2]} with 2 threads. Those are the medians and"
+        f" quartiles of {PAIRS} pairs of epochs.",
     ]
     return "\n\n".join(filter(None, parts))
 
