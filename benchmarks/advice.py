@@ -268,7 +268,10 @@ def sampling_cost():
             ratios.append(times[True] / times[False] - 1)
         low, middle, high = quantiles(ratios)
         costs.append(f"{middle:+.1%} ({low:+.1%} to {high:+.1%})")
-    return costs
+    # The machine's changing speed blurs those, but not the share of one thread in one epoch.
+    whole, own = time.process_time(), time.thread_time()
+    epoch(unstuck.DataLoader(jpegs(2560), 16, profile=True), len)
+    return [*costs, f"{1 - (time.thread_time() - own) / (time.process_time() - whole):.1%}"]
 
 
 OTHERS = {
@@ -296,7 +299,8 @@ def page(results):
         cost
         and f"Sampling changed the CPU time of the JPEG workload by {cost[0]} with no workers,"
         f" by {cost[1]} with 2 processes and by {cost[2]} with 2 threads. Those are the medians and"
-        f" quartiles of {PAIRS} pairs of epochs.",
+        f" quartiles of {PAIRS} pairs of epochs. With no workers, the sampling thread itself took"
+        f" {cost[3]} of the CPU time.",
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -68,7 +68,7 @@ TINY = {"work": 0.02, "work_cpu": 0.05, "busiest": 0.1, "step": 0.01, "flow": 0.
         ({"work": 20, "work_cpu": 20, "busiest": 11}, "read_ahead", 0, 11.1),
         (WAITING | {"cores": 2}, "num_workers", 8, 10.5),
         (WAITING | {"most_workers": 2}, "threads", 8, 10.1),
-        ({"on_threads": True, "work_cpu": 40, "blocked": 40, "start_up": 0}, "processes", 4, 10.1),
+        ({"on_threads": True, "work_cpu": 40, "blocked": 40, "start_up": 0}, "processes", 5, 10.5),
         (TINY | {"loop_cpu": 0.1, "can_read_ahead": False}, "num_workers", 0, 0.03),
     ],
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 SMALLEST_GAIN = 0.1  # of an epoch's time. Less than this is lost in the noise.
@@ -17,6 +17,8 @@ _MOST_THREADS = 64
 _SMALLEST_COPIES = 100e6  # bytes
 _HAND_OVER, _INLINE = 50e-6, 10e-6  # about what a batch costs the loop, with workers and without
 _COLD_CACHES = 150e-6  # about the most that a batch costs more in a worker that has just woken
+# Work that moves into processes also pays for sending, for copied pages and for shared caches.
+_IN_PROCESSES = 1.3
 
 Kind = Literal[
     "persistent_workers", "reuse_workers", "read_ahead", "num_workers", "threads", "processes"
@@ -136,7 +138,10 @@ def _on_processes(e: Epoch, workers: int) -> float:
     # Workers start side by side, as far as there are cores.
     rounds = max(1.0, workers / e.cores)
     one = e.start_up / max(1.0, e.workers / e.cores) if is_measured else e.new_worker
-    running = _running(e, _busiest(e, workers, _blocked_alone(e)), workers)
+    blocked = _blocked_alone(e)
+    if not is_measured:
+        e = replace(e, work_cpu=e.work_cpu * _IN_PROCESSES, loop_cpu=e.loop_cpu * _IN_PROCESSES)
+    running = _running(e, _busiest(e, workers, blocked), workers)
     if is_measured and workers < e.workers:  # Fewer start sooner, and that is all that they gain.
         running = max(running, e.step + e.flow)
     elif is_measured and e.workers >= e.cores and e.blocked < e.work_cpu / 4:

@@ -21,7 +21,7 @@ from unstuck._os.stacks import COMPREHENSIONS, origin
 
 _PERIOD = 0.01  # seconds
 _LONGEST_PERIOD = 0.25
-_BUDGET = 0.007  # of the time in which the process computes or its work is blocked
+_BUDGET = 0.005  # of the time in which the process computes or its work is blocked
 # With the usual 5 ms, we would get the GIL where the work next releases it, and blame that line
 # for the Python code before it.
 _SWITCH_INTERVAL = 0.0001
