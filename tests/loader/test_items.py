@@ -418,3 +418,14 @@ def test_stats_show_where_the_time_goes(monkeypatch, capfd):
 def test_options_that_cannot_work_are_refused(options, named):
     with pytest.raises(unstuck.OptionError, match=named):
         unstuck.DataLoader(samples.Stream(), **OPTIONS | options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_dropping_a_generator_that_yields_from_the_iterator_loses_no_batch(workers):
+    batches = iter(unstuck.DataLoader(range(6), num_workers=workers))
+
+    def relay():
+        yield from batches
+
+    next(relay())
+    assert [batch.item() for batch in batches] == [1, 2, 3, 4, 5]

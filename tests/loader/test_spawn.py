@@ -298,6 +298,6 @@ def test_a_worker_that_is_killed_as_it_offers_to_stay_is_not_kept(monkeypatch):
     idle.end_all()
     batches = iter(unstuck.DataLoader([0], num_workers=1, multiprocessing_context="spawn"))
     next(batches)
-    batches.close(at_once=True)
+    batches.shut_down(at_once=True)
     assert killed[0]
     assert idle.worker_count() == 0

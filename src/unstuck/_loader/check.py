@@ -213,7 +213,7 @@ def _try(loader: Any, report: Report, timeout: float, to_the_end: bool) -> None:
         report.add("error", [f"the loader raises {type(error).__name__}: {error}"])
     finally:
         if iterator is not None:
-            iterator.close(at_once=True)  # type: ignore[attr-defined]
+            iterator.shut_down(at_once=True)  # type: ignore[attr-defined]
     report.bad_items, report.items_read = trial.skipped[:], round(count * per_batch)
     if readings:
         _conclude(trial, report, readings, per_batch)
@@ -225,7 +225,7 @@ def _second_epoch(trial: DataLoader[Any]) -> None:
     """Only its warnings count, and its errors have been reported."""
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         iterator: Any = iter(trial)
-        stack.callback(iterator.close, at_once=True)
+        stack.callback(iterator.shut_down, at_once=True)
         list(itertools.islice(_surviving(iterator), 2))
 
 

@@ -82,7 +82,7 @@ class LoaderIterator(private.StockIterator):
             finally:
                 self._meter.add_wait(began, "start_up")
         except BaseException:
-            self.close(at_once=True)
+            self.shut_down(at_once=True)
             raise
         epochs.check_sampler(loader, self._options.reporter)
         if self._persistent and isinstance(self._lanes, ProcessLanes):
@@ -316,7 +316,7 @@ class LoaderIterator(private.StockIterator):
     def _fail(self, error: BaseException) -> None:
         """Going on must raise again: StopIteration would pass for a finished epoch."""
         self._failure = error
-        self.close(at_once=True)
+        self.shut_down(at_once=True)
 
     def _end_epoch(self, now: float) -> None:
         if self._lanes and not self._epoch_ended:
@@ -329,7 +329,7 @@ class LoaderIterator(private.StockIterator):
                 self._meter.measure_memory()
             self._meter.add_wait(now, "pause")
         if not self._persistent:
-            self.close(wait=True)
+            self.shut_down(wait=True)
         self._summary.give(compares_ranks=True)
 
     def next_epoch(self, loader: Any) -> None:
@@ -377,7 +377,8 @@ class LoaderIterator(private.StockIterator):
     def worker_handles(self) -> list[Any]:
         return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]
 
-    def close(self, at_once: bool = False, wait: bool = False) -> None:
+    def shut_down(self, at_once: bool = False, wait: bool = False) -> None:
+        """Not named close(), which `yield from` would call when its generator is dropped."""
         if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
             return
         with interrupts.deferred():
@@ -402,4 +403,4 @@ class _WorkerHandle(WorkerHandle):
     def terminate(self) -> None:
         """Its owner is done with the iterator, so this is no crash to recover from."""
         if (iterator := self._iterator()) is not None:
-            iterator.close(at_once=True)
+            iterator.shut_down(at_once=True)

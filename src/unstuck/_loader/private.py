@@ -153,7 +153,7 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
     def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # torch's __del__ may call this after every module's globals are gone.
         if not is_finalizing():
-            self.close()
+            self.shut_down()
 
     @property
     def _workers(self) -> list[Any]:
@@ -168,7 +168,7 @@ class StockIterator(_WithWorkers):  # type: ignore[misc]
     def next_epoch(self, loader: Any) -> None:
         raise NotImplementedError
 
-    def close(self) -> None:
+    def shut_down(self) -> None:
         raise NotImplementedError
 
     def worker_handles(self) -> list[Any]:

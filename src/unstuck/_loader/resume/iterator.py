@@ -244,7 +244,7 @@ class ResumableIterator(LoaderIterator):
 
     def _go_on(self, loader: Any) -> None:
         if not self._persistent:
-            self.close()
+            self.shut_down()
         self.next_epoch(loader)
 
     def _stream_order(self) -> Order:
