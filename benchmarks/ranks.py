@@ -43,7 +43,7 @@ class Result:
 
 def facts_of(number, size, late):
     """All wait for the gradients of a data-parallel group, or for a neighbour that does."""
-    step = Frame("/work/train.py", 88, "step")
+    step = Frame("/project/train.py", 88, "step")
     across = Call("all_reduce", step, BACKWARD, None, f"dp{number % 8}", [(number % 8, size, 8)])
     across = replace(across, number=812, recorded_as="all_reduce", shapes="float[6553600]")
     counts = {across.group: 812, f"tp{number // 8}": 9000, "0": 3}
@@ -56,7 +56,7 @@ def facts_of(number, size, late):
     if number % 8 != late % 8:
         first = number - number % 8
         across = replace(across, group=f"tp{first // 8}", members=[(first, first + 8, 1)])
-        across = replace(across, number=9001, inside="", where=Frame("/work/model.py", 31, "f"))
+        across = replace(across, number=9001, inside="", where=Frame("/project/model.py", 31, "f"))
     return replace(rank, call=replace(across, waited=300.0, timeout=600.0))
 
 

@@ -16,7 +16,7 @@ from unstuck._diagnose.rules.ranks import is_due, judge
 from unstuck._watchdog import messages
 from unstuck._watchdog.ranks.recorder import Recorder
 
-HERE = Frame("/work/train.py", 7, "step")
+HERE = Frame("/project/train.py", 7, "step")
 SITE = "/venv/lib/python3.11/site-packages/"
 C10D = "torch/distributed/distributed_c10d.py"
 
