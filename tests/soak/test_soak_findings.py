@@ -62,6 +62,25 @@ def test_running_out_of_descriptors_at_any_step_leaks_none(tmp_path, method):
 
 
 @support.linux_only
+def test_a_keeper_with_no_descriptor_left_says_so(tmp_path):
+    script = """
+        import multiprocessing, os, resource, unstuck
+
+        with unstuck.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            keeper = pool.submit(os.getppid).result()
+            resource.prlimit(keeper, resource.RLIMIT_NOFILE, (3, 3))
+            assert pool.submit(os._exit, 1).exception()
+            try:
+                pool.submit(int).result()
+            except unstuck.WorkerError as error:
+                print(error)
+    """
+    done = support.run_script(tmp_path, script)
+    assert "the keeper" in done.stdout and "Too many open files" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
+@support.linux_only
 def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
     pytest.importorskip("torch")
     script = """

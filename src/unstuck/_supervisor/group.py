@@ -161,7 +161,8 @@ class WorkerGroup:
             code = worker.process.wait(GRACE)
         worker.process.release()
         if code is None and keeper and not self._closed:
-            raise WorkerError(paragraph(messages.lost_keeper(keeper.process.pid)))
+            lines = messages.lost_keeper(keeper.process.pid, keeper.process.wait(GRACE))
+            raise WorkerError(paragraph(lines))
         death = worker.death(code or 0, limits.oom_kills() if code else None)
         self.locks.note(worker, death)
         return death
@@ -171,7 +172,8 @@ class WorkerGroup:
         self.ticks += 1
         keeper = self.launcher.keeper
         if keeper and keeper.is_lost() and not self._closed:
-            raise WorkerError(paragraph(messages.lost_keeper(keeper.process.pid)))
+            lines = messages.lost_keeper(keeper.process.pid, keeper.process.wait(GRACE))
+            raise WorkerError(paragraph(lines))
         stalled, held_up = [], False
         answered = {worker for worker, _ in arrivals}
         for worker in list(self.workers):

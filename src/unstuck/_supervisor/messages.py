@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from typing import Any
 
 from unstuck._core.events import Death
@@ -92,7 +93,12 @@ def fewer_processes(lanes: int, processes: int, cause: str, room: MemoryRoom) ->
     ]
 
 
-def lost_keeper(pid: int) -> list[str]:
+def lost_keeper(pid: int, code: int | None) -> list[str]:
+    if code == errno.EMFILE:
+        return [
+            f"the keeper (pid {pid}), which starts the workers, has ended: Too many open files",
+            "help: raise the limit with `ulimit -n`, or keep fewer files open",
+        ]
     return [
         f"the keeper (pid {pid}), which starts the workers, was killed, and they with it",
         "help: start the epoch or pool again; if it recurs, look for a memory limit or a watchdog",

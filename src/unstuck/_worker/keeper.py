@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import errno
 import gc
 import io
 import os
@@ -74,8 +75,11 @@ class Keeper:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             self._serve()
             code = 0
-        except BaseException:
-            traceback.print_exc()
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                code = errno.EMFILE  # The parent puts this into words.
+            else:
+                traceback.print_exc()
         finally:
             with contextlib.suppress(BaseException):
                 self._end_workers()
