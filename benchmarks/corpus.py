@@ -3,6 +3,7 @@
 import functools
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
@@ -21,5 +22,7 @@ def paragraphs():
 def encoder():
     model = Path(tempfile.gettempdir()) / "unstuck-benchmark.model"
     if not model.exists():
-        tokenize_corpus.train(paragraphs(), model)
+        # Training starts OpenMP's threads, and torch would then hang in each fork of this process.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(tokenize_corpus.train, paragraphs(), model).result()
     return functools.partial(tokenize_corpus.encode, str(model))

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import select
+import signal
 import sys
 import time
 import traceback
@@ -14,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+_LONGEST_TRIAL = 90  # seconds
 
 
 @dataclass
@@ -59,9 +62,9 @@ def timed(run):
             first.append(time.perf_counter())
 
     cpu, started = cpu_seconds(), time.perf_counter()
-    run(first_result)
+    more = run(first_result) or {}
     wall = time.perf_counter() - started
-    return {"wall": wall, "cpu": cpu_seconds() - cpu, "first": first[0] - started}
+    return {"wall": wall, "cpu": cpu_seconds() - cpu, "first": first[0] - started, **more}
 
 
 def trial(prepare, given, weigh):
@@ -71,6 +74,7 @@ def trial(prepare, given, weigh):
     shared_before = shared_memory()
     if (pid := os.fork()) == 0:
         code = 1
+        signal.alarm(_LONGEST_TRIAL)
         try:
             os.write(writer, json.dumps(timed(prepare(given))).encode())
             code = 0

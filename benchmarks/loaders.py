@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -92,6 +93,25 @@ def epoch(make_loader, batch_size, epochs=1, consume=torch.sum):
     return prepare
 
 
+def reading_alone(dataset):
+    """The bound for two workers: each reads half of the items, and drops them."""
+
+    def read(first):
+        for index in range(first, len(dataset), 2):
+            dataset[index]
+
+    def run(first_result):
+        torch.set_num_threads(1)
+        readers = [multiprocessing.Process(target=read, args=(first,)) for first in (0, 1)]
+        for reader in readers:
+            reader.start()
+        first_result()
+        for reader in readers:
+            reader.join()
+
+    return run
+
+
 def against_peers(title, dataset, batch_size, workers=2, waits=False):
     peers = {
         "torch": lambda: stock(num_workers=workers),
@@ -120,6 +140,11 @@ def auto_against_fixed(work, batch_size, counts):
 WORKS = {
     "fashion": against_peers("Fashion-MNIST in memory, batch 32", workloads.Fashion, 32),
     "nine": against_peers("Nine small tensors a sample, batch 2", workloads.NineTensors, 2),
+    "nine-long": against_peers(
+        "Nine tensors of 100 to 1,100 integers a sample, batch 2",
+        lambda: workloads.NineTensors(shortest=100, step=125),
+        2,
+    ),
     "frames": against_peers("3x224x224 floats, batch 64", workloads.Frames, 64),
     "in-place": Work(
         "3x224x224 floats, batch 64, changed in place",
@@ -130,12 +155,25 @@ WORKS = {
         },
     ),
     "jpeg": against_peers("JPEG decode and augment, batch 32", workloads.Jpegs, 32),
+    "jpeg-resized": against_peers(
+        "448x336 JPEG, cropped, resized to 224, permuted to float, batch 32",
+        lambda: workloads.ResizedJpegs(1920),
+        32,
+    ),
     "uneven": against_peers(
         "1 ms reads, one in 150 of 150 ms; 4 workers, batch 8",
         lambda: workloads.Reads(3600, 0.001, 1 / 150),
         8,
         workers=4,
         waits=True,
+    ),
+    "short-epochs": Work(
+        "30 epochs of two batches of nine small tensors",
+        lambda: workloads.NineTensors(4),
+        {
+            "torch": epoch(lambda: stock(num_workers=2), 2, epochs=30),
+            "unstuck": epoch(lambda: ours(num_workers=2), 2, epochs=30),
+        },
     ),
     "threads": Work(
         "20 ms reads, batch 4",
@@ -148,6 +186,7 @@ WORKS = {
         },
     ),
 }
+WORKS["jpeg-resized"].peers["`__getitem__` alone, in 2 processes"] = reading_alone
 for name, size in {"fashion": 32, "nine": 2, "frames": 64, "jpeg": 32, "uneven": 8}.items():
     counts = (8, 16, 32) if name == "uneven" else (0, 1, 2)
     WORKS[f"auto-{name}"] = auto_against_fixed(WORKS[name], size, counts)

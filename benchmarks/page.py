@@ -66,7 +66,24 @@ def against_peers(result):
         for name, figures in peers.items()
     ]
     header = ["", "Speed", "Wall, s", "CPU, s", "First result, ms", "Peak, MB"]
+    if all("waiting" in figures for figures in peers.values()):
+        header[4] = "Waiting"
+        for row, figures in zip(rows, peers.values(), strict=True):
+            row[4] = f"{median(figures['waiting']):.0%}"
     return f"### {result['title']}\n\n{table(header, rows)}"
+
+
+def consumer(result):
+    rows = [
+        [
+            case.split()[1],
+            case.split()[0],
+            *(spread([1e6 * t for t in f[case]]) for f in result.values()),
+        ]
+        for case in result["unstuck"]
+    ]
+    header = ["Workers", "The consumer", *(f"{peer}, µs" for peer in result)]
+    return f"### The consumer's CPU time for a small batch\n\n{table(header, rows)}"
 
 
 def auto(result):
@@ -157,6 +174,7 @@ def section(name, result):
     if name.startswith("start"):
         return start(result, STARTS[name][0])
     special = {"import": imports, "watched": watched, "shared": shared, "scale": scale}
+    special["consumer"] = consumer
     return special.get(name, auto if name.startswith("auto") else against_peers)(result)
 
 

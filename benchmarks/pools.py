@@ -2,14 +2,15 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import functools
 import importlib
-import multiprocessing
 
 import numpy as np
 from harness import Work
 
 WORKERS = 2
+SHORT_POOLS = 30
 
 
 def increment(number):
@@ -98,12 +99,50 @@ def standard_map(chunksize):
     return lambda: mapper
 
 
-def pool_map():
-    def mapper(function, items):
-        with multiprocessing.Pool(WORKERS) as pool:
-            return pool.map(function, items)
+def pool_map(module):
+    def make():
+        make_pool = importlib.import_module(module).Pool
 
-    return mapper
+        def mapper(function, items):
+            with make_pool(WORKERS) as pool:
+                return pool.map(function, items)
+
+        return mapper
+
+    return make
+
+
+def short_pools(module):
+    def prepare(items):
+        mapper = pool_map(module)()
+
+        def run(first_result):
+            for _ in range(SHORT_POOLS):
+                assert mapper(abs, items) == items
+                first_result()
+
+        return run
+
+    return prepare
+
+
+def ten_items():
+    import torch  # noqa: F401  (It gives the process its usual size.)
+
+    return list(range(10))
+
+
+def without_huge_pages(make_items):
+    def make():
+        if ctypes.CDLL(None).prctl(41, 1, 0, 0, 0):  # PR_SET_THP_DISABLE, which children inherit
+            raise SystemExit("huge pages cannot be turned off here")
+        return make_items()
+
+    return make
+
+
+def arrays():
+    return [np.ones(4 << 20, np.int64)] * 20
 
 
 def our_map():
@@ -142,6 +181,10 @@ def check_number(item, result):
     assert result == item + 1
 
 
+def check_same(item, result):
+    assert result == item
+
+
 def check_array(item, result):
     assert result.sum() == item.size
 
@@ -174,7 +217,8 @@ def against_maps(title, make_items, function, check, chunksizes):
     maps = {f"executor.map, chunksize={size}": standard_map(size) for size in chunksizes}
     maps |= {
         "unstuck.map": our_map,
-        "Pool.map": pool_map,
+        "Pool.map": pool_map("multiprocessing"),
+        "unstuck.Pool.map": pool_map("unstuck"),
         "joblib": joblib_map(),
         "mpire": mpire_map,
     }
@@ -199,15 +243,38 @@ WORKS = {
     ),
     "arrays": against_pools(
         "32 MiB arrays there and back, 20 times",
-        lambda: [np.ones(4 << 20, np.int64)] * 20,
+        arrays,
         echo,
         check_array,
         4,
     ),
+    "arrays-small-pages": Work(
+        "32 MiB arrays there and back, with no huge pages, 20 times",
+        without_huge_pages(arrays),
+        {name: calls(name, echo, check_array, 4) for name in list(POOLS)[:4]},
+    ),
     "arrays-in-place": Work(
         "32 MiB arrays there and back, then changed in place, 20 times",
-        lambda: [np.ones(4 << 20, np.int64)] * 20,
+        arrays,
         {name: calls(name, echo, double_array, 4) for name in list(POOLS)[:4]},
+    ),
+    "short-pools": Work(
+        f"A new Pool(2) for ten items, torch imported, {SHORT_POOLS} times",
+        ten_items,
+        {"Pool": short_pools("multiprocessing"), "unstuck.Pool": short_pools("unstuck")},
+    ),
+    "pool-map": Work(
+        "abs over a list of 2 million integers",
+        lambda: list(range(2_000_000)),
+        {
+            name: mapping(make, abs, check_same)
+            for name, make in {
+                "Pool.map": pool_map("multiprocessing"),
+                "unstuck.Pool.map": pool_map("unstuck"),
+                "unstuck.map": our_map,
+                "executor.map, chunksize=50000": standard_map(50_000),
+            }.items()
+        },
     ),
     "map-tiny": against_maps(
         "map over 200,000 tiny items",

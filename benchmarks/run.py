@@ -10,6 +10,7 @@ import argparse
 import fnmatch
 import importlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -22,11 +23,14 @@ import watched
 HERE = Path(__file__).resolve().parent
 LOADERS = ["fashion", "nine", "frames", "jpeg", "uneven"]
 WORKS = {
-    **dict.fromkeys(
-        [*LOADERS, "in-place", "threads", *(f"auto-{name}" for name in LOADERS)], "loaders"
-    ),
-    **dict.fromkeys(["submit", "arrays", "arrays-in-place", "map-tiny", "map-corpus"], "pools"),
+    **dict.fromkeys(["fashion", "nine", "nine-long", "frames", "in-place"], "loaders"),
+    **dict.fromkeys(["jpeg", "jpeg-resized", "uneven", "short-epochs", "threads"], "loaders"),
+    **dict.fromkeys(["train-fashion", "train-jpeg", "train-text"], "trainings"),
+    **dict.fromkeys([f"auto-{name}" for name in LOADERS], "loaders"),
+    **dict.fromkeys(["submit", "arrays", "arrays-small-pages", "arrays-in-place"], "pools"),
+    **dict.fromkeys(["short-pools", "pool-map", "map-tiny", "map-corpus"], "pools"),
 }
+UNDER_RUN = ("-m", "unstuck", "run")
 
 
 def script(*arguments, python=sys.executable, prefix=()):
@@ -49,7 +53,7 @@ def import_time(module):
 
 
 def under_run(job, rounds):
-    prefixes = {"python": (), "unstuck run": ("-m", "unstuck", "run")}
+    prefixes = {"python": (), "unstuck run": UNDER_RUN}
     peers = interleaved(
         prefixes, rounds, lambda peer: script("watched.py", job, prefix=prefixes[peer])
     )
@@ -61,7 +65,9 @@ def under_run(job, rounds):
 def measure(name, arguments):
     rounds = arguments.rounds
     if name in WORKS:  # in a process of its own, which holds only this work's data and imports
-        return script("run.py", "--work", name, "--rounds", str(rounds))
+        return script("run.py", "--work", name, "--rounds", str(rounds), prefix=UNDER_RUN)
+    if name == "consumer":
+        return interleaved(["torch", "unstuck"], rounds, lambda peer: script("consumer.py", peer))
     if name.startswith("start"):
         _, program, paths = page.STARTS[name]
         python = arguments.wine if name == "start-wine" else sys.executable
@@ -77,6 +83,14 @@ def measure(name, arguments):
     return {part: script("scale.py", part) for part in (*parts, "long_run", "pools")}
 
 
+def leave_peers_to_stock():
+    """Of `unstuck run`, only the watchdog stays."""
+    import unstuck
+
+    unstuck.uninstall()
+    os.environ.pop("_UNSTUCK_RUN", None)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -87,6 +101,7 @@ def main():
     parser.add_argument("--work", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
+        leave_peers_to_stock()
         work = importlib.import_module(WORKS[arguments.work]).WORKS[arguments.work]
         weigh = not arguments.work.startswith("auto")
         print(
@@ -97,17 +112,13 @@ def main():
         return
     stored = HERE / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
-    for name in [
-        *WORKS,
-        *(name for name in page.STARTS if name != "start-wine" or arguments.wine),
-        "watched",
-        "import",
-        "shared",
-        "scale",
-    ]:
-        if any(fnmatch.fnmatch(name, glob) for glob in arguments.only):
+    names = [*WORKS, "consumer", *page.STARTS, "watched", "import", "shared", "scale"]
+    for name in names:
+        is_possible = name != "start-wine" or arguments.wine
+        if is_possible and any(fnmatch.fnmatch(name, glob) for glob in arguments.only):
             started = time.monotonic()
             results[name] = measure(name, arguments)
+            results = {key: results[key] for key in names if key in results}
             results["machine"] = page.machine()
             lines = [
                 f"{json.dumps(key)}: {json.dumps(page.rounded(value))}"

@@ -34,9 +34,9 @@ class Fashion:
 class NineTensors:
     """The shape of a span-sampling dataset."""
 
-    def __init__(self, length=2000):
+    def __init__(self, length=2000, shortest=20, step=10):
         self.length = length
-        self.sample = {f"field{n}": torch.arange(20 + 10 * n) for n in range(9)}
+        self.sample = {f"field{n}": torch.arange(shortest + step * n) for n in range(9)}
 
     def __len__(self):
         return self.length
@@ -60,17 +60,19 @@ class Frames:
 class Jpegs:
     """Decodes scikit-learn's two sample photographs (danielbuechele and vultilion, CC BY 2.0)."""
 
-    def __init__(self):
+    size = 384, 256
+
+    def __init__(self, length=2560):
         from sklearn.datasets import load_sample_images
 
-        self.files = []
+        self.length, self.files = length, []
         for photo in load_sample_images().images:
             file = io.BytesIO()
-            Image.fromarray(photo).resize((384, 256)).save(file, "JPEG", quality=85)
+            Image.fromarray(photo).resize(self.size).save(file, "JPEG", quality=85)
             self.files.append(file.getvalue())
 
     def __len__(self):
-        return 2560
+        return self.length
 
     def __getitem__(self, index):
         image = Image.open(io.BytesIO(self.files[index % 2]))
@@ -81,6 +83,44 @@ class Jpegs:
         pixels = np.array(image).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels /= 255
         return torch.from_numpy(pixels), index
+
+
+class ResizedJpegs(Jpegs):
+    """The usual transform of ImageNet. Its label is which photograph it is."""
+
+    size = 448, 336
+
+    def __getitem__(self, index):
+        image = Image.open(io.BytesIO(self.files[index % 2]))
+        side = random.randrange(224, 336)
+        left, top = random.randrange(448 - side), random.randrange(336 - side)
+        image = image.crop((left, top, left + side, top + side))
+        image = image.resize((224, 224), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 255, index % 2
+
+
+class Paragraphs:
+    """Half of the handbook. A paragraph's label is its part of the book, so mostly its language."""
+
+    VOCABULARY = 8000
+
+    def __init__(self):
+        import corpus
+
+        self.paragraphs, self.encode = corpus.paragraphs()[::2], corpus.encoder()
+
+    def __len__(self):
+        return len(self.paragraphs)
+
+    def __getitem__(self, index):
+        return torch.tensor(self.encode(self.paragraphs[index])[:128] or [0]), 32 * index // len(
+            self
+        )
+
+
+def padded(samples):
+    tokens, labels = zip(*samples, strict=True)
+    return torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True), torch.tensor(labels)
 
 
 class Reads:
