@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import queue
 import time
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from unstuck._core import map_scheduler as core
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
@@ -24,27 +24,33 @@ _Result = TypeVar("_Result", covariant=True)
 _LOOK_EVERY = 0.1  # seconds
 
 
-class MapIterator(Generic[_Result]):
-    """The results. Closing it, or dropping it, ends the workers."""
+class MapIterator(itertools.chain, Generic[_Result]):  # type: ignore[type-arg]
+    """The results. Closing it, or dropping it, ends the workers.
 
-    def __init__(self, mapping: Mapping) -> None:
-        self._mapping, self._batches = mapping, mapping.run()
-        self._results: Iterator[_Result] = itertools.chain.from_iterable(self._batches)
-        self.skipped: list[Skip] = mapping.skipped
+    It is a chain because a `__next__` in Python would cost more than a tiny item does.
+    """
 
-    def __iter__(self) -> MapIterator[_Result]:
-        return self
+    _mapping: Mapping
+    _batches: Generator[list[Any], None, None]
+    skipped: list[Skip]
 
-    def __next__(self) -> _Result:
-        return next(self._results)
+    def __new__(cls, mapping: Mapping) -> MapIterator[_Result]:
+        self: Any = cls.from_iterable(batches := mapping.run())
+        self._mapping, self._batches, self.skipped = mapping, batches, mapping.skipped
+        return self  # type: ignore[no-any-return]
+
+    if TYPE_CHECKING:
+
+        def __next__(self) -> _Result: ...
 
     def close(self) -> None:
-        self._results = iter(())
         self._batches.close()
+        for _ in self:  # This drops the rest of the current chunk.
+            pass
         self._mapping.close_file()
 
     def __del__(self) -> None:
-        # Ctrl-C may have cut __init__ short.
+        # Ctrl-C may have cut __new__ short.
         if hasattr(self, "_batches"):
             self.close()
 
