@@ -299,8 +299,8 @@ def test_with_no_room_for_descriptors_data_takes_the_pipe_and_a_start_says_why_n
         pool.submit(abs, 1).result()
         fill()
         print([int(a.sum()) for a in pool.map(np.negative, [np.ones(100_000)] * 2)])
-    try:
-        with unstuck.ProcessPoolExecutor(1, fork) as pool:
+    try:  # Only a keeper has to be sent descriptors.
+        with unstuck.ProcessPoolExecutor(1, fork, retries=1) as pool:
             pool.submit(abs, 1).result()
     except Exception as error:
         print(error, error.__cause__)

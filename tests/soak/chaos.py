@@ -57,6 +57,7 @@ class Round:
     number: int
     job: str
     method: str
+    retries: bool  # whether a pool does
     blows: list
     finale: str
     rng: random.Random
@@ -65,18 +66,19 @@ class Round:
     def plan(cls, seed, number, longest):
         rng = random.Random(f"{seed}/{number}")
         job, method = JOBS[number % len(JOBS)], METHODS[number // len(JOBS) % len(METHODS)]
-        # A spawned pool has no keeper, and each of its workers costs a whole interpreter.
-        has_keeper = method == "fork" or job in LOADERS
+        # Each worker of a spawned pool costs a whole interpreter.
+        forks, retries = method == "fork" or job in LOADERS, rng.random() < 0.5
+        has_keeper = forks and (retries or job not in ("executor", "pool"))
         blows = {k: weight for k, weight in BLOWS.items() if has_keeper or "keeper" not in k}
         finales = {kind: 1.0 for kind in FINALES if has_keeper or "keeper" not in kind}
         if job in LOADERS:  # after these, torch has to be imported again
             for kind in finales:
                 if kind == "parent SIGKILL" or (method != "fork" and "keeper" in kind):
                     finales[kind] = 0.2
-        count = rng.randint(0, longest if has_keeper else longest // 10)
+        count = rng.randint(0, longest if forks else longest // 10)
         series = rng.choices(list(blows), list(blows.values()), k=count)
         [finale] = rng.choices(list(finales), list(finales.values()))
-        return cls(number, job, method, series, finale, rng)
+        return cls(number, job, method, retries, series, finale, rng)
 
     def __str__(self):
         return f"round {self.number} ({self.job}, {self.method}, {self.finale})"
@@ -85,7 +87,7 @@ class Round:
 def play(round_, subject):
     """The faults that landed. Raises Failed if the job did not take them as it promises."""
     rng, landed = round_.rng, Counter()
-    subject.begin(round_.job, round_.method, rng.getrandbits(32))
+    subject.begin(round_.job, round_.method, round_.retries, rng.getrandbits(32))
     with faults.Stops() as stops:
         for kind in round_.blows:
             stops.pause(rng.expovariate(1 / 0.01))

@@ -36,13 +36,15 @@ def work_once(marks, pair):
     return work(pair)
 
 
-def prepare(job, method, workers, rng, options, folder, tell):
+def prepare(job, method, workers, retries, rng, options, folder, tell):
     context = multiprocessing.get_context(method)
     if job == "map":
         resume = os.path.join(folder, f"{method}.db") if rng.random() < 0.5 else None
         return functools.partial(map_pass, context, workers, rng.random() < 0.7, resume, options)
-    options["retries"] = rng.choice([0, _NEVER_GIVE_UP])
-    lifetime = rng.choice([None, None, 60])
+    options["retries"] = _NEVER_GIVE_UP * retries
+    # A lifetime would give a forking executor a keeper, where the round expects none.
+    may_retire = retries or job == "pool" or method != "fork"
+    lifetime = rng.choice([None, None, 60]) if may_retire else None
     outcomes = executor_outcomes if job == "executor" else pool_outcomes
 
     def one_pass():

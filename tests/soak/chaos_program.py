@@ -87,7 +87,7 @@ def main(folder):
     before = None
     with open(0, "rb", buffering=0) as orders:
         while line := orders.readline():
-            job, method, seed = json.loads(line)
+            job, method, retries, seed = json.loads(line)
             rng = random.Random(seed)
             workers = rng.choice([2, 2, 3])
             options = {"quiet": True, "notice_after": 1.0, "on_event": tell_of_death}
@@ -96,7 +96,9 @@ def main(folder):
 
                 one_pass = chaos_loaders.prepare(job, method, workers, rng, options)
             else:
-                one_pass = chaos_pools.prepare(job, method, workers, rng, options, folder, tell)
+                one_pass = chaos_pools.prepare(
+                    job, method, workers, retries, rng, options, folder, tell
+                )
             if before is None:
                 before = holdings()
                 gc.freeze()  # or each collection walks all of torch

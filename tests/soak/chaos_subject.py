@@ -150,9 +150,11 @@ class Subject:
                 raise Failed(f"it hangs, with the processes {self._describe()}")
         return kind == wanted
 
-    def begin(self, job, method, seed):
+    def begin(self, job, method, retries, seed):
         self._report, self._method = Report(), method
-        self._tell(job, method, seed)
+        is_direct = method == "fork" and job in ("executor", "pool") and not retries
+        self._has_keeper = (method != "spawn" or self._with_torch) and not is_direct
+        self._tell(job, method, retries, seed)
         if not self._await("begun"):
             raise Failed("it died before the round began")
 
@@ -191,12 +193,11 @@ class Subject:
         if role == "parent":
             return [self.pid]
         mark = "chaos_program.py" if self._method == "fork" else "unstuck._worker.spawned"
-        has_keeper = self._method != "spawn" or self._with_torch
         found = []
         for pid in self.members():
             state, parent = _state_and_parent(pid)
             if pid != self.pid and state not in "ZX" and mark in _read(pid, "cmdline"):
-                is_keeper = has_keeper and parent == self.pid
+                is_keeper = self._has_keeper and parent == self.pid
                 found += [pid] * (is_keeper == (role == "keeper"))
         return found
 

@@ -66,7 +66,8 @@ def test_a_keeper_with_no_descriptor_left_says_so(tmp_path):
     script = """
         import multiprocessing, os, resource, unstuck
 
-        with unstuck.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        fork = multiprocessing.get_context("fork")
+        with unstuck.ProcessPoolExecutor(1, fork, task_timeout=60) as pool:
             keeper = pool.submit(os.getppid).result()
             resource.prlimit(keeper, resource.RLIMIT_NOFILE, (3, 3))
             assert pool.submit(os._exit, 1).exception()

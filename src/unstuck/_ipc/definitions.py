@@ -34,12 +34,15 @@ class Definitions(Peer):
     """
 
     def __init__(self, forked: bool, importable_main: Collection[str] = ()) -> None:
-        importing = [name for name, module in list(sys.modules.items()) if _importing(module)]
+        # Only a module with a lock is being imported. Touching all of them would cost a large
+        # program thousands of page faults after each fork.
+        locked = list(sys.modules["_frozen_importlib"]._module_locks)
+        importing = [name for name in locked if _importing(sys.modules.get(name))]
         self._partial = {"__main__", *importing}
         self._forked, self._importable_main = forked, importable_main
         self._known: dict[tuple[str, str], Callable[[], object]] = {}
         if forked:
-            for module in self._partial & set(sys.modules):
+            for module in filter(sys.modules.__contains__, self._partial):
                 for name, thing in list(vars(sys.modules[module]).items()):
                     self._known[module, name] = _remember(thing)
         self._sent: dict[object, tuple[int, Payload]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from pathlib import Path, PurePosixPath
@@ -16,8 +17,14 @@ def folders(controller: str, pid: int | str = "self", proc: Path = PROC) -> list
     """
     if sys.platform != "linux":  # Wine shows the host's /proc, which must not be used.
         return []
+    return list(_folders(controller, read(proc / str(pid) / "cgroup"), proc))
+
+
+@functools.lru_cache(maxsize=32)
+def _folders(controller: str, memberships: str, proc: Path) -> list[Path]:
+    """Every start of a worker asks, and a machine may have thousands of mounts."""
     paths = {}
-    for line in read(proc / str(pid) / "cgroup").splitlines():
+    for line in memberships.splitlines():
         _, names, path = line.split(":", 2)
         paths.update(dict.fromkeys(names.split(","), path))
     # A controller belongs to one hierarchy. Version 2, which has no name, has those that version 1
@@ -52,7 +59,8 @@ def is_imitated(pid: int | str = "self") -> bool:
 
 def read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8", errors="surrogateescape")
+        with open(file, "rb", buffering=0) as opened:
+            return opened.read().decode(errors="surrogateescape")
     except OSError:
         return ""
 

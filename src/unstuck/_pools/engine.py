@@ -205,9 +205,10 @@ class TaskPool:
         may_pickle = self._pickler.has_room()
         # This is set before the queue is read, so a task that comes in between wakes the thread.
         self._wants_work = may_pickle or self._scheduler.wants_tasks()
+        timeout = self._scheduler.poll_timeout(now := time.monotonic())
         if may_pickle and self._pickler.unpickled:
-            return 0
-        timeout = self._scheduler.poll_timeout(time.monotonic())
+            due = max(0, self._pickler.not_before - now)
+            return due if timeout is None else min(due, timeout)
         if timeout is None and self._processes.needs_ticks():
             return min(self._group.tick, (self._options.timeout or math.inf) / 8)
         return timeout

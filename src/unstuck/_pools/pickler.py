@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from typing import Any
 
@@ -28,6 +29,7 @@ class TaskPickler:
         self.unpickled: deque[Task] = deque()  # Any thread may append here.
         self.room = threading.Event()
         self._entered = self._left = 0  # With two counts, each has one writer at a time.
+        self.not_before = 0.0  # when pickle_ahead() may go on
         self._named: tuple[Any, bytes] = _NO_FUNCTION
 
     def has_room(self) -> bool:
@@ -67,12 +69,20 @@ class TaskPickler:
         self._left += task.weight
         task.weight = 0
 
+    def note_copy(self, seconds: float) -> None:
+        """Stock copies a task three times before it pickles the next, where we have done so once.
+
+        A worker that is done within that time gets its next task without a copy in between.
+        """
+        self.not_before = time.monotonic() + 2 * seconds
+
     def pickle_ahead(self) -> None:
         """Call after each round of sending."""
+        is_early = time.monotonic() < self.not_before
         while self.unpickled:
             task = self.unpickled[0]
             if not (task.serial or task.refusal is not None or task.is_cancelled()):
-                if not self.has_room():
+                if not self.has_room() or is_early:
                     break
                 try:
                     self.pickle(task, waits=True)

@@ -68,8 +68,12 @@ class PoolProcesses:
         self.answered = 0
         self._judge = PoolJudge(options.reporter, program.initializer is not None)
         program.forked = options.context.get_start_method() == "fork"
+        # A keeper costs a short pool as much as a worker does. It is for the pools that replace
+        # workers in ways that stock's do not, and whose results must not show it.
+        recycles = program.max_memory or (options.max_tasks and options.finish_at_exit)
+        snapshot = bool(options.retries or options.timeout or recycles) or program.fn is not None
         self.group = WorkerGroup(
-            lambda: launcher_for(options.context, program, reusable=False),
+            lambda: launcher_for(options.context, program, reusable=False, snapshot=snapshot),
             options.reporter,
             options.notice_after,
             self._doing,
@@ -229,12 +233,16 @@ class PoolProcesses:
                 name = task.function_name
                 link.post(protocol.UseFunction(name))
             number = task.number if task.item < 0 else task.item
-            post(make(task.kind, (task.serial, number, packed)))
-            if packed.spans or len(packed.stream) > inline:
-                task.size = packed.size()
-                if task.size * len(held) > _MOST_SENT_AHEAD:
-                    self.handle(core.Filled(view.id))
-                break  # The other workers should not wait while more is copied for this one.
+            message = make(task.kind, (task.serial, number, packed))
+            if not packed.spans and len(packed.stream) <= inline:
+                post(message)
+                continue
+            began, task.size = time.thread_time(), packed.size()
+            post(message)
+            pickler.note_copy(time.thread_time() - began)
+            if task.size * len(held) > _MOST_SENT_AHEAD:
+                self.handle(core.Filled(view.id))
+            break  # The other workers should not wait while more is copied for this one.
         link.flush()
 
     def _revoke(self, view: WorkerView, serial: int) -> None:

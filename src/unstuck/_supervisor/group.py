@@ -58,6 +58,7 @@ class WorkerGroup:
         self._owner = os.getpid()
         self._by_pipe: dict[pipes.Pipe, Worker] = {}
         self._keeper_stall = Stall(notice_after)
+        self._oom_kills = limits.oom_kills()  # as of the latest death
         self._closed = False
         self._closing = threading.Lock()
         self._deadline = 0.0
@@ -88,7 +89,7 @@ class WorkerGroup:
 
     def add(self, worker: Worker, name: str) -> Worker:
         worker.name, worker.stall = name, Stall(self._notice_after)
-        worker.oom_kills_before = limits.oom_kills()
+        worker.oom_kills_before = self._oom_kills
         worker.fields.job = slot.JOBS.index(self.reporter.job)
         worker.fields.owner = self._owner
         worker.link.flush()
@@ -124,7 +125,8 @@ class WorkerGroup:
         arrivals: Arrivals = []
         try:
             for pipe in ready:
-                pipe.flush()
+                if pipe.unsent:
+                    pipe.flush()
                 self._read(self._by_pipe[pipe], arrivals)
         except OSError as error:
             raise explained(error) from error
@@ -163,7 +165,9 @@ class WorkerGroup:
         if code is None and keeper and not self._closed:
             lines = messages.lost_keeper(keeper.process.pid, keeper.process.wait(GRACE))
             raise WorkerError(paragraph(lines))
-        death = worker.death(code or 0, limits.oom_kills() if code else None)
+        if code:
+            self._oom_kills = limits.oom_kills()
+        death = worker.death(code or 0, self._oom_kills)
         self.locks.note(worker, death)
         return death
 

@@ -1,10 +1,11 @@
-"""Starts workers as stock's start method would: from a snapshot of this process, or afresh."""
+"""Starts workers as stock's start method would: as copies of this process, or afresh."""
 
 from __future__ import annotations
 
 import contextlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -54,21 +55,28 @@ def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
 
 
 class ForkLauncher:
-    """Forks each worker from a keeper, so that a replacement starts from the same state."""
+    """Forks each worker from this process, as stock does.
 
-    keeper: KeeperHandle | None
+    With `snapshot` it forks a keeper instead, so that a replacement starts from the same state.
+    """
+
     keeps_workers = False
 
-    def __init__(self, program: Program) -> None:
-        from unstuck._supervisor.keepers import fork_keeper
+    def __init__(self, program: Program, snapshot: bool) -> None:
+        from unstuck._supervisor import forks
 
-        me = threading.current_thread()
-        self.other_threads = [thread.name for thread in threading.enumerate() if thread is not me]
+        self._program, self._forks = program, forks
+        self.other_threads = _other_threads()
         self.definitions = Definitions(forked=True)
-        self.keeper = self._keeper = fork_keeper(program)
+        # The exit code of a child is lost to a program that ignores SIGCHLD.
+        snapshot = snapshot or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        self.keeper: KeeperHandle | None = forks.fork_keeper(program) if snapshot else None
 
     def launch(self, identity: Identity) -> Worker:
-        worker = self._keeper.launch()
+        if not self.keeper:
+            self.other_threads[:] = _other_threads()
+            return self._forks.fork_worker(self._program, identity)
+        worker = self.keeper.launch()
         worker.link.post(identity)
         return worker
 
@@ -76,7 +84,14 @@ class ForkLauncher:
         raise AssertionError("a forked worker is never asked to stay")
 
     def close(self) -> None:
-        self._keeper.close()
+        self.__dict__.pop("_program", None)
+        if self.keeper:
+            self.keeper.close()
+
+
+def _other_threads() -> list[str]:
+    me = threading.current_thread()
+    return [thread.name for thread in threading.enumerate() if thread is not me]
 
 
 class SpawnLauncher:
@@ -213,11 +228,15 @@ Launcher = ForkLauncher | SpawnLauncher
 
 
 def launcher_for(
-    context: Any, program: Program, reusable: bool, shares_imports: bool = False
+    context: Any,
+    program: Program,
+    reusable: bool,
+    shares_imports: bool = False,
+    snapshot: bool = True,
 ) -> Launcher:
     method = context.get_start_method()
     if method == "fork" and sys.platform != "win32":
-        return ForkLauncher(program)
+        return ForkLauncher(program, snapshot)
     return SpawnLauncher(program, method, shares_imports, reusable)
 
 

@@ -121,40 +121,21 @@ class Keeper:
             self._report_exit(pipe, worker_slot, 1)
         else:
             if pid == 0:
-                self._run_worker(keeper, pipe, slot_handle)
+                run_and_exit(self._method, lambda: self._work_in_child(keeper, pipe, slot_handle))
             worker_slot.fields.pid = pid
             self._workers[pid] = pipe, worker_slot
         os.close(slot_handle)
 
-    def _run_worker(self, keeper: int, pipe: int, slot_handle: int) -> NoReturn:
-        code = 1
-        try:
-            processes.die_with_keeper(keeper)
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
-            others = [other for other, _ in self._workers.values()]
-            for handle in (self._wakeup_read, self._wakeup_write, *self._unstarted, *others):
-                os.close(handle)
-            self._workers.clear()
-            parent_link = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
-            is_spawned = self._method == "spawn"
-            if not is_spawned and sys.version_info >= (3, 13):
-                # From 3.13 on, stock runs only the handlers that the child registers.
-                atexit._clear()
-            code = self._work(
-                parent_link, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-            )
-            if is_spawned or sys.version_info >= (3, 13):
-                atexit._run_exitfuncs()
-            if is_spawned:
-                _finalize()
-        except SystemExit:  # It could not import, and has told the parent.
-            pass
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            flush_streams()
-            _exit(code)
+    def _work_in_child(self, keeper: int, pipe: int, slot_handle: int) -> int:
+        processes.die_with_keeper(keeper)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
+        others = [other for other, _ in self._workers.values()]
+        for handle in (self._wakeup_read, self._wakeup_write, *self._unstarted, *others):
+            os.close(handle)
+        self._workers.clear()
+        parent_link = ParentLink(Link(pipes.Pipe(pipe, blocking=True)), slot_handle)
+        return self._work(parent_link, lambda: processes.set_signal_mask(self._mask))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -177,6 +158,27 @@ class Keeper:
             processes.kill_tree(pid)
         for pid, worker in self._workers.items():
             self._report_exit(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def run_and_exit(method: str, work: Callable[[], int]) -> NoReturn:
+    """In a forked worker: exit with the code of `work`, as a child of that start method does."""
+    code, is_spawned = 1, method == "spawn"
+    try:
+        if not is_spawned and sys.version_info >= (3, 13):
+            # From 3.13 on, stock runs only the handlers that the child registers.
+            atexit._clear()
+        code = work()
+        if is_spawned or sys.version_info >= (3, 13):
+            atexit._run_exitfuncs()
+        if is_spawned:
+            _finalize()
+    except SystemExit:  # It could not import, and has told the parent.
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_streams()
+        _exit(code)
 
 
 def _finalize() -> None:

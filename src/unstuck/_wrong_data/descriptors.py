@@ -74,7 +74,7 @@ def _is_positioned(ref: Reference, file: io.FileIO, code: WorkerCode) -> bool:
 
 
 def _made_here(marker: list[None], ids: set[int]) -> set[int]:
-    """The keeper froze all that it had, so the collector lists only this worker's own objects."""
+    """All that came with the fork is frozen, so the collector lists only this worker's objects."""
     own = {id(marker), *ids}.intersection(map(id, gc.get_objects()))
     # If the marker is missing, the user's code has frozen this worker's objects too.
     return own if id(marker) in own else ids
@@ -100,7 +100,7 @@ def _identity(descriptor: int | str) -> tuple[int, int] | None:
     return None
 
 
-def _keeper_has(descriptor: int) -> bool:
+def _parent_has(descriptor: int) -> bool:
     theirs = _identity(f"/proc/{os.getppid()}/fd/{descriptor}")
     return theirs is not None and theirs == _identity(descriptor)
 
@@ -156,24 +156,24 @@ class _FileWatch(_DescriptorWatch):
 
 
 class _NumberWatch(_DescriptorWatch):
-    """For a file with no object in sight. The keeper's copy is the inherited one for certain."""
+    """For a file with no object in sight. The parent's copy is the inherited one."""
 
     kind = "shared_offset"
 
     def __init__(self, ref: Reference, code: WorkerCode, descriptor: int) -> None:
         super().__init__(ref, code, descriptor, os.readlink(f"/proc/self/fd/{descriptor}"))
-        self._offset = self._keepers_offset()
+        self._offset = self._parents_offset()
 
-    def _keepers_offset(self) -> bytes:
+    def _parents_offset(self) -> bytes:
         with open(f"/proc/{os.getppid()}/fdinfo/{self._descriptor}", "rb") as info:
             return info.readline()
 
     def was_used(self) -> bool:
-        return self._keepers_offset() != self._offset
+        return self._parents_offset() != self._offset
 
 
 def _is_inherited_file(descriptor: int) -> bool:
-    return _keeper_has(descriptor) and stat.S_ISREG(os.fstat(descriptor).st_mode)
+    return _parent_has(descriptor) and stat.S_ISREG(os.fstat(descriptor).st_mode)
 
 
 @per_type
@@ -209,7 +209,7 @@ def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
         with contextlib.suppress(Exception):  # It is closed, listening, or no connection.
             descriptor = _descriptor_of(ref.value)
             is_new = descriptor not in seen and stat.S_ISSOCK(os.fstat(descriptor).st_mode)
-            if is_new and _keeper_has(descriptor):
+            if is_new and _parent_has(descriptor):
                 seen.add(descriptor)
                 if _is_asked(ref, code):
                     yield _ConnectionWatch(ref, code, descriptor)
@@ -312,4 +312,4 @@ class _ConnectionWatch(_DescriptorWatch):
         if mine.family == socket.AF_UNIX:
             return True
         self._target = f"{mine.raddr.ip}:{mine.raddr.port}"
-        return all(_keeper_has(fd) for fd, row in found.items() if row.raddr == mine.raddr)
+        return all(_parent_has(fd) for fd, row in found.items() if row.raddr == mine.raddr)

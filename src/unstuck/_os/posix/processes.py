@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from unstuck._os.child import Child
 from unstuck._os.posix import pipes
@@ -114,6 +114,11 @@ def fork() -> int:
         return os.fork()
     finally:
         intent.preserve_fd = False
+
+
+def set_signal_mask(mask: Iterable[int]) -> None:
+    """The public function makes an enum of each signal that was blocked, which takes 0.1 ms."""
+    signal._signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # type: ignore[attr-defined]
 
 
 def die_with(lifeline: int) -> None:

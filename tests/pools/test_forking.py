@@ -1,0 +1,81 @@
+"""Which pools fork their workers as stock does, and which have a keeper."""
+
+import multiprocessing
+import os
+import signal
+import threading
+
+import pytest
+import support
+
+import unstuck
+
+pytestmark = [
+    support.needs_fork,
+    pytest.mark.usefixtures("leaves_nothing"),
+    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
+]
+STATE = {"value": 0}
+
+
+def value():
+    return STATE["value"]
+
+
+def fork():
+    return multiprocessing.get_context("fork")
+
+
+def test_a_plain_pool_forks_as_stock_does(tmp_path):
+    script = """
+        import concurrent.futures, multiprocessing, os, sys, unstuck
+
+        if sys.argv[1] == "ours":
+            unstuck.install()
+        multiprocessing.set_start_method("fork")
+        forks, generation = [], 0
+        os.register_at_fork(after_in_child=lambda: forks.append(1))
+
+        def look():
+            return os.getppid(), len(forks), generation
+
+        with concurrent.futures.ProcessPoolExecutor(2) as executor:
+            assert executor.submit(look).result() == (os.getpid(), 1, 0)
+        with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+            generation = 1
+            assert [pool.apply(look) for _ in "ab"] == [(os.getpid(), 1, n) for n in (0, 1)]
+    """
+    for side in ("stock", "ours"):
+        support.run_script(tmp_path, script, side)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"retries": 1}, {"task_timeout": 600}, {"max_memory": "9GB"}, {"max_tasks_per_child": 5}],
+)
+def test_a_pool_that_replaces_workers_by_design_starts_them_alike(options, monkeypatch):
+    with unstuck.ProcessPoolExecutor(1, fork(), quiet=True, **options) as pool:
+        first = pool.submit(os.getpid).result()
+        monkeypatch.setitem(STATE, "value", 1)
+        assert isinstance(pool.submit(support.kill).exception(), unstuck.WorkerDied)
+        assert pool.submit(os.getpid).result() != first
+        assert pool.submit(value).result() == 0
+
+
+def test_workers_outlive_the_thread_that_made_their_pool():
+    pools = []
+    maker = threading.Thread(target=lambda: pools.append(unstuck.Pool(1, context=fork())))
+    maker.start()
+    maker.join()
+    with pools[0] as pool:
+        [worker] = pool._pool
+        assert [pool.apply(os.getpid) for _ in range(50)] == [worker.pid] * 50
+
+
+def test_the_signal_of_a_death_is_known_though_sigchld_is_ignored():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with unstuck.ProcessPoolExecutor(1, fork(), quiet=True) as pool:
+            assert "SIGKILL" in str(pool.submit(support.kill).exception())
+    finally:
+        signal.signal(signal.SIGCHLD, before)
