@@ -3,9 +3,10 @@
 The sender lends its blocks, and makes new ones rather than wait for one. Each block is a mapping of
 its own, so a result that is kept holds its own bytes, and no descriptor.
 
-A block begins with two words. The sender counts its uses in the first. When the last view dies, the
-receiver copies that count to the second. So a block comes back without a message, even from a
-process that is doing something else, and either side can free one that lies unused.
+A block begins with three words. The sender counts its uses in the first. When the last view dies,
+the receiver copies that count to the second. So a block comes back without a message, even from a
+process that is doing something else, and either side can free one that lies unused. The third word
+gets the count when the receiver begins to use what the block holds.
 """
 
 from __future__ import annotations
@@ -22,12 +23,13 @@ from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY, copy_into, view_of
 
 HEADER = 64
-_TAKEN, _RETURNED = 0, 1
+_TAKEN, _RETURNED, _OPENED = range(3)
 _NEVER_AGAIN = -1  # In either word, this says that its side will not use the block again.
 _LARGEST_REUSED = 512 << 20
 _FREE_LIFE = 2.0  # seconds that an unused block is kept
 _LENT_LIFE = 15.0  # seconds after which the sender leaves a block to the receiver
 _MOST_CHECKED = 32  # A take() looks at only this many lent blocks, of what may be thousands.
+_WORTH_A_WAIT = 1 << 20  # bytes
 _MOST_LOCAL = 32  # scratch blocks in use at once
 # Linux allows a process 65,530 mappings, and a lease takes two. Past this, data is copied out.
 MOST_LEASES = 16_000
@@ -44,7 +46,7 @@ class _Mapped:
 
     def __init__(self, number: int, mapping: memory.Mapping) -> None:
         self.number, self.mapping = number, mapping
-        self.words = ALL_MEMORY[mapping.address : mapping.address + 16].cast("q")
+        self.words = ALL_MEMORY[mapping.address : mapping.address + 24].cast("q")
         self.uses = self.used = 0
         self.since = time.monotonic()
 
@@ -135,7 +137,10 @@ class Block(_Mapped):
         self.handle: int | None = handle  # It is closed once the receiver has it.
         self._is_new, self._is_mapped_in = True, self.mapping.take_huge_pages(HEADER + size)
         self.words[_TAKEN] = self.uses = 1
-        self.used = size
+        self.used, self.sent = size, 0  # `sent` is `uses` once this use's message has been posted.
+
+    def fits(self, size: int) -> bool:
+        return HEADER + size <= self.mapping.size <= 2 * size + (1 << 16)
 
     def map_in(self) -> None:
         if not self._is_mapped_in:
@@ -165,24 +170,49 @@ class Outbox:
         self.local: set[Block] = set()  # the scratch blocks, lent to this process itself
         self.copied: list[Block] = []  # scratch blocks that the current message is copied from
         self.forgotten: list[int] = []  # the numbers of blocks for the receiver to unmap
+        # If it is set, this waits so many seconds, or returns False if there is other work to do.
+        self.pause: Callable[[float], bool] | None = None
         self._made, self._fence = 0, Fence()
 
     def take(self, size: int) -> Block:
         """Find or make a block, which counts as lent from here on."""
-        self._collect(_MOST_CHECKED)
-        free, needed = self.free, HEADER + size
-        for place in range(len(free) - 1, -1, -1):  # The one used last is still in the cache.
-            if needed <= free[place].mapping.size <= 2 * size + (1 << 16):
-                block = free.pop(place)
-                if self._retake(block):
-                    block.used = size
-                    break
-                self._forget(block, is_unused=True)
-        else:
+        block = self._reuse(size)
+        if not block and self.pause and size >= _WORTH_A_WAIT:
+            block = self._await_return(size, self.pause)
+        if not block:
             self._made += 1
             block = Block(self._made, size)
         self.lent.append(block)
         return block
+
+    def _reuse(self, size: int) -> Block | None:
+        self._collect(_MOST_CHECKED)
+        free = self.free
+        for place in range(len(free) - 1, -1, -1):  # The one used last is still in the cache.
+            if free[place].fits(size):
+                block = free.pop(place)
+                if self._retake(block):
+                    block.used = size
+                    return block
+                self._forget(block, is_unused=True)
+        return None
+
+    def _await_return(self, size: int, pause: Callable[[float], bool]) -> Block | None:
+        """Wait for the block that the receiver is using, while it has another yet to open.
+
+        It needs nothing from us until then, and the wait spares each worker a third block.
+        """
+        began, waited = time.monotonic(), 0.0
+        while waited < _FREE_LIFE and len(self.lent) <= _MOST_CHECKED:
+            sent = [block for block in self.lent if block.sent == block.uses and block.fits(size)]
+            opened = sum([block.words[_OPENED] == block.uses for block in sent])
+            # More than half are open if the receiver keeps them.
+            if not (0 < 2 * opened <= len(sent) and pause(max(0.0003, waited / 8))):
+                break
+            if block := self._reuse(size):
+                return block
+            waited = time.monotonic() - began
+        return self._reuse(size)
 
     def _retake(self, block: Block) -> bool:
         """Claim a returned block. Returns False if the receiver is freeing it just now."""
@@ -266,11 +296,14 @@ class Outbox:
         self.free, self.lent, self.local, self.forgotten = [], deque(), set(), []
 
 
-class _Received(_Mapped):
-    def __init__(self, number: int, mapping: memory.Mapping, table: dict[int, _Received]) -> None:
+class Received(_Mapped):
+    def __init__(self, number: int, mapping: memory.Mapping, table: dict[int, Received]) -> None:
         super().__init__(number, mapping)
         self._table = table
         self.is_private = self.is_for_arrays = False
+
+    def note_opened(self) -> None:
+        self.words[_OPENED] = self.uses
 
     def give_back(self) -> None:
         if not self.is_for_arrays and devices.may_read_freed_tensors():
@@ -306,21 +339,21 @@ class Inbox:
     """The blocks that one end of a link has received."""
 
     def __init__(self) -> None:
-        self.blocks: dict[int, _Received] = {}  # Finalizers and forks remove some, on any thread.
+        self.blocks: dict[int, Received] = {}  # Finalizers and forks remove some, on any thread.
 
     def add(self, number: int, size: int, used: int, handle: int) -> None:
         mapping = memory.Mapping(handle, size)
         mapping.prepare_private(handle)
         mapping.prefault(HEADER + used, writing=False)
-        self.blocks[number] = _Received(number, mapping, self.blocks)
+        self.blocks[number] = Received(number, mapping, self.blocks)
 
-    def lease(self, number: int, used: int, private: bool) -> tuple[memoryview, bool]:
-        """Return a view, and whether it must be copied. A fork does not share a `private` one."""
+    def lease(self, number: int, used: int, private: bool) -> tuple[Received, memoryview, bool]:
+        """The block, a view, and whether to copy that. A fork does not share a `private` one."""
         block = self.blocks[number]
         block.uses, block.used = block.words[_TAKEN], used
         block.is_for_arrays = private
         block.is_private = private and block.mapping.can_be_private
-        return block.view(), block.is_private != private or Lease.count >= MOST_LEASES
+        return block, block.view(), block.is_private != private or Lease.count >= MOST_LEASES
 
     def trim(self, now: float) -> None:
         """Free the unused blocks, which the sender cannot do while it runs a long task."""

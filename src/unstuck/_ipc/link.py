@@ -60,7 +60,11 @@ class Link:
             self._posted += (header(kind, BYTES, 0, tag, extra, len(stream)), stream)
             return
         body, blocks = lay_out(packed, self.outbox)
-        new = [block.handle for block in blocks if block.handle is not None]
+        new = []
+        for block in blocks:
+            block.sent = block.uses
+            if block.handle is not None:
+                new.append(block.handle)
 
         def frame(handle_ids: Sequence[int] = ()) -> bytes:
             return frames.encode(kind, PARCEL, tag, extra, body, handle_ids)

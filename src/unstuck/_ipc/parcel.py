@@ -218,7 +218,7 @@ def arrange(stream: Any, spans: _Spans) -> tuple[list[bytes | memoryview], dict[
 class Parcel:
     """A received object, not yet unpickled. It holds its blocks until it is loaded or dropped."""
 
-    __slots__ = ("_copied", "_overlaps", "_parts", "size")
+    __slots__ = ("_blocks", "_copied", "_overlaps", "_parts", "size")
 
     def __init__(
         self, body: bytes, inbox: arena.Inbox | None = None, handles: Sequence[int] = ()
@@ -240,13 +240,15 @@ class Parcel:
             raise Damaged("not a parcel: impossible counts")
         view, self.size = memoryview(body), len(body)
         areas = {-1: view[inline:]}
+        self._blocks: list[arena.Received] = []
         copied_areas = {-1, _ROW.unpack_from(body, first_part)[0]}
         for where in range(block_count):
             assert inbox
             number, new_size, used, private = _ROW.unpack_from(body, 16 + _ROW.size * where)
             if new_size:
                 inbox.add(number, new_size, used, next(handles))
-            areas[where], must_copy = inbox.lease(number, used, bool(private))
+            block, areas[where], must_copy = inbox.lease(number, used, bool(private))
+            self._blocks.append(block)
             if must_copy:
                 copied_areas.add(where)
             self.size += used
@@ -265,9 +267,17 @@ class Parcel:
             parts.append(part)
         self._parts, self._copied, self._overlaps = parts, copied, overlaps
 
+    def note_opened(self) -> None:
+        """Tell the sender that this is in use, so that its blocks may come back soon."""
+        blocks, self._blocks = self._blocks, []
+        for block in blocks:
+            block.note_opened()
+
     def load(self) -> Any:
         parts, copied = self._parts, self._copied
         self._parts, self._copied = [], []
+        if self._blocks:
+            self.note_opened()
         if not self._overlaps:
             for _, _, _, place, copy, _ in copied:
                 parts[place] = copy(parts[place])

@@ -37,11 +37,16 @@ class Fields(ctypes.Structure):
     read_ns: int
     collate_ns: int
     send_ns: int
+    pause_ns: int  # spent waiting for a block to come back
     # The parent writes these, on another cache line.
     stop: int
     revoked: int
     job_done: int
     job_total: int
+
+    def ticks_view(self) -> memoryview:
+        """`ticks` as element 0, which is quicker to write in a loop over tiny items."""
+        return memoryview(self).cast("B").cast("q")[_TICKS:]
 
     def offset_in_task(self) -> int:
         """Which item of its request the worker has begun last; -1 before the first."""
@@ -49,8 +54,9 @@ class Fields(ctypes.Structure):
 
 
 _layout: list[tuple[str, Any]] = [(name, ctypes.c_int64) for name in Fields.__annotations__]
-Fields._fields_ = [*_layout[:-4], ("_gap", ctypes.c_int64 * 18), *_layout[-4:]]
+Fields._fields_ = [*_layout[:-4], ("_gap", ctypes.c_int64 * 17), *_layout[-4:]]
 
+_TICKS = list(Fields.__annotations__).index("ticks")
 _SIZE = 1 << 16
 _STACK_REQUEST = 511  # 0, or one of these two if the worker has a thread that gives its stack
 MAY_ASK, ASKED = 1, 2

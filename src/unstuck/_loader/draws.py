@@ -27,8 +27,10 @@ class Draws:
         self._drawn: deque[BatchRequest] = deque()
 
     def take(self) -> BatchRequest | None:
-        if not self._drawn:
-            self.draw_up_to(self.count + 1)
+        if not self._drawn and self.count:
+            self._draw()
+        elif not self._drawn:
+            self.draw_up_to(1)
         return self._drawn.popleft() if self._drawn else None
 
     def draw_up_to(self, count: int) -> None:

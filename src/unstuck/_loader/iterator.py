@@ -14,6 +14,7 @@ from collections import deque
 from typing import Any
 
 from unstuck._core.rotation import ReadAhead, Rotation
+from unstuck._ipc.parcel import Parcel
 from unstuck._loader import draws as samplers
 from unstuck._loader import epochs, persistent, private
 from unstuck._loader.backends.auto import MOST_PROCESSES, AutoLanes
@@ -271,6 +272,8 @@ class LoaderIterator(private.StockIterator):
         """A resumable iterator notes here how far it has come."""
 
     def _replace(self, lanes: Lanes, request: BatchRequest, waited: bool) -> None:
+        if type(answer := request.answer) is Parcel:  # The worker must see this before the order.
+            answer.note_opened()
         if self._options.seed_per_item:
             self._draws.draw_up_to(request.number + 1 + _FIXED_LOOKAHEAD)
         if ahead := self._read_ahead:

@@ -77,9 +77,9 @@ class Worker:
         """Unlike `ready`, this does not wait for the parent to read the worker's message."""
         return self.ready or self.fields.phase != slot.STARTING
 
-    def progress(self) -> tuple[int, int, int]:
+    def progress(self) -> tuple[int, ...]:
         fields = self.fields
-        return fields.task, fields.ticks, fields.phase
+        return fields.task, fields.ticks, fields.phase, fields.pause_ns
 
     def kill(self) -> None:
         """Kill it. If it has no pid yet, the group repeats the call until it has been forked."""
@@ -135,6 +135,8 @@ class Worker:
         return log[before:]
 
     def death(self, code: int, oom_kills: int | None) -> Death:
+        if self.ready and not code and self.fields.phase == slot.IDLE and self.fields.stop:
+            return Death(self.pid, code)  # It was told to finish, which spares reading its log.
         log = self.slot.log()[self._log_seen :]
         signal = processes.exit_name(code)
         call = re.findall(r"(?m)^exit: (.*)$", log)

@@ -49,10 +49,10 @@ def run_all(
     fields.first_item = first
     if _probes and function is not _probes.settled:
         rows = _probes.between(function, rows)
-    numbered = enumerate(rows, fields.ticks)
+    numbered, ticks = enumerate(rows, fields.ticks), fields.ticks_view()
     if spread:
-        return [function(*row) for fields.ticks, row in numbered]
-    return [function(row) for fields.ticks, row in numbered]
+        return [function(*row) for ticks[0], row in numbered]
+    return [function(row) for ticks[0], row in numbered]
 
 
 def run_some(
@@ -60,10 +60,10 @@ def run_some(
 ) -> tuple[list[Any], BaseException | None]:
     """Run one of map's chunks, up to an error or until its time is up."""
     results: list[Any] = []
-    keep, clock = results.append, time.perf_counter
+    keep, clock, ticks = results.append, time.perf_counter, fields.ticks_view()
     deadline = clock() + CHUNK_SECONDS
     try:
-        for fields.ticks, item in enumerate(items, fields.task_ticks + 1):  # noqa: B020
+        for ticks[0], item in enumerate(items, fields.task_ticks + 1):
             keep(function(item))
             if clock() > deadline:
                 break

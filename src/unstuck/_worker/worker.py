@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from multiprocessing import util
 from types import FrameType
 from typing import Any, NoReturn, Protocol, cast
@@ -49,14 +50,16 @@ class ParentLink:
         self.packer = Packer(Peer(), copy_tensors=True)
         self.definitions = Received()
         self.on_interrupt: Callable[[], None] = lambda: None
+        self.while_idle: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self.may_stay = False  # whether the parent could use this interpreter again
         self._waiting: deque[Message] = deque(read)
 
     def receive(self) -> Message:
         while not self._waiting:
-            while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
-                self.link.trim()
-            messages = self.link.read()
+            with self.while_idle():
+                while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
+                    self.link.trim()
+                messages = self.link.read()
             if messages is None:
                 return Finish()
             self._waiting += messages
@@ -79,6 +82,17 @@ class ParentLink:
                 waiting.popleft()
             else:
                 yield waiting.popleft()
+
+    def pause(self, seconds: float) -> bool:
+        """Wait in the middle of a request. Returns False as soon as there is another."""
+        fields, began = self.fields, time.perf_counter_ns()
+        if self._waiting or fields.stop:
+            return False
+        phase, fields.phase = fields.phase, slot.IDLE
+        has_news = self.link.pipe.wait(seconds)
+        fields.phase = phase
+        fields.pause_ns += time.perf_counter_ns() - began
+        return not has_news
 
     def ready(self) -> None:
         self.link.send(Ready())

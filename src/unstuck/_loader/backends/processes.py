@@ -13,7 +13,7 @@ from unstuck._core.replay import LaneState, Outcome, Request, Step
 from unstuck._inspect import generators
 from unstuck._ipc import blame, parcel
 from unstuck._ipc.packer import Packer
-from unstuck._ipc.protocol import Batch, Fetch, Identity, Message, Ready
+from unstuck._ipc.protocol import Batch, Fetch, Identity, Message, Ready, make
 from unstuck._loader import messages, protocol, raising
 from unstuck._loader.backends.replays import ReplayProgress, cannot_restore, say_inexact
 from unstuck._loader.backends.request_log import RequestLog
@@ -48,6 +48,7 @@ class ProcessLanes:
         self._started: list[Worker] = []  # by FirstStart, and not yet given lanes
         self._workers: dict[WorkerId, Worker] = {}
         self._ids: dict[Worker, WorkerId] = {}
+        self._posted_to: list[Worker] = []  # since the last flush
         self._notes: dict[Worker, protocol.Notes] = {}
         self._replays: dict[int, ReplayProgress] = {}
         self._written: set[str] = set()
@@ -107,7 +108,8 @@ class ProcessLanes:
             packed = self._packer.pack(tuple(request.order) if detailed else request.order.indices)
         except blame.REFUSALS as error:
             raise blame.refusal(error, request.order.indices, "the sampler's index") from error
-        self._group.launcher.definitions.settle()
+        if self._group.launcher.definitions.wanted:
+            self._group.launcher.definitions.settle()
         request.flags = protocol.DETAILED * detailed | protocol.FLAT * bool(packed.spans)
         request.body = parcel.lay_out(packed, None)[0] if packed.spans else packed.stream
 
@@ -116,8 +118,9 @@ class ProcessLanes:
             # Each process gets enough to stay busy between two turns of ours, and no more.
             is_quick = 0 < self._meter.seconds_per_batch() < 0.002
             self._handle(core.ShareOut(max(self._options.prefetch, 8 * is_quick)))
-        for worker in self._ids:
-            worker.link.flush()
+        while self._posted_to:
+            if (worker := self._posted_to.pop(0)) in self._ids:
+                worker.link.flush()
 
     # From pipes and deaths to events
 
@@ -253,12 +256,14 @@ class ProcessLanes:
         worker.link.post(
             protocol.OpenLanes(starts, command.may_recycle, self._written, worker.name)
         )
+        self._posted_to.append(worker)
 
     def _send(self, worker: Worker, work: Request | Step) -> None:
+        self._posted_to.append(worker)
         self._group.send_definitions(worker)
         if work.kind == "fetch":
             extra = protocol.REPLAY if isinstance(work, Step) else protocol.TRACE * work.is_traced
-            worker.link.post_frequent(Fetch(work.lane, work.flags | extra, work.body))
+            worker.link.post_frequent(make(Fetch, (work.lane, work.flags | extra, work.body)))
         elif work.kind == "new_epoch":
             seed = pickle.loads(work.body)
             worker.link.post(protocol.BeginEpoch(work.lane, seed, isinstance(work, Step)))
@@ -350,6 +355,7 @@ class ProcessLanes:
             self._forget(id_)
         self._group.close(0.0 if at_once else GRACE, wait)
         self._started.clear()
+        self._posted_to.clear()
         self._scheduler.processes.clear()
         self._scheduler.process_of.clear()
         self._scheduler.backlog.clear()

@@ -42,7 +42,7 @@ class WorkerPosition:
         fields = worker.fields
         self._has_started = worker.has_started() if is_ahead else worker.ready
         if self._has_started and process.expected and fields.task > process.answered:
-            later = IN_COLLATE if fields.phase == slot.COLLATING else IN_PICKLING
+            later = IN_PICKLING if fields.phase == slot.SENDING else IN_COLLATE
             is_reading = fields.phase == slot.WORKING or (is_ahead and fields.phase == slot.IDLE)
             self.place = max(IN_BATCH, fields.offset_in_task()) if is_reading else later
 

@@ -41,7 +41,13 @@ def stacking_into(outbox: Outbox | None) -> Iterator[None]:
         first = batch[0]
         if not _is_ordinary(first) or threading.get_ident() != owner:
             return private.stock_stack(batch, collate_fn_map=collate_fn_map)
-        shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
+        size = len(batch) * first.nbytes
+        # This takes half the time. With more dimensions, torch may choose another memory format.
+        if size <= INLINE_LIMIT and first.ndim < 3:
+            stacked = torch.stack(batch)
+            if stacked.dtype is first.dtype and not stacked.requires_grad:
+                return stacked
+        shape = len(batch), *first.shape
         buffer = outbox.scratch(size) if outbox is not None and size > INLINE_LIMIT else None
         if buffer is None:
             return torch.stack(batch, 0, out=first.new_empty(shape))

@@ -90,7 +90,7 @@ class Lane:
                 items = self._read(order.indices, started)
             else:
                 items = self._read([order.indices], started)[0]
-            read = _clock()
+            read, paused = _clock(), fields.pause_ns
             fields.phase = COLLATING
             batch = config.collate_fn(items)
         except StopIteration:
@@ -99,7 +99,7 @@ class Lane:
             self.ended = True
             raise Exhausted from None
         fields.read_ns += read - started
-        fields.collate_ns += _clock() - read
+        fields.collate_ns += _clock() - read - (fields.pause_ns - paused)
         return batch
 
     def note(self) -> Notes:

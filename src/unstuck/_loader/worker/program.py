@@ -26,6 +26,7 @@ from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
 from unstuck._loader.worker.shared_data import Written
 from unstuck._loader.worker.traced import TracedLane
+from unstuck._os.scheduling import Unhurried
 from unstuck._worker.faults import record_exit
 from unstuck._worker.sampler import sampling
 from unstuck._worker.worker import MemoryCap, ParentLink, noting_lines
@@ -43,6 +44,8 @@ class LoaderProgram(LaneConfig):
         private.name_worker_process()
         torch.set_num_threads(1)
         parent_link.fields.first_item = -1
+        parent_link.link.outbox.pause = parent_link.pause
+        parent_link.while_idle = Unhurried
         parent_link.ready()
         with collating_into(parent_link.link.outbox), contextlib.ExitStack() as stack:
             if self.profile:
@@ -55,6 +58,7 @@ class LoaderProgram(LaneConfig):
                 code = error.code if isinstance(error, SystemExit) else 1
                 raise SystemExit(code if isinstance(code, int) else int(code is not None)) from None
         if parent_link.may_stay:
+            parent_link.link.outbox.pause = None
             private.set_worker_info(None)
 
 
@@ -170,7 +174,7 @@ class _Server:
                     batch = lane.fetch(order)
             else:
                 batch = lane.fetch(order)
-            fields.phase, started = slot.SENDING, time.perf_counter_ns()
+            fields.phase, started = slot.SENDING, time.perf_counter_ns() - fields.pause_ns
             try:
                 packed = parent_link.packer.pack(batch)
             except blame.REFUSALS as error:
@@ -206,7 +210,7 @@ class _Server:
             self._link.post(answer)
         else:
             self._link.post_frequent(answer)
-            fields.send_ns += time.perf_counter_ns() - started
+            fields.send_ns += time.perf_counter_ns() - fields.pause_ns - started
 
     def _post_notes(self, lane: Lane) -> None:
         packed, lane.notes = self._parent_link.packer.pack(lane.notes), None
