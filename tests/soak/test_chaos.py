@@ -36,3 +36,10 @@ def test_a_lost_item_fails_the_round(tmp_path):
     done = chaos(5, PYTHONPATH=str(tmp_path))
     assert done.returncode == 1
     assert "items were lost or doubled" in done.stdout
+
+
+def test_the_simulations_run_until_enough_faults_have_fallen():
+    command = [sys.executable, Path(__file__).with_name("simulate.py"), "--faults=500"]
+    printed = subprocess.check_output(command, text=True, env=support.script_environment())
+    *each, total = (int(line.split()[0]) for line in printed.splitlines())
+    assert len(each) == 3 and all(each) and sum(each) == total >= 500
