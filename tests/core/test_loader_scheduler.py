@@ -166,7 +166,9 @@ class Simulation:
         # A death is heard after all that came before it. A kill at a time limit does not wait.
         while worker.outbox and cause is not Cause.TIMEOUT and not self.has_failed:
             self.handle(worker.outbox.popleft())
-        is_busy = worker.lanes and (worker.inbox or worker.outbox)
+        # A worker that has only asked for copies, unheard so far, is in no request.
+        unheard = [event for event in worker.outbox if isinstance(event, core.Answer)]
+        is_busy = worker.lanes and (worker.inbox or unheard)
         if self.has_failed or (cause is Cause.TIMEOUT and not is_busy):
             return
         worker.is_running &= cause is Cause.TIMEOUT
@@ -256,6 +258,23 @@ def test_deaths_are_bounded_in_one_place_and_in_all():
     assert [core.GiveUp in die(scheduler) for _ in range(3)] == [False, False, True]
     scheduler = running(retries=2)
     assert [core.GiveUp in die(scheduler, place=n) for n in range(17)] == [False] * 16 + [True]
+
+
+def test_batches_that_were_taken_over_survive_further_deaths():
+    scheduler = running(lanes=2, processes=2, retries=2, any_lane=True)
+    scheduler.handle(core.Submit(Request("fetch", 0, 1)), 0)
+    scheduler.handle(core.ShareOut(2), 0)
+    die(scheduler, Cause.OUT_OF_MEMORY)
+    die(scheduler, Cause.OUT_OF_MEMORY)
+    scheduler.handle(core.ShareOut(2), 0)
+    [process] = scheduler.processes.values()
+    assert [request.number for request in process.expected] == [1, 0]
+    delivered = []
+    for _ in range(2):
+        die(scheduler, number=1)
+        [delivery] = scheduler.handle(core.Answer(process.worker), 0)
+        delivered.append(delivery.request.number)
+    assert sorted(delivered) == [0, 1]
 
 
 def test_a_deadlock_is_neither_retried_nor_skipped():

@@ -44,8 +44,8 @@ def main():
         for run in (loader_faults, pool_faults, map_faults):
             try:
                 faults[run.__name__] += run(seed)
-            except AssertionError as error:
-                raise SystemExit(f"{run.__name__}({seed}) failed: {error}") from None
+            except Exception as error:
+                raise RuntimeError(f"{run.__name__}({seed}) failed") from error
         schedules += 1
     for name, count in faults.items():
         print(f"{count:7}  {name.replace('_', ' ')}")

@@ -6,6 +6,7 @@ commands. A `detail` is the back end's own, and is only handed back to it.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -253,8 +254,9 @@ class LoaderScheduler:
         works: list[Request | Step] = list(itertools.islice(process.replay, room))
         if len(works) < room:
             process.replay = None
-            waiting = [request for lane in process.lanes for request in lane.waiting]
-            works += sorted(waiting, key=lambda request: request.number)
+            # Each lane's own order must stay. It is not by number after a takeover of batches.
+            waiting = [lane.waiting for lane in process.lanes]
+            works += heapq.merge(*waiting, key=lambda request: request.number)
         process.expected += works
         self._commands += [Send(process.worker, work) for work in works]
 
