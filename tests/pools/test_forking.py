@@ -79,3 +79,32 @@ def test_the_signal_of_a_death_is_known_though_sigchld_is_ignored():
             assert "SIGKILL" in str(pool.submit(support.kill).exception())
     finally:
         signal.signal(signal.SIGCHLD, before)
+
+
+@pytest.mark.parametrize(
+    ("library", "part"), [("numpy.random", "numpy.random._pickle"), ("torch", "torch.autograd")]
+)
+def test_a_replacement_leaves_alone_a_library_that_was_half_imported(tmp_path, library, part):
+    script = """
+        import _imp, multiprocessing, random, sys, unstuck
+
+        def is_half_imported():
+            return random.random() < 1 and sys.modules[sys.argv[1]].__spec__._initializing
+
+        class Gate:
+            def find_spec(self, name, *_):
+                if name == sys.argv[2] and not seen:
+                    _imp.release_lock()  # A fork needs it, and only finders run under it.
+                    try:
+                        pool.apply(int)
+                        seen.append(pool.apply_async(is_half_imported).get(float(sys.argv[3])))
+                    finally:
+                        _imp.acquire_lock()
+
+        seen, fork = [], multiprocessing.get_context("fork")
+        with unstuck.Pool(1, maxtasksperchild=1, context=fork) as pool:
+            sys.meta_path.insert(0, Gate())
+            __import__(sys.argv[1])
+        assert seen == [True]
+    """
+    support.run_script(tmp_path, script, library, part, str(support.PATIENCE))

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from unstuck._ipc.names import being_imported
 from unstuck._os.views import ALL_MEMORY
 
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and the position in them
@@ -49,11 +50,21 @@ def global_generators(may_import: bool = True) -> dict[str, Any]:
     numpy imports its `random` at first use, which is now if `may_import`.
     """
     found = {"random": random.random.__self__}  # type: ignore[attr-defined]
-    if torch := sys.modules.get("torch"):
+    if torch := _imported("torch"):
         found["torch"] = torch.default_generator
-    if (numpy := sys.modules.get("numpy")) and (may_import or "numpy.random" in sys.modules):
-        found["numpy"] = numpy.random.mtrand._rand
+    numpy = may_import and sys.modules.get("numpy")
+    if numpys := numpy.random if numpy else _imported("numpy.random"):
+        found["numpy"] = numpys.mtrand._rand
     return found
+
+
+def _imported(name: str) -> Any:
+    """None for a module that is half imported, as it stays in a worker that was forked meanwhile.
+
+    To use numpy's would wait for ever for its import lock, and torch's generator would crash.
+    """
+    module = sys.modules.get(name)
+    return None if being_imported(module) else module
 
 
 def is_global(thing: object) -> bool:
