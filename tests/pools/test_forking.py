@@ -1,5 +1,7 @@
 """Which pools fork their workers as stock does, and which have a keeper."""
 
+import errno
+import itertools
 import multiprocessing
 import os
 import signal
@@ -108,3 +110,21 @@ def test_a_replacement_leaves_alone_a_library_that_was_half_imported(tmp_path, l
         assert seen == [True]
     """
     support.run_script(tmp_path, script, library, part, str(support.PATIENCE))
+
+
+@pytest.mark.parametrize("number", [errno.EAGAIN, errno.ENOMEM])
+@pytest.mark.parametrize("refused", [2, 3], ids=["at the start", "for a replacement"])
+def test_a_pool_goes_on_with_fewer_workers_if_a_fork_is_refused(monkeypatch, number, refused):
+    real_fork, calls = os.fork, itertools.count(1)
+
+    def limited_fork():
+        if next(calls) == refused:
+            raise OSError(number, os.strerror(number))
+        return real_fork()
+
+    monkeypatch.setattr(os, "fork", limited_fork)
+    events = []
+    options = {"context": fork(), "on_event": events.append, "quiet": True}
+    with unstuck.Pool(2, maxtasksperchild=1, **options) as pool:
+        assert pool.map(abs, range(8), 1) == list(range(8))
+    assert [event["kind"] for event in events] == ["fewer_processes"]

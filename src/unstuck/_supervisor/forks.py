@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import os
 import signal
@@ -16,7 +17,7 @@ from unstuck._ipc.protocol import Identity
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, pipes, processes
 from unstuck._supervisor.keepers import KeeperHandle
-from unstuck._supervisor.worker import Worker
+from unstuck._supervisor.worker import Forked, Worker
 from unstuck._worker.keeper import Keeper, run_and_exit
 from unstuck._worker.worker import ParentLink, Program, flush_streams, run_as_child
 
@@ -113,6 +114,19 @@ def fork_worker(program: Program, identity: Identity) -> Worker:
 
     try:
         link, child = _fork(work)
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENOMEM):
+            raise
+        return _refused(error, worker_slot, slot_handle)
     finally:
         memory.close(slot_handle)
     return Worker(link, worker_slot, child)
+
+
+def _refused(error: OSError, worker_slot: Slot, slot_handle: int) -> Worker:
+    """A worker that died as it started, as a keeper reports it, so that the pool can shrink."""
+    os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
+    worker_slot.fields.exit_code = worker_slot.fields.ended = 1
+    pipe, far_end = pipes.pair()
+    os.close(far_end)
+    return Worker(Link(pipe), worker_slot, Forked(worker_slot))
