@@ -28,7 +28,7 @@ POOL = [
 MODULES = [*EXECUTOR, *POOL, "test.test_multiprocessing_main_handling"]
 WANTED = ["*ProcessPool*", "*TestPool*", "*.test_*pool*", "*InitializerResources*", "*CmdLine*"]
 
-# Why a test fails, and patterns for the tests that fail for that reason. See docs/differences.md.
+# Why a test fails, and patterns for the tests that fail for that reason. See docs/platforms.md.
 DIFFERENCES = {
     "uses a private attribute that we lack": [
         ".test_del_shutdown",

@@ -1,5 +1,6 @@
 """Which pools fork their workers as stock does, and which have a keeper."""
 
+import contextlib
 import errno
 import itertools
 import multiprocessing
@@ -24,6 +25,14 @@ def value():
     return STATE["value"]
 
 
+@pytest.fixture(autouse=True)
+def _default_sigchld():
+    """torch's own loader, which other tests run, leaves a handler behind."""
+    before = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
+
+
 def fork():
     return multiprocessing.get_context("fork")
 
@@ -43,9 +52,11 @@ def test_a_plain_pool_forks_as_stock_does(tmp_path):
 
         with concurrent.futures.ProcessPoolExecutor(2) as executor:
             assert executor.submit(look).result() == (os.getpid(), 1, 0)
-        with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+        with multiprocessing.Pool(1) as pool:
             generation = 1
-            assert [pool.apply(look) for _ in "ab"] == [(os.getpid(), 1, n) for n in (0, 1)]
+            assert pool.apply(look) == (os.getpid(), 1, 0)
+            pool.apply_async(os._exit, [1])
+            assert pool.apply(look) == (os.getpid(), 1, 1)
     """
     for side in ("stock", "ours"):
         support.run_script(tmp_path, script, side)
@@ -74,13 +85,16 @@ def test_workers_outlive_the_thread_that_made_their_pool():
         assert [pool.apply(os.getpid) for _ in range(50)] == [worker.pid] * 50
 
 
-def test_the_signal_of_a_death_is_known_though_sigchld_is_ignored():
-    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    try:
-        with unstuck.ProcessPoolExecutor(1, fork(), quiet=True) as pool:
-            assert "SIGKILL" in str(pool.submit(support.kill).exception())
-    finally:
-        signal.signal(signal.SIGCHLD, before)
+def reap(*_):
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, reap])
+def test_the_signal_of_a_death_is_known_though_the_program_reaps_its_children(handler):
+    signal.signal(signal.SIGCHLD, handler)
+    with unstuck.ProcessPoolExecutor(1, fork(), quiet=True) as pool:
+        assert "SIGKILL" in str(pool.submit(support.kill).exception())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +102,7 @@ def test_the_signal_of_a_death_is_known_though_sigchld_is_ignored():
 )
 def test_a_replacement_leaves_alone_a_library_that_was_half_imported(tmp_path, library, part):
     script = """
-        import _imp, multiprocessing, random, sys, unstuck
+        import _imp, multiprocessing, os, random, sys, unstuck
 
         def is_half_imported():
             return random.random() < 1 and sys.modules[sys.argv[1]].__spec__._initializing
@@ -98,13 +112,13 @@ def test_a_replacement_leaves_alone_a_library_that_was_half_imported(tmp_path, l
                 if name == sys.argv[2] and not seen:
                     _imp.release_lock()  # A fork needs it, and only finders run under it.
                     try:
-                        pool.apply(int)
+                        pool.apply_async(os._exit, [1]).wait()
                         seen.append(pool.apply_async(is_half_imported).get(float(sys.argv[3])))
                     finally:
                         _imp.acquire_lock()
 
         seen, fork = [], multiprocessing.get_context("fork")
-        with unstuck.Pool(1, maxtasksperchild=1, context=fork) as pool:
+        with unstuck.Pool(1, context=fork) as pool:
             sys.meta_path.insert(0, Gate())
             __import__(sys.argv[1])
         assert seen == [True]
@@ -125,6 +139,7 @@ def test_a_pool_goes_on_with_fewer_workers_if_a_fork_is_refused(monkeypatch, num
     monkeypatch.setattr(os, "fork", limited_fork)
     events = []
     options = {"context": fork(), "on_event": events.append, "quiet": True}
-    with unstuck.Pool(2, maxtasksperchild=1, **options) as pool:
+    with unstuck.Pool(2, **options) as pool:
+        pool.apply_async(support.kill).wait()
+        support.wait_until(lambda: "fewer_processes" in [event["kind"] for event in events])
         assert pool.map(abs, range(8), 1) == list(range(8))
-    assert [event["kind"] for event in events] == ["fewer_processes"]

@@ -42,8 +42,8 @@ def prepare(job, method, workers, retries, rng, options, folder, tell):
         resume = os.path.join(folder, f"{method}.db") if rng.random() < 0.5 else None
         return functools.partial(map_pass, context, workers, rng.random() < 0.7, resume, options)
     options["retries"] = _NEVER_GIVE_UP * retries
-    # A lifetime would give a forking executor a keeper, where the round expects none.
-    may_retire = retries or job == "pool" or method != "fork"
+    # A lifetime would give a forking pool a keeper, where the round expects none.
+    may_retire = retries or method != "fork"
     lifetime = rng.choice([None, None, 60]) if may_retire else None
     outcomes = executor_outcomes if job == "executor" else pool_outcomes
 

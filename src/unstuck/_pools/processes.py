@@ -68,10 +68,10 @@ class PoolProcesses:
         self.answered = 0
         self._judge = PoolJudge(options.reporter, program.initializer is not None)
         program.forked = options.context.get_start_method() == "fork"
-        # A keeper costs a short pool as much as a worker does. It is for the pools that replace
-        # workers in ways that stock's do not, and whose results must not show it.
-        recycles = program.max_memory or (options.max_tasks and options.finish_at_exit)
-        snapshot = bool(options.retries or options.timeout or recycles) or program.fn is not None
+        # A keeper costs a short pool as much as a worker does. It is for pools that replace workers
+        # by design: a fork from the pool's thread inherits whatever the program holds just then.
+        replaces = options.retries or options.timeout or options.max_tasks or program.max_memory
+        snapshot = bool(replaces) or program.fn is not None
         self.group = WorkerGroup(
             lambda: launcher_for(options.context, program, reusable=False, snapshot=snapshot),
             options.reporter,

@@ -68,8 +68,8 @@ class ForkLauncher:
         self._program, self._forks = program, forks
         self.other_threads = _other_threads()
         self.definitions = Definitions(forked=True)
-        # The exit code of a child is lost to a program that ignores SIGCHLD.
-        snapshot = snapshot or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        # A program that ignores or handles SIGCHLD may take a child's exit code from us.
+        snapshot = snapshot or signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL
         self.keeper: KeeperHandle | None = forks.fork_keeper(program) if snapshot else None
 
     def launch(self, identity: Identity) -> Worker:
