@@ -71,9 +71,16 @@ def chosen_classes(words):
 def run_here(report, names):
     """In a process of its own, under `unstuck run`."""
     from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import resource_tracker
 
     from test.support import script_helper
 
+    from unstuck._supervisor import idle
+
+    # The tests stop the resource tracker by a private call, which waits for all who hold its pipe.
+    # Our fork server holds it, unlike stock's.
+    stop = resource_tracker._resource_tracker._stop
+    resource_tracker._resource_tracker._stop = lambda: (idle.end_all(), stop())
     assert "_unstuck_delegate" in vars(ProcessPoolExecutor()), "the engine is not in place"
     # Or the scripts that tests start would get -I, and run on stock.
     vars(script_helper)["__cached_interp_requires_environment"] = True
