@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 import time
+import warnings
 
 import torch
 import workloads
@@ -31,5 +32,6 @@ def cost(peer, workers, pace):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     cases = itertools.product(PACES, COUNTS)
     print(json.dumps({f"{pace} {count}": cost(sys.argv[1], count, pace) for pace, count in cases}))

@@ -39,8 +39,8 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def spread(values):
-    return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+def spread(values, form=".3g"):
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def megabytes(count):
@@ -78,7 +78,7 @@ def consumer(result):
         [
             case.split()[1],
             case.split()[0],
-            *(spread([1e6 * t for t in f[case]]) for f in result.values()),
+            *(spread([1e6 * t for t in f[case]], ",.0f") for f in result.values()),
         ]
         for case in result["unstuck"]
     ]
