@@ -1,7 +1,7 @@
 """Reused blocks of shared memory, for what is too large to copy through a pipe.
 
-The sender lends its blocks, and makes new ones rather than wait for one. Each block is a mapping of
-its own, so a result that is kept holds its own bytes, and no descriptor.
+The sender lends its blocks, and makes new ones rather than keep the receiver waiting. Each block is
+a mapping of its own, so a result that is kept holds its own bytes, and no descriptor.
 
 A block begins with three words. The sender counts its uses in the first. When the last view dies,
 the receiver copies that count to the second. So a block comes back without a message, even from a
