@@ -71,6 +71,17 @@ def test_a_process_that_may_not_be_read_ends_the_chain_at_its_pid():
     )
 
 
+def test_a_shell_that_polls_is_named_and_not_the_sleep_that_it_runs_just_now():
+    def program(pid, parent, command, wakeups):
+        activity = Activity(seconds=2, threads=(pid,), wakeups={pid: wakeups})
+        facts = {0: SLEEPS}
+        finding = Finding(pid, "waiting", activity=activity, threads=facts, obstacle="not python")
+        return Member(finding, parent, command)
+
+    job = Job((program(1, 0, "sh", 2), program(2, 1, "sleep", 0)))
+    assert "process 1 (sh) is polling" in jobs.summary(job, conclude(job))
+
+
 def test_a_thread_that_died_earlier_is_named_as_text():
     dead = DeadThread("prefetch", "KeyError: '\x1b[2J'", Frame("job.py", 9, "fill"))
     starving = ThreadFacts(LOCK, Awaited("queue", "get", sure=False))

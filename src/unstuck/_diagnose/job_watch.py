@@ -97,6 +97,12 @@ class JobWatch:
             for watched in self._watched.values()
             if watched.since <= start + seconds * 0.7 and not watched.watch.gone
         ]
+        # A short-lived program may have ended since the last step, and then it has no name.
+        judged = [
+            (member, in_job)
+            for member, in_job in judged
+            if member.command != "?" or process_tree.is_alive(member.pid)
+        ]
         members = tuple(member for member, in_job in judged if in_job)
         if not members or members[0].pid != self._pid:
             return None

@@ -214,7 +214,10 @@ def _in_sleep(job: Job, at: Node, around: tuple[Thread, ...]) -> Step:
         return Step("retry", bystanders=around)
     polls = bool(at.wakeups) or bool(loop and loop.idles and not loop.endless)
     supervises = at.ticks or (loop and loop.watches_workers) or (polls and not at.runs_users_code)
-    workers = (*_children(job, at), *_keys(o for o in _user_threads(at) if not o.ticks))
+    # A shell sleeps through a child, which is then no worker of its own.
+    naps = {(child.pid, 0) for child in job.children(at.member) if child.command == "sleep"}
+    children = (child for child in _children(job, at) if child not in naps)
+    workers = (*children, *_keys(o for o in _user_threads(at) if not o.ticks))
     if supervises and workers and not at.key[1]:
         return Step("workers", workers, sure=False)
     return Step("poll" if polls else "system", bystanders=around)
