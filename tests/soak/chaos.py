@@ -38,6 +38,7 @@ BLOWS = {
 # One of these closes each round. It may end the job, with an error that has one of these texts.
 _NO_KEEPER = ("the keeper (pid", "could not start")
 _NO_MEMORY = ("MemoryError", "allocate", "can't start new thread", "bad_alloc", *_NO_KEEPER)
+_NO_MEMORY += ("failed to map segment",)  # The limit may fall on the import of a native module.
 FINALES = {
     "keeper SIGKILL": _NO_KEEPER,
     "parent SIGINT": ("KeyboardInterrupt",),
