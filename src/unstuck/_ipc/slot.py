@@ -48,6 +48,10 @@ class Fields(ctypes.Structure):
         """`ticks` as element 0, which is quicker to write in a loop over tiny items."""
         return memoryview(self).cast("B").cast("q")[_TICKS:]
 
+    def note_exit(self, code: int) -> None:
+        self.exit_code = code
+        self.ended = 1  # This comes last, since a reader takes the code as soon as it is set.
+
     def offset_in_task(self) -> int:
         """Which item of its request the worker has begun last; -1 before the first."""
         return self.ticks - self.task_ticks - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import gc
 import os
 import signal
@@ -18,7 +19,7 @@ from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, pipes, processes
 from unstuck._supervisor.keepers import KeeperHandle
 from unstuck._supervisor.worker import Forked, Worker
-from unstuck._worker.keeper import Keeper, run_and_exit
+from unstuck._worker.keeper import Keeper, log_refusal, run_and_exit
 from unstuck._worker.worker import ParentLink, Program, flush_streams, run_as_child
 
 assert sys.platform != "win32"
@@ -81,9 +82,11 @@ def _fork(run: Callable[[Link, int, Mask], object]) -> tuple[Link, _Child]:
     return Link(pipe), _Child(pid, lifeline)
 
 
-def _serve(program: Program, parent_link: ParentLink, lifeline: int, mask: Mask) -> int:
+def _serve(
+    program: Program, parent_link: ParentLink, lifeline: int, unblock: Callable[[], object]
+) -> int:
     def work() -> None:
-        processes.set_signal_mask(mask)
+        unblock()
         program.serve(parent_link)
 
     return run_as_child(parent_link, lifeline, work)
@@ -94,8 +97,8 @@ def fork_keeper(program: Program) -> KeeperHandle:
     parent = os.getpid()
 
     def keep(control: Link, lifeline: int, mask: Mask) -> None:
-        def run_worker(parent_link: ParentLink, _: object) -> int:
-            return _serve(program, parent_link, lifeline, mask)
+        def run_worker(parent_link: ParentLink, unblock: Callable[[], object]) -> int:
+            return _serve(program, parent_link, lifeline, unblock)
 
         Keeper(control, parent, "fork", run_worker).run(mask)
 
@@ -110,7 +113,8 @@ def fork_worker(program: Program, identity: Identity) -> Worker:
         processes.die_with(lifeline)
         signal.set_wakeup_fd(-1)
         parent_link = ParentLink(link, slot_handle, [identity])
-        run_and_exit("fork", lambda: _serve(program, parent_link, lifeline, mask))
+        unblock = functools.partial(processes.set_signal_mask, mask)
+        run_and_exit("fork", lambda: _serve(program, parent_link, lifeline, unblock))
 
     try:
         link, child = _fork(work)
@@ -125,8 +129,8 @@ def fork_worker(program: Program, identity: Identity) -> Worker:
 
 def _refused(error: OSError, worker_slot: Slot, slot_handle: int) -> Worker:
     """A worker that died as it started, as a keeper reports it, so that the pool can shrink."""
-    os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
-    worker_slot.fields.exit_code = worker_slot.fields.ended = 1
+    log_refusal(slot_handle, error)
+    worker_slot.fields.note_exit(1)
     pipe, far_end = pipes.pair()
     os.close(far_end)
     return Worker(Link(pipe), worker_slot, Forked(worker_slot))

@@ -117,7 +117,7 @@ class Keeper:
         try:
             pid = processes.fork()
         except OSError as error:
-            os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
+            log_refusal(slot_handle, error)
             self._report_exit(pipe, worker_slot, 1)
         else:
             if pid == 0:
@@ -144,8 +144,7 @@ class Keeper:
                     self._report_exit(*worker, os.waitstatus_to_exitcode(ended[1]))
 
     def _report_exit(self, pipe: int, worker_slot: Slot, code: int) -> None:
-        worker_slot.fields.exit_code = code
-        worker_slot.fields.ended = 1
+        worker_slot.fields.note_exit(code)
         pipes.Pipe(pipe, blocking=False).hang_up()
         # Signal the parent, which may be waiting for a lock that this worker held.
         had_work = worker_slot.fields.phase not in (slot.IDLE, slot.STARTING)
@@ -158,6 +157,11 @@ class Keeper:
             processes.kill_tree(pid)
         for pid, worker in self._workers.items():
             self._report_exit(*worker, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def log_refusal(slot_handle: int, error: OSError) -> None:
+    """Leave the error of a failed fork where the parent looks for a worker's last words."""
+    os.write(slot_handle, f"{type(error).__name__}: {error}\n".encode())
 
 
 def run_and_exit(method: str, work: Callable[[], int]) -> NoReturn:
