@@ -245,12 +245,13 @@ def test_a_handler_that_never_ends_is_named(tmp_path):
 def test_what_outlives_our_modules_at_exit_prints_nothing(tmp_path):
     pytest.importorskip("torch")
     source = """
-        import os, sys, unstuck
+        import numpy, os, sys, torch, unstuck
 
         if __name__ == "__main__":
             loader = unstuck.DataLoader(range(99), num_workers=1)
-            os.kept = iter(loader), unstuck.map(abs, range(999))
-            [next(iterator) for iterator in os.kept]
+            large = unstuck.DataLoader(torch.ones(9, 100_000), num_workers=1)
+            os.kept = iter(loader), iter(large), unstuck.map(numpy.ones, [1 << 20] * 9)
+            os.results = [next(iterator) for iterator in os.kept]
             os.modules = list(sys.modules.values())  # Python empties them before it comes to os
     """
     assert support.run_script(tmp_path, source).stderr == ""

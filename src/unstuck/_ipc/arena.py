@@ -12,6 +12,7 @@ gets the count when the receiver begins to use what the block holds.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -84,12 +85,12 @@ class Lease:
         if _forking:
             _keep_leased()
 
-    def __del__(
-        self, leased: dict[_Mapped, int] = _leased, pid: Callable[[], int] = os.getpid
-    ) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # The mapping, and the globals of modules, may be gone.
+            return
         type(self).count -= 1
-        # At exit the mapping may have been finalized first.
-        if leased.pop(self._block, None) == pid() and self._block.mapping.address:
+        # In a cycle, the mapping may have been finalized first.
+        if _leased.pop(self._block, None) == os.getpid() and self._block.mapping.address:
             self._block.give_back()
 
 
