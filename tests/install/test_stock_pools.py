@@ -6,6 +6,7 @@ import multiprocessing.dummy
 import multiprocessing.pool
 import os
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -159,3 +160,11 @@ def test_handles_say_whether_their_workers_are_daemons():
         inside = [pool.apply(is_daemon), executor.submit(is_daemon).result()]
         outside = [handle.daemon for handle in (*pool._pool, *executor._processes.values())]
     assert outside == inside == [True, False]
+
+
+def test_no_call_goes_ahead_of_a_slow_input(monkeypatch):
+    monkeypatch.setattr("unstuck._pools.call_order._OVERTAKE_AFTER", 0)
+    rows = (time.sleep(0.02) or number for number in range(10))
+    with CONTEXT.Pool(1) as pool:
+        first, second = pool.imap(abs, rows), pool.imap(abs, rows)
+        assert (list(first), list(second)) == (list(range(10)), [])

@@ -180,9 +180,7 @@ class _ExecutorPatcher(_PoolPatcher):
         return type(delegate).map(executor, *args, **kwargs)
 
     def exit(self, executor: Any, delegate: Any, kind: Any, error: Any, trace: Any) -> bool:
-        delegate._heed_interrupt(error)
-        executor.shutdown(wait=True)
-        return False
+        return bool(delegate._leave(error, executor))
 
 
 class _MultiprocessingPoolPatcher(_PoolPatcher):
@@ -220,7 +218,9 @@ class _MultiprocessingPoolPatcher(_PoolPatcher):
     def make_delegate(self, arguments: dict[str, Any]) -> Any:
         from unstuck._pools.pool import Pool
 
-        return Pool(**arguments)
+        delegate = Pool(**arguments)
+        delegate._calls.may_overtake = False  # A program that is written for stock never needs it.
+        return delegate
 
     def forget_when_collected(self, delegate: Any) -> None:
         """Left to drop(), since a weak reference in a cycle dies before the pool's __del__."""

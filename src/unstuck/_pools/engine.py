@@ -17,6 +17,7 @@ from unstuck import _settings as settings
 from unstuck._core import pool_scheduler as core
 from unstuck._ipc.protocol import Call
 from unstuck._os import threads
+from unstuck._pools.deliveries import Deliveries
 from unstuck._pools.options import PoolOptions
 from unstuck._pools.processes import PoolProcesses
 from unstuck._pools.task import Task
@@ -44,9 +45,12 @@ class TaskPool:
         self._abort: tuple[BaseException, str] | None = None
         self._ticks = 0
         self._pid = os.getpid()
+        self._deliveries = Deliveries(size)
         self._processes = PoolProcesses(self._scheduler, program, options)
         self._group, self._pickler = self._processes.group, self._processes.pickler
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
+        # Before Python 3.13, a thread whose join() was interrupted passes for ended.
+        self._has_ended = threading.Event()
         try:
             start_keeper(self._group)
             self._processes.handle(core.ShareOut())
@@ -64,6 +68,9 @@ class TaskPool:
     @property
     def size(self) -> int:
         return self._scheduler.lifecycle.size
+
+    def may_start_for_next_task(self) -> bool:
+        return len(self._processes.views) < self.size and len(self._queue) < self.size
 
     def submit(self, task: Task) -> None:
         if self.counts_tasks:
@@ -141,23 +148,35 @@ class TaskPool:
 
     def abort(self, error: BaseException, how: str) -> None:
         """Fail every task with `error`. `how` is "interrupt", "terminate" or "kill"."""
+        if os.getpid() != self._pid:  # A forked child has dropped its copy.
+            return
         self._abort = self._abort or (error, how)
+        self._deliveries.abort(error)
         self._group.is_cut_short |= how != "terminate"
         self._group.wake()
 
+    def wait(self) -> None:
+        """Wait for the pool's end."""
+        if os.getpid() != self._pid or threading.current_thread() is self._thread:
+            return
+        if self._abort or not self._deliveries.is_in_callback():
+            while self._thread.is_alive():
+                self._thread.join(0.5)  # On Windows, Ctrl-C cannot end an unlimited wait.
+            self._has_ended.wait()
+            self._deliveries.join()
+
     def join(self) -> None:
-        if os.getpid() == self._pid and threading.current_thread() is not self._thread:
-            try:
-                while self._thread.is_alive():
-                    self._thread.join(0.5)  # On Windows, Ctrl-C cannot end an unlimited wait.
-            except KeyboardInterrupt:
-                self.interrupt()
-                raise
+        """Like wait(), but Ctrl-C ends the pool."""
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
 
     def interrupt(self) -> None:
         self.abort(WorkerError("the pool was ended by Ctrl-C"), "interrupt")
         if threading.current_thread() is not self._thread:
-            self._thread.join(2.0)
+            self._has_ended.wait(2.0)
 
     def _at_exit(self) -> None:
         if exits.ending_by_interrupt():
@@ -181,7 +200,7 @@ class TaskPool:
                         self._turn(ready)
                     finally:
                         self._is_deciding = False
-                self._processes.tell_front_ends()
+                self._deliveries.hand_over(self._processes.take_outcomes())
                 if self._scheduler.is_finished():
                     return
                 ready = self._group.wait(self._poll_timeout())
@@ -189,7 +208,10 @@ class TaskPool:
         except BaseException as error:
             self.broken, how = error, "kill"
         finally:
-            self._shut(how)
+            try:
+                self._shut(how)
+            finally:
+                self._has_ended.set()
 
     def _turn(self, ready: Any) -> None:
         self._processes.collect(ready)
@@ -226,7 +248,8 @@ class TaskPool:
             with self._lock:
                 is_cut_short = any(each.held for each in self._scheduler.assignments.values())
                 self._processes.abort(terminate=how == "terminate")
-            self._processes.tell_front_ends()
+            self._deliveries.hand_over(self._processes.take_outcomes())
+            self._deliveries.close()
             if self.broken is not None:
                 self._fail_queued(self.broken)
             if meter := self._processes.meter:

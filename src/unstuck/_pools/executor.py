@@ -24,6 +24,7 @@ from unstuck._pools.quick_results import QuickFuture
 from unstuck._pools.task import Task
 from unstuck._report.output import Event
 from unstuck._settings import setting
+from unstuck._supervisor.surroundings import Surroundings
 from unstuck._worker.tasks import PoolProgram, run_all
 from unstuck.errors import OptionError, TransferError, WorkerError
 
@@ -113,6 +114,16 @@ class _Call(Task):
         return error
 
 
+class _StartingCall(_Call):
+    """A program may set CUDA_VISIBLE_DEVICES before each submit(), for the worker it starts."""
+
+    __slots__ = ("surroundings",)
+
+    def __init__(self, request: Any) -> None:
+        super().__init__(request)
+        self.surroundings = Surroundings.now()
+
+
 class ProcessPoolExecutor(process.ProcessPoolExecutor):
     """The standard executor, except that a dead worker fails only the task that it was running.
 
@@ -173,7 +184,9 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             pool = self._pool
             if pool is None or self._is_shut or not pool.accepts_work:
                 pool = self._open()
-            call = _Call((fn, args, kwargs))
+            request = fn, args, kwargs
+            may_start = self._options.on_demand and pool.may_start_for_next_task()
+            call = _StartingCall(request) if may_start else _Call(request)
             call.future = future = _Future()
             call.pool, future._sent = pool, call
             pool.submit(call)
@@ -228,7 +241,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
                 _cancel_waiting(pool, pool.size)
             pool.close()
             if wait:
-                pool.join()
+                pool.wait()
 
     def terminate_workers(self) -> None:
         """End the workers with SIGTERM, now, and shut down."""
@@ -245,12 +258,21 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Literal[False]:
-        self._heed_interrupt(error)
-        self.shutdown(wait=True)
+        return self._leave(error, self)
+
+    def _leave(self, error: BaseException | None, owner: futures.Executor) -> Literal[False]:
+        """Ctrl-C, in the block or in the wait at its end, ends the tasks."""
+        if isinstance(error, KeyboardInterrupt):
+            self._interrupt()
+        try:
+            owner.shutdown(wait=True)
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
         return False
 
-    def _heed_interrupt(self, error: BaseException | None) -> None:
-        if isinstance(error, KeyboardInterrupt) and self._pool:
+    def _interrupt(self) -> None:
+        if self._pool:
             self._is_shut = True
             self._pool.interrupt()
 

@@ -1,10 +1,10 @@
-"""Draws a Pool's lazy input on a thread of its own, since the input may block or never end."""
+"""Draws a Pool's lazy input no faster than its results are used."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from unstuck._pools.engine import TaskPool
@@ -18,8 +18,8 @@ _READER_AWAY = 1.0  # seconds
 
 
 class Feeder:
-    def __init__(self, engine: TaskPool, result: Any) -> None:
-        self._engine, self._result = engine, result
+    def __init__(self, engine: TaskPool, result: Any, later_calls: Sized) -> None:
+        self._engine, self._result, self._later_calls = engine, result, later_calls
         self._unread: Any = getattr(result, "_items", None)  # A map's result has no such queue.
         self._most_ordered = _MOST_ORDERED * engine.size
         self._most_unread, self._has_waited_for_reader = 1, False
@@ -28,11 +28,20 @@ class Feeder:
         self._room = threading.Event()
         self._read, self._read_at = 0, -_READER_AWAY
 
-    def feed(self, tasks: Iterator[Task]) -> None:
-        """Each task is pickled before the next is drawn: the input may reuse what it yields."""
+    def feed(self, tasks: Iterator[Task]) -> BaseException | None:
+        """Each task is pickled before the next is drawn: the input may reuse what it yields.
+
+        Returns the error that ended the input or the pool, if any.
+        """
         engine = self._engine
-        for task in tasks:
-            engine.feed(task)
+        while engine.broken is None:
+            try:
+                task = next(tasks, None)
+                if task is None:
+                    return None
+                engine.feed(task)
+            except BaseException as error:
+                return error
             self.sent += 1
             # Stock's pipe likewise holds up its input until a worker has read a large item.
             while self._unread is not None and self._holds_large_pickle(task):
@@ -40,8 +49,7 @@ class Feeder:
             del task
             if self._unread is not None:
                 self._wait_for_room()
-            if engine.broken is not None:  # The reader must not take this for the input's end.
-                raise engine.broken
+        return engine.broken
 
     def finished(self, result_size: int) -> None:
         self._finished += 1
@@ -65,7 +73,7 @@ class Feeder:
                 self._most_ordered = min(2 * self._most_ordered, 64 + _MOST_UNREAD * engine.size)
             self._room.clear()
         while self._is_many(len(unread), self._most_unread) and self._is_being_read():
-            if engine.broken is not None:
+            if engine.broken is not None or self._later_calls:
                 return
             self._has_waited_for_reader = True
             time.sleep(0.002)

@@ -9,7 +9,7 @@ import os
 import pickle
 import threading
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -65,8 +65,8 @@ class Backend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type
         if self._executor is None:
             context = multiprocessing.get_context("spawn")  # OpenMP does not survive a fork.
             self._executor = ProcessPoolExecutor(self._count, context, *self._initializer)
-            with _environment(threads):  # Libraries size their thread pools as they load.
-                self._executor._open()
+            # Libraries size their thread pools as they load.
+            self._executor._options.variables = threads
 
     def submit(self, func: Any, callback: Any = None) -> Future[bytes]:
         assert self._executor
@@ -129,20 +129,6 @@ class _Spare:
 
 
 _spare = _Spare()
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def _dump(thing: object, reducers: _Reducers) -> bytes:

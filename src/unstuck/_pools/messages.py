@@ -47,6 +47,14 @@ def replaced(name: str, death: Death, doing: str, again: bool) -> list[str]:
     return [f"{messages.died(name, death, doing)}{where}; {sequel}"]
 
 
+def overtaken(seconds: float) -> list[str]:
+    return [
+        f"a call to a Pool has waited {seconds:.0f} s for the input of an earlier imap to end,"
+        " and now goes ahead of it (Python's own Pool would wait)",
+        "help: if their order matters, give imap a list; otherwise use a pool for each",
+    ]
+
+
 def initializer_failed(function: object, error: str) -> str:
     return f"{error}\n  It was raised by the initializer {name_of(function)}, so no task can run."
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from unstuck import _settings as settings
@@ -29,6 +29,7 @@ class PoolOptions:
     daemon: bool = False
     on_demand: bool = False  # whether a worker is started only when a task finds none free
     finish_at_exit: bool = False
+    variables: dict[str, str] = field(default_factory=dict)  # added for spawned workers
 
 
 def meter_if_wanted(reporter: Reporter, unit: str, are_threads: bool = False) -> PoolMeter | None:

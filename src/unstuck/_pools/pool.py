@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,11 +12,12 @@ from typing import Any, TypeVar
 
 from unstuck._ipc.failure import Failure, RemoteTraceback
 from unstuck._ipc.protocol import Stage
-from unstuck._os import interrupts, threads
+from unstuck._os import interrupts
+from unstuck._pools.call_order import CallOrder
 from unstuck._pools.engine import TaskPool
 from unstuck._pools.feeder import Feeder
 from unstuck._pools.options import pool_options, worker_count
-from unstuck._pools.quick_results import QuickResult
+from unstuck._pools.quick_results import MapResult, QuickResult
 from unstuck._pools.task import Task, made_safe
 from unstuck._report.output import Event, tell
 from unstuck._report.text import escape_controls
@@ -31,8 +31,8 @@ _Stock: Any = stock  # Its result classes are used as they are, through their pr
 _OnError = Callable[[BaseException], object] | None
 
 
-class _Terminated(WorkerError):
-    pass
+class _Terminated(WorkerError, multiprocessing.TimeoutError):
+    """In stock, a wait with a timeout times out, and one without hangs."""
 
 
 class _NotEncoded(TransferError, _Stock.MaybeEncodingError):  # type: ignore[misc]
@@ -57,7 +57,7 @@ class _Part(Task):
 
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         if isinstance(error, _Terminated):  # Stock calls no callback after terminate().
-            self.result._error_callback = None
+            self.result._error_callback, self.result.is_cut_off = None, True
         self._set(False, error)
 
     def _set(self, ok: bool, outcome: Any) -> None:
@@ -81,6 +81,11 @@ class _Part(Task):
         vars(error).update(exc=failure.summary(), value=result)
         error.__cause__ = RemoteTraceback(failure.trace)
         return error
+
+
+class _PartWithCallback(_Part):
+    __slots__ = ()
+    has_callback = True
 
 
 class Pool(stock.Pool):
@@ -120,12 +125,11 @@ class Pool(stock.Pool):
         self._ctx, self._maxtasksperchild = options.context, maxtasksperchild
         self._initializer, self._initargs = initializer, initargs
         self._cache: dict[int, Any] = {}  # unfinished results; each keeps its pool alive
-        self._feeders = 0
-        self._feeders_lock = threading.RLock()
         program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
         with interrupts.deferred():
             self._engine = TaskPool(program, options)
             self._engine.when_dropped(self, _terminate)
+        self._calls = CallOrder(self._engine, options.reporter)
         self._state = stock.RUN
 
     def __del__(self, warn: Any = warnings.warn, running: str = stock.RUN) -> None:
@@ -156,7 +160,8 @@ class Pool(stock.Pool):
         result: stock.AsyncResult[_Result] = QuickResult(
             self, callback and _guarded(callback), error_callback and _guarded(error_callback)
         )
-        self._engine.submit(_Part((func, args, kwds), result, 0))
+        part = _PartWithCallback if callback or error_callback else _Part
+        self._calls.submit(part((func, args, kwds), result, 0))
         return result
 
     def _map_async(
@@ -178,20 +183,21 @@ class Pool(stock.Pool):
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
         length = len(items)
         chunksize = chunksize if length else 0
-        result = _Stock.MapResult(
+        result: Any = MapResult(
             self,
             chunksize,
             length,
             callback and _guarded(callback),
             error_callback and _guarded(error_callback),
         )
+        part = _PartWithCallback if callback or error_callback else _Part
         spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
         if type(items) in (list, tuple, range):
             if type(items) is range and chunksize < 64:  # A range is slow to pickle.
                 items = list(items)
             for index, first in enumerate(firsts):
                 arguments = func, items[first : first + chunksize], spread, first
-                self._engine.submit(_Part((run_all, arguments, {}), result, index))
+                self._calls.submit(part((run_all, arguments, {}), result, index))
         elif length:
             drawn = 0
 
@@ -209,7 +215,7 @@ class Pool(stock.Pool):
                 for _ in range(sent, len(firsts)):
                     result._set(sent, (True, []))
 
-            self._start_feeding(map(counted, chunks), result, end)
+            self._feed(items, map(counted, chunks), result, end, part)
         return result
 
     def imap(
@@ -228,50 +234,44 @@ class Pool(stock.Pool):
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
         result = kind(self)
         requests = _calls(func, iterable) if chunksize == 1 else _chunks(func, iterable, chunksize)
-        self._start_feeding(requests, result, result._set_length)
+        self._feed(iterable, requests, result, result._set_length, _Part)
         return result if chunksize == 1 else (item for chunk in result for item in chunk)
 
-    def _start_feeding(
-        self, requests: Iterator[Any], result: Any, end: Callable[[int], None]
+    def _feed(
+        self,
+        items: object,
+        requests: Iterator[Any],
+        result: Any,
+        end: Callable[[int], None],
+        part: type[_Part],
     ) -> None:
-        feeder = Feeder(self._engine, result)
+        feeder = Feeder(self._engine, result, self._calls.waiting)
 
         def feed() -> None:
-            try:
-                feeder.feed(
-                    map(lambda r, n: _Part(r, result, n, feeder), requests, itertools.count())
-                )
-            except BaseException as error:
-                _Part(None, result, feeder.sent).fail(error)
+            parts = map(lambda r, n: part(r, result, n, feeder), requests, itertools.count())
+            # The reader must not take an error for the input's end.
+            if (error := feeder.feed(parts)) is not None:
+                part(None, result, feeder.sent).fail(error)
                 feeder.sent += 1
             end(feeder.sent)
-            with self._feeders_lock:
-                self._feeders -= 1
-                self._close_if_fed()
 
-        with self._feeders_lock:
-            self._feeders += 1
-        threads.start(threading.Thread(target=feed, name="unstuck-imap", daemon=True))
-
-    def _close_if_fed(self) -> None:
-        if self._state == stock.CLOSE and not self._feeders:
-            self._engine.close()
+        self._calls.add(feed, may_be_endless=not hasattr(items, "__len__"))
 
     def close(self) -> None:
-        with self._feeders_lock:
-            if self._state == stock.RUN:
-                self._state = stock.CLOSE
-                self._close_if_fed()
+        if self._state == stock.RUN:
+            self._state = stock.CLOSE
+            self._calls.close()
 
     def terminate(self) -> None:
         self._state = stock.TERMINATE
         _terminate(self._engine)
         self._engine.join()
+        self._calls.join()
 
     def join(self) -> None:
         if self._state == stock.RUN:
             raise ValueError("Pool is still running")
-        self._engine.join()
+        self._engine.wait()
 
 
 def _terminate(engine: TaskPool) -> None:

@@ -17,6 +17,7 @@ from unstuck._ipc import parcel, protocol, slot
 from unstuck._ipc.failure import RemoteTraceback
 from unstuck._ipc.protocol import Call, Message, TaskDone, TaskFailed, make
 from unstuck._pools import messages
+from unstuck._pools.deliveries import Outcome
 from unstuck._pools.options import PoolOptions, meter_if_wanted
 from unstuck._pools.pickler import TaskPickler
 from unstuck._pools.task import Task
@@ -24,8 +25,9 @@ from unstuck._pools.worker_view import WorkerView
 from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.group import WorkerGroup
-from unstuck._supervisor.launchers import launcher_for, new_identity
+from unstuck._supervisor.launchers import SpawnLauncher, launcher_for, new_identity
 from unstuck._supervisor.start_errors import cause_of, memory_cause, start_error
+from unstuck._supervisor.surroundings import Surroundings
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.tasks import TERMINATED, PoolProgram
 from unstuck._wrong_data.pools import Examined, PoolJudge
@@ -63,7 +65,7 @@ class PoolProcesses:
         self._reporter, self._fence = options.reporter, slot.Fence()
         self.views: dict[WorkerId, WorkerView] = {}
         self._view_of: dict[Worker, WorkerView] = {}
-        self._ended: list[tuple[Task, bool, Any, Any]] = []  # for tell_front_ends()
+        self._ended: list[Outcome] = []
         self._unseen: deque[tuple[float, BaseException]] = deque()
         self.answered = 0
         self._judge = PoolJudge(options.reporter, program.initializer is not None)
@@ -198,11 +200,22 @@ class PoolProcesses:
         options = self._options
         kind = "PoolWorker" if options.daemon else "Process"
         identity = new_identity(options.context, options.daemon, kind)
+        if isinstance(self.group.launcher, SpawnLauncher) and self._program.fn is None:
+            self.group.launcher.follow(self._surroundings_for(id_))
         worker = self.group.start_worker(f"worker {id_.generation - 1}", identity)
         view = WorkerView(worker, self._scheduler.assignments[id_], options)
         self.views[id_] = self._view_of[worker] = view
         if self.meter:
             self.meter.add_worker(id_, worker.slot.samples())
+
+    def _surroundings_for(self, id_: WorkerId) -> Surroundings:
+        """Those of the moment when stock would start it: in the submit() that finds none free."""
+        assignments = (view.assignment for view in self.views.values())
+        free = sum(not each.held and each.stopped_at is None for each in assignments)
+        queue, is_replacement = self._scheduler.queue, id_.generation > self._options.size
+        noted = queue[free].surroundings if free < len(queue) and not is_replacement else None
+        environment, paths = noted or Surroundings.now()
+        return Surroundings(environment | self._options.variables, paths)
 
     def _send(self, view: WorkerView, tasks: Iterator[Task]) -> None:
         worker, link, held = view.worker, view.worker.link, view.assignment.held
@@ -321,13 +334,6 @@ class PoolProcesses:
         self.views.clear()
         self._view_of.clear()
 
-    def tell_front_ends(self) -> None:
-        """Call with no lock held, since the front ends run the user's callbacks."""
+    def take_outcomes(self) -> list[Outcome]:
         ended, self._ended = self._ended, []
-        ended.reverse()
-        while ended:  # Each result is freed as soon as it has been handed over.
-            task, has_succeeded, outcome, detail = ended.pop()
-            if has_succeeded:
-                task.succeed(outcome, detail)
-            else:
-                task.fail(outcome, detail)
+        return ended

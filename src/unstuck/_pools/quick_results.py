@@ -1,11 +1,12 @@
-"""A Future and a Pool's result that make no lock or condition unless someone has to wait.
+"""An executor's Future, and a Pool's results.
 
-For a tiny task, the stock one's lock, lists and their garbage collection cost more than all the
-rest of the round trip.
+Those of one task make no lock or condition unless someone has to wait: for a tiny task, the stock
+one's lock, lists and their garbage collection cost more than all the rest of the round trip.
 """
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import threading
 from concurrent.futures import Future
@@ -84,7 +85,30 @@ class _Latch:
         return self._is_set
 
 
-class QuickResult(pool.ApplyResult[Any]):
+class _Result(pool.ApplyResult[Any]):
+    """One that terminate() has cut off is not ready, as in stock, but get() does not hang."""
+
+    is_cut_off = False
+    _event: Any
+    _value: Any
+
+    def ready(self) -> bool:
+        return self._event.is_set() and not self.is_cut_off
+
+    def get(self, timeout: float | None = None) -> Any:
+        try:
+            return super().get(timeout)
+        except multiprocessing.TimeoutError:
+            if not (self.is_cut_off and self._event.is_set()):
+                raise
+        raise self._value
+
+
+class MapResult(_Result, pool.MapResult[Any]):
+    pass
+
+
+class QuickResult(_Result):
     def __init__(self, owner: Any, callback: Any, error_callback: Any) -> None:
         self._pool, self._cache, self._event = owner, owner._cache, _Latch()
         self._callback, self._error_callback = callback, error_callback

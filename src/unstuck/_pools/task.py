@@ -11,6 +11,7 @@ from unstuck._ipc.parcel import Packed
 from unstuck._ipc.protocol import Call, RunChunk, Stage
 from unstuck._pools import messages
 from unstuck._report.output import paragraph
+from unstuck._supervisor.surroundings import Surroundings
 from unstuck._worker import tasks
 from unstuck.errors import RemoteError, TransferError
 
@@ -23,6 +24,8 @@ class Task:
         *("request", "result_size", "assignment", "serial", "size", "weight"),
     )
     kind: type[Call | RunChunk] = Call
+    has_callback = False  # whether succeed() and fail() must stay off the pool's thread
+    surroundings: Surroundings | None = None  # for a worker that is started for this task
 
     def __init__(self, request: Any) -> None:
         self.request = request  # for a Call: the function, the arguments and the keywords

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from unstuck._ipc.protocol import SetIdle
-from unstuck._supervisor.launchers import ServerSetup, server_setup
+from unstuck._supervisor.surroundings import ServerSetup, server_setup
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.libraries import Import
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from unstuck._os import interrupts
 from unstuck._os.native import memory, processes
 from unstuck._supervisor import idle, main_module
 from unstuck._supervisor.leading_imports import leading_imports
+from unstuck._supervisor.surroundings import Surroundings
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.spawned import Imported, Preparation
 from unstuck._worker.worker import Program
@@ -137,6 +137,12 @@ class SpawnLauncher:
         self._command = [os.fsdecode(spawn.get_executable()), *flags]
         self._conditions = self._command, self._environment, self._stock, processes.inherited()
 
+    def follow(self, surroundings: Surroundings) -> None:
+        """Start later workers in these. A fork server keeps its environment, as stock's does."""
+        self._stock |= surroundings.paths
+        if not self._server:
+            self._environment = surroundings.environment
+
     def park(self, worker: Worker, files: dict[str, int]) -> None:
         idle.park(worker, (self._conditions, self.keeper), files)
 
@@ -238,47 +244,3 @@ def launcher_for(
     if method == "fork" and sys.platform != "win32":
         return ForkLauncher(program, snapshot)
     return SpawnLauncher(program, method, shares_imports, reusable)
-
-
-@dataclass(eq=False)
-class ServerSetup:
-    """What stock's fork server would be started with."""
-
-    environment: dict[str, str]
-    stock: dict[str, Any]  # the part of multiprocessing's preparation that the server gets
-    preloads: list[str]
-
-    @property
-    def imports_anything(self) -> bool:
-        return bool(self.preloads) or "init_main_from_path" in self.stock
-
-
-def server_setup(stock: dict[str, Any]) -> ServerSetup:
-    from multiprocessing import forkserver
-
-    server: Any = forkserver._forkserver
-    preloads = list(server._preload_modules)
-    # Older Pythons fail to pass these to the server. Each was fixed in patch releases of several
-    # versions, so inspect the code rather than the version number.
-    main = forkserver.main.__code__
-    passed = {
-        "sys_path": "path" in main.co_names,
-        "sys_argv": "sys_argv" in main.co_varnames,
-        "init_main_from_path": "__main__" in preloads
-        and "init_main_from_path" in forkserver.ForkServer.ensure_running.__code__.co_consts,
-    }
-    return ServerSetup(
-        _environment(server._forkserver_pid),
-        {key: value for key, value in stock.items() if preloads and passed.get(key)},
-        [name for name in preloads if name != "__main__"],
-    )
-
-
-def _environment(stock_server: int | None) -> dict[str, str]:
-    """The environment of stock's fork server, if a Process has started one, or else ours."""
-    if stock_server:
-        import psutil
-
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(stock_server).environ() or dict(os.environ)
-    return dict(os.environ)
