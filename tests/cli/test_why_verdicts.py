@@ -126,6 +126,7 @@ def test_progress_is_that_of_whoever_the_main_thread_waits_for(subtests):
     cases = [
         *map(working, names),
         working("counted_while", None, says="keeps taking steps"),
+        working("counts_in_a_method", None, marked=False, says="keeps taking steps"),
         working("endless_work", None, says="keeps taking steps"),
         working("drains_a_list", None, says="item "),
         working("writes_results", None, marked=False, says="keeps writing"),

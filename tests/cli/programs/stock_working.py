@@ -268,6 +268,22 @@ def asyncio_while():
     asyncio.run(main())
 
 
+def counts_in_a_method():
+    class Trainer:
+        steps = 0
+
+        def train_step(self):
+            self.steps += 1
+            sum(range(100_000))
+
+        def fit(self):
+            while self.steps < ITEMS:
+                self.train_step()
+
+    step()
+    Trainer().fit()
+
+
 class Slow:
     def __len__(self):
         return ITEMS

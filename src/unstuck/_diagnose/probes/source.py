@@ -6,7 +6,7 @@ import ast
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from unstuck._core.frames import Frame, Stack
 from unstuck._diagnose.rules.threads import SourceLoop
@@ -17,16 +17,19 @@ _TIME_NAME = re.compile(r"(?i)wait|slept|elapsed|sec|time|delay|poll|tick|beat|f
 _COUNTS = re.compile(r"(\w+\.)?(range|count|repeat)\(")
 _PAUSE = re.compile(r"(^|\.)(sleep|wait)$")
 _IDLE_CALL = re.compile(
-    r"(^|\.)(sleep|wait|print|log|debug|info|warn|warning|error|exception|flush|refresh"
-    r"|time|monotonic|now|strftime|ctime|str|len|int|round|format|qsize)$|^sys\.std|^tqdm\."
-    r"|(bar|progress)\w*\.\w+$"
+    r"(^|\.)(sleep|wait|print|log|debug|info|warn|warning|error|exception|flush|refresh|reload"
+    r"|raise_for_status|time|monotonic|now|strftime|ctime|str|len|int|round|format|qsize)$"
+    r"|^sys\.std|^tqdm\.|(bar|progress)\w*\.\w+$"
 )
+_NEW_BAR = re.compile(r"([\w.]+) = (?:\w+\.)*tqdm\(|\btqdm\(.*\) as ([\w.]+)")
+_BAR_METHOD = re.compile(r"\.(update|write|set_\w+)$")
 _ASKS_WORKERS = re.compile(
     r"\.(is_alive|poll|ready|done|running|exitcode|returncode|qsize|empty|full|join|value)\b"
     r"|active_(children|count)|waitpid"
 )
 _Loop = ast.For | ast.AsyncFor | ast.While
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_SCOPES = (*_FUNCTIONS, ast.ClassDef)
 
 
 def loop_of(stack: Stack, sleeps: bool) -> SourceLoop | None:
@@ -88,20 +91,16 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
     header = Frame(frame.file, loop.lineno, frame.function)
     retries = _retries(loop)
     if not isinstance(loop, ast.While):
-        return SourceLoop(header, is_for=True, retries=retries, idles=_counts_polls(loop, nodes))
+        idles = _counts_polls(loop, nodes, frame.file)
+        return SourceLoop(header, is_for=True, retries=retries, idles=idles)
     test = "" if isinstance(loop.test, ast.Constant) else ast.unparse(loop.test)
     exits = bool(test) or any(isinstance(node, ast.Break | ast.Return) for node in nodes)
-    counted = [
-        name
-        for node in nodes
-        if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
-        if not _RETRY_NAME.search(name := ast.unparse(node.target)) and not _TIME_NAME.search(name)
-    ]
     tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.expr)}
-    idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits) or bool(
+    idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits, frame.file) or bool(
         re.search(r"exists\(|is_?(file|dir)\(", test)
     )
     # A loop that waits for something else counts its polls, not its steps.
+    counted = dict.fromkeys([*_counted(nodes), *_counted_elsewhere(nodes, frame.file, tested)])
     counters = [name for name in counted if name in tested or not (idles and exits)]
     return SourceLoop(
         header,
@@ -115,7 +114,54 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
     )
 
 
-def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool) -> bool:
+def _counted(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
+            name = ast.unparse(node.target)
+            if not _RETRY_NAME.search(name) and not _TIME_NAME.search(name):
+                yield name
+
+
+def _counted_elsewhere(nodes: list[ast.AST], file: str, tested: set[str]) -> Iterator[str]:
+    """The counters of the file's functions that a loop calls, where the loop can see them too."""
+    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    for function, names in _counters_by_function(file):
+        if f"self.{function}" in called:
+            yield from (name for name in names if name.startswith("self."))
+        elif function in called:
+            yield from (name for name in names if name in tested)
+
+
+@functools.lru_cache(maxsize=8)
+def _counters_by_function(file: str) -> list[tuple[str, list[str]]]:
+    functions = (n for n in ast.walk(_parsed(file)) if isinstance(n, _FUNCTIONS))
+    return [(function.name, [*_counted(ast.walk(function))]) for function in functions]
+
+
+@functools.lru_cache(maxsize=8)
+def _bars(file: str) -> set[str]:
+    """The variables that hold a progress bar, whatever they are called."""
+    text = "".join(source_lines(file))
+    return {before or after for before, after in _NEW_BAR.findall(text)}
+
+
+def _keeps_results(nodes: list[ast.AST], pauses: list[ast.Call]) -> bool:
+    """Whether it adds what it has just got to something, or yields it. Time slept is no result."""
+    slept = {ast.unparse(argument) for call in pauses for argument in call.args}
+    assigned = (name for n in nodes if isinstance(n, ast.Assign) for name in _assigned(n))
+    fetched = {name for name in assigned if not _TIME_NAME.search(name)} - slept
+    kept = [n.value for n in nodes if isinstance(n, ast.Yield | ast.YieldFrom) and n.value] + [
+        n.value
+        for n in nodes
+        if isinstance(n, ast.AugAssign)
+        or (isinstance(n, ast.Assign) and isinstance(n.targets[0], ast.Subscript))
+        if not any(map(_TIME_NAME.search, _assigned(n)))
+    ]
+    used = (part for value in kept for part in ast.walk(value))
+    return any(isinstance(part, ast.Name) and part.id in fetched for part in used)
+
+
+def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool, file: str) -> bool:
     # What a loop assigns is for its test, unless it has no exit or never reads that.
     read = {ast.unparse(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)}
     statements = [n for n in nodes if isinstance(n, ast.Expr)] + [
@@ -126,10 +172,11 @@ def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool) -> bool:
     ]
     calls = [call for node in statements for call in ast.walk(node) if isinstance(call, ast.Call)]
     names = [ast.unparse(call.func) for call in calls]
+    names = [name for name in names if _BAR_METHOD.sub("", name) not in _bars(file)]
     files = (ast.unparse(k.value) for call in calls for k in call.keywords if k.arg == "file")
-    logs = all(map(_IDLE_CALL.search, names)) and all(re.search("std|log", file) for file in files)
-    pauses = (n for n in nodes if isinstance(n, ast.Call) and _PAUSE.search(ast.unparse(n.func)))
-    return logs and any(pauses)
+    logs = all(map(_IDLE_CALL.search, names)) and all(re.search("std|log", f) for f in files)
+    pauses = [n for n in nodes if isinstance(n, ast.Call) and _PAUSE.search(ast.unparse(n.func))]
+    return logs and bool(pauses) and not _keeps_results(nodes, pauses)
 
 
 def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
@@ -137,7 +184,7 @@ def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
     return map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target])
 
 
-def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST]) -> bool:
+def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST], file: str) -> bool:
     """Whether it asks one question up to so many times, and otherwise only logs and sleeps."""
     # A test after the sleep is how a loop of real steps stops early.
     questions = [
@@ -148,7 +195,7 @@ def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST]) -> bool:
     counter = rf"\b{re.escape(ast.unparse(loop.target))}\b"
     asks = any("(" in question and not re.search(counter, question) for question in questions)
     counts = _COUNTS.match(ast.unparse(loop.iter)) is not None
-    return asks and counts and _only_logs_and_sleeps(nodes, exits=False)
+    return asks and counts and _only_logs_and_sleeps(nodes, exits=False, file=file)
 
 
 def _retries(loop: _Loop) -> bool:
