@@ -88,6 +88,7 @@ def test_file_locks(subtests):
         Hang("filelock_of_a_stranger", *held),
         Hang("sqlite_writer", *database),
         Hang("sqlite_writer_in_wal_mode", *database),
+        Hang("dask_task_waits_for_a_lock", *held),
         Hang("marker_left_behind", "waiting", "no process .* holds", r"rm /\S+/build\.lock"),
     ]
     side_by_side(check, cases, subtests)
@@ -130,6 +131,7 @@ def test_threads(subtests):
         Hang("barrier_lacks_a_thread", "deadlocked", "Barrier that no living", "fewer threads"),
         Hang("task_done_was_skipped", "deadlocked", "items to be done", "task_done"),
         Hang("task_waits_for_a_thread", "waiting", "thread asyncio_0.*sleep", "sleep ends"),
+        Hang("semaphore_behind_as_completed", "waiting", "task call is parked", "async with"),
         Hang("polls_so_many_times", "waiting", "is polling", "time limit"),
         Hang("producer_is_gone", "waiting", "queue that no living thread", "end marker"),
         Hang("consumer_is_gone", "deadlocked", "room in a full queue", "consumer"),
@@ -155,6 +157,8 @@ def test_exits_forks_and_workers(subtests):
         Hang("fork_loses_an_event_loop", "deadlocked", "fsspec, whose threads fork", "spawn"),
         Hang("fork_loses_a_thread_pool", "deadlocked", "thread that fork did not copy", "spawn"),
         Hang("no_end_marker", "deadlocked", "to read from a pipe", "end marker"),
+        Hang("one_of_many_consumers_crashed", "deadlocked", "from a pipe", "child's error"),
+        Hang("worker_keeps_a_shared_lock", "waiting", "shared between", "taken that lock before"),
         Hang("one_unfinished_task", "waiting", "Pool worker.*other 3 workers are idle", "writes"),
         Hang("renamed_by_cloudpickle", "waiting", "in a sleep", "sleep ends"),
         Hang("one_holds_the_others_lock", "waiting", "shared .* held by", "the lock", readies=3),

@@ -586,6 +586,59 @@ def manager_never_answers():
     rows.get()  # here
 
 
+def one_of_many_consumers_crashed():
+    def work():
+        for task in iter(tasks.get, None):
+            results.put(1 / task)
+
+    tasks, results = multiprocessing.Queue(), multiprocessing.Queue()
+    for _ in range(4):
+        multiprocessing.Process(target=work, daemon=True).start()
+    for task in range(9):
+        tasks.put(task)
+    for _ in range(8):
+        results.get()
+    ready()
+    results.get()  # here
+
+
+def worker_keeps_a_shared_lock():
+    def work():
+        lock.acquire()
+        ready()
+        lock.acquire()  # here
+
+    lock = multiprocessing.Lock()
+    worker = multiprocessing.Process(target=work)
+    worker.start()
+    worker.join()
+
+
+def dask_task_waits_for_a_lock():
+    import dask
+
+    def load():
+        ready()
+        with open("cache.lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # here
+
+    stranger(holding(fcntl.flock))
+    dask.delayed(load)().compute()
+
+
+def semaphore_behind_as_completed():
+    async def call(semaphore):
+        await semaphore.acquire()  # here
+
+    async def main():
+        semaphore = asyncio.Semaphore(1)
+        for call_ in asyncio.as_completed([call(semaphore), call(semaphore)]):
+            await call_
+            ready()
+
+    asyncio.run(main())
+
+
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     globals()[sys.argv[1]]()

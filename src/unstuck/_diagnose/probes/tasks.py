@@ -53,6 +53,10 @@ def parked(heap: Objects, thread: LiveThread) -> tuple[Stack, ...]:
             others = _awaited_tasks(heap, task)
             if task.frames and _in_asyncio(task.frames[-1], "serve_forever"):
                 others = [t.address for t in tasks_of(heap, thread) if not t.sleeps]
+            elif any(_in_asyncio(frame, "_wait_for_one") for frame in task.frames):
+                # as_completed waits on a queue, which does not lead to the tasks.
+                rest = [t for t in tasks_of(heap, thread) if t.address not in pending]
+                others = [t.address for t in [t for t in rest if not t.sleeps] or rest]
             awaited = [other for other in others if other not in pending]
             pending += awaited[: _MOST_TASKS - len(pending)]
             if task.frames and not awaited:

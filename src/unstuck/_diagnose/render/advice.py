@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from unstuck._diagnose.render import findings, waits
 from unstuck._diagnose.rules import forks, stock
+from unstuck._diagnose.rules.activity import Wait
 from unstuck._diagnose.rules.graph import Chain, Hop
 from unstuck._diagnose.rules.job import Job
 from unstuck._diagnose.rules.nodes import Node
@@ -46,12 +47,21 @@ _BY_CLASS = {
     "Semaphore": "look for an acquire() whose release() was skipped; `with` is safer",
     "Barrier": "fewer threads have arrived than it counts: look for one that ended or raised",
 }
-_UNREAD = "read first: communicate() in place of wait(), or empty the queue before join()"
+_UNREAD = (
+    "read first: communicate() reads both stdout and stderr, unlike wait() or a loop over one;"
+    " empty a queue before join()"
+)
+_CHILDS_ERROR = (
+    "that child's error is in this job's output; a timeout turns this wait into an error"
+)
 
 
 def advice(job: Job, chain: Chain) -> list[str]:
     if chain.cycle is not None:
-        return [_for_a_cycle(chain.hops[chain.cycle :])]
+        hops = chain.hops[chain.cycle :]
+        on_pipes = all(hop.node.wait and _reads_a_pipe(hop.node.wait) for hop in hops)
+        has_lost_one = on_pipes and any(_has_lost_a_child(job, hop.node) for hop in hops)
+        return [_CHILDS_ERROR if has_lost_one else _for_a_cycle(hops)]
     end = chain.end
     lines = [_for_the_exit(chain), *(_for_a_link(job, *pair) for pair in pairwise(chain.hops))]
     lines = [line for line in dict.fromkeys(lines) if line][-2:]
@@ -61,6 +71,24 @@ def advice(job: Job, chain: Chain) -> list[str]:
     if not (lines and (plain or not job.has(end.node.member))) or end.step.kind == "halted":
         lines.append(_for_the_end(job, end))
     return list(dict.fromkeys(lines))
+
+
+def _reads_a_pipe(wait: Wait) -> bool:
+    return wait.kind in ("pipe", "shared lock") and not wait.writing
+
+
+def _has_lost_a_child(job: Job, node: Node) -> bool:
+    return any(exit.unreaped and exit.code and exit.parent == node.member.pid for exit in job.exits)
+
+
+def _retakes_its_lock(node: Node) -> bool:
+    wait = node.wait
+    return wait is not None and wait.kind == "shared lock" and wait.inode in node.facts.semaphores
+
+
+def _is_in_a_collective(node: Node) -> bool:
+    is_native = node.wait is not None and "c10d::" in node.wait.function
+    return is_native or (node.stack is not None and node.stack.runs("distributed_c10d.py"))
 
 
 def _only_sleeps(hop: Hop) -> bool:
@@ -80,12 +108,14 @@ def _for_a_cycle(hops: Sequence[Hop]) -> str:
         return "do not wait for a thread while a module is imported: move that into a function"
     if any(h.node.stack and h.node.stack.runs("queues.py", "join") for h in hops):
         return _BY_QUEUE_METHOD["join"]
-    if "future" in kinds or kinds == {"workers"}:
+    if ("future" in kinds and not channels) or kinds == {"workers"}:
         return (
             "a task must not wait for another of the same pool: give the inner ones their own pool"
         )
     if kinds == {"thread"}:
         return "threads must not join each other: let one thread join them all"
+    if any(wait.kind == "socket" and wait.target[:1].isdigit() for wait in channels):
+        return "each waits for the other: serve that port from a free thread, or set a timeout"
     if channels or kinds & {"queue", "event"}:
         return "each waits for the other: send an end marker or close the pipe, before waiting"
     if len(hops) == 1:
@@ -116,6 +146,8 @@ def _for_the_exit(chain: Chain) -> str:
 
 def _for_a_link(job: Job, hop: Hop, following: Hop) -> str:
     wait, other = hop.node.wait, following.node.member.pid
+    if _retakes_its_lock(following.node):
+        return ""
     if hop.step.kind == "GIL":
         return "no other thread runs until that call ends: bound it, or move it to a process"
     if hop.step.kind == "lock" or (
@@ -124,6 +156,8 @@ def _for_a_link(job: Job, hop: Hop, following: Hop) -> str:
         return "do not hold the lock during a long wait"
     if wait is None or hop.step.kind != "system" or other == hop.node.member.pid:
         return ""
+    if wait.kind == "file lock" and _is_in_a_collective(following.node):
+        return f"process {other} holds the lock while it waits for other ranks: release it before"
     if (
         wait.kind == "file lock"
         and following.node.member.is_worker
@@ -158,6 +192,10 @@ def _for_the_end(job: Job, hop: Hop) -> str:
         return f"{_after_fork(node)}; or {_spawn(node)}"
     if kind == "queue" and node.facts.awaited:
         return _BY_QUEUE_METHOD[node.facts.awaited.name]
+    if kind == "tasks" and any(t.runs("asyncio/queues.py", "join") for t in node.facts.tasks):
+        return f"a consumer task may have raised: {_BY_QUEUE_METHOD['join']}"
+    if kind == "tasks" and any(t.is_at("asyncio/locks.py", "acquire") for t in node.facts.tasks):
+        return "look for a Lock or Semaphore whose release() was skipped; `async with` is safer"
     if kind == "event" and node.facts.awaited and node.facts.awaited.name in _BY_CLASS:
         return _BY_CLASS[node.facts.awaited.name]
     if kind == "future" and node.stack and node.stack.runs("asyncio/events.py"):
@@ -180,8 +218,12 @@ def _for_the_end(job: Job, hop: Hop) -> str:
         return (
             "drain the queue before the end, or call its cancel_join_thread()" if fed else _UNREAD
         )
-    if any(exit.unreaped and exit.code and exit.parent == node.member.pid for exit in job.exits):
-        return "that child's error is in this job's output; a timeout turns this wait into an error"
+    if _has_lost_a_child(job, node):
+        return _CHILDS_ERROR
+    if _retakes_its_lock(node):
+        return "it has taken that lock before and not released it; `with` is safer"
+    if node.stack and node.stack.runs("managers.py", "_callmethod"):
+        return "look for a task that raised, which a pool tells only in get(); wait with a timeout"
     if wait.kind == "shared lock" and node.stack:
         if node.stack.is_at("multiprocessing/queues.py", "put"):
             return _BY_QUEUE_METHOD["put"]

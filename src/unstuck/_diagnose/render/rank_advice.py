@@ -50,7 +50,7 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
     if wait.likely_uneven:
         counts = "; `unstuck run` counts a loader's batches" * from_outside
         evaluates = any(call.inside == FORWARD for call in wait.calls)
-        return [f"{_LIKELY}{counts}", _EVEN_OUT, *[_BY_PLACE[FORWARD]] * evaluates]
+        return [f"{_LIKELY}{counts}", _EVEN_OUT, _BY_PLACE[FORWARD] if evaluates else _SAME_ORDER]
     if wait.kind == "late":
         return _for_late(wait)
     if wait.kind == "silent" and wait.calls[0].operation == RENDEZVOUS:
@@ -64,6 +64,8 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         return ["if each waits for an irecv, let one side send first; a busy GPU looks the same"]
     if wait.kind == "together" and from_outside and not wait.calls[0].number:
         return ["likely different shapes or groups, or a slow network; `unstuck run` shows shapes"]
+    if wait.kind == "together" and wait.calls[0].operation in ("broadcast", "scatter"):
+        return ["all ranks must pass the same `src`; else it is a large transfer, or the network"]
     return {
         "silent": ["look at those ranks' machines and logs"],
         "together": ["a large transfer, or the network: check GLOO_ or NCCL_SOCKET_IFNAME"],

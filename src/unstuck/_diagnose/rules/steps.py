@@ -9,7 +9,7 @@ from typing import Literal
 from unstuck._diagnose.rules import forks, stock
 from unstuck._diagnose.rules.activity import Wait
 from unstuck._diagnose.rules.job import Job, Member
-from unstuck._diagnose.rules.nodes import Node, Thread
+from unstuck._diagnose.rules.nodes import Node, Thread, node
 from unstuck._diagnose.rules.threads import Awaited, AwaitedKind
 
 Kind = (
@@ -93,6 +93,9 @@ def _on_object(job: Job, at: Node, awaited: Awaited) -> Step:
         return Step("fork")
     if awaited.kind in ("lock", "import", "thread"):
         return Step(awaited.kind, servers, sure=False)
+    # A library such as dask waits in its own way for the tasks that it has given to a pool.
+    if not servers and at.stack and stock.is_in_a_library(at.stack) and _pool_threads(at):
+        return Step("workers", _pool_threads(at), sure=False)
     # A thread or a child may also serve it in a way that cannot be seen.
     others = (o for o in at.siblings() if not (o.stack and o.stack.runs("logging/handlers.py")))
     active = (o for o in others if _computes(o) or o.facts.advance in ("input", "tasks"))
@@ -169,7 +172,8 @@ def _on_channel(job: Job, at: Node, wait: Wait) -> Step:
         if member is None:
             targets.append((pid, 0))
         elif pid != at.member.pid:
-            targets += () if member.idle or member.role == "helper" else _answerers(member, wait)
+            is_no_help = member.idle or member.role == "helper" or _reads_alike(job, at, pid)
+            targets += () if is_no_help else _answerers(member, wait)
         elif wait.target[:1].isdigit():  # It is its own server.
             targets += (thread for thread in _answerers(member, wait) if thread != at.key)
         elif len(wait.peers) == 1:  # It keeps both ends of multiprocessing's pipes in any case.
@@ -178,6 +182,14 @@ def _on_channel(job: Job, at: Node, wait: Wait) -> Step:
     collects = targets and not (wait.writing or wait.target[:1].isdigit())
     kind: Kind = "workers" if collects and children.issuperset(t[0] for t in targets) else "system"
     return Step(kind, tuple(targets), sure=len(targets) == 1)
+
+
+def _reads_alike(job: Job, at: Node, pid: int) -> bool:
+    """Whether both wait on one line for a queue's next item, so that neither will send it."""
+    other = node(job, (pid, 0))
+    if other is None or other.where != at.where:
+        return False
+    return all(n.stack and n.stack.runs("multiprocessing/queues.py", "get") for n in (at, other))
 
 
 def _answerers(member: Member, wait: Wait) -> tuple[Thread, ...]:

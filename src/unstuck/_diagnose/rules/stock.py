@@ -115,6 +115,10 @@ def below_user(stack: Stack) -> Stack:
     return Stack(tuple(frames))
 
 
+def is_in_a_library(stack: Stack) -> bool:
+    return any(origin(frame.file) == "library" for frame in below_user(stack).frames)
+
+
 def runs_users_code(stack: Stack) -> bool:
     # The script that starts a command such as torchrun is not the user's own.
     return any(origin(f.file) == "user" and not _COMMAND.search(f.file) for f in stack.frames)
