@@ -11,6 +11,7 @@ import time
 import chores
 import pytest
 import support
+from tqdm import tqdm
 
 import unstuck
 from unstuck._pools import call_order
@@ -56,11 +57,15 @@ def test_close_waits_for_the_calls_behind_an_input():
     assert (list(first), second.get(0)) == ([1], [2])
 
 
-def test_a_call_goes_ahead_of_an_endless_input_and_says_so(monkeypatch):
+@pytest.mark.parametrize(
+    "endless",
+    [itertools.count, lambda n: range(n, 10**12), lambda n: tqdm(itertools.count(n), disable=True)],
+)
+def test_a_call_goes_ahead_of_an_endless_input_and_says_so(monkeypatch, endless):
     monkeypatch.setattr(call_order, "_OVERTAKE_AFTER", 0.05)
     events = []
     with unstuck.Pool(2, on_event=events.append, quiet=True) as pool:
-        pairs = zip(*(pool.imap(abs, itertools.count(n)) for n in (0, 5)), strict=False)
+        pairs = zip(*(pool.imap(abs, endless(n)) for n in (0, 5)), strict=False)
         assert list(itertools.islice(pairs, 2)) == [(0, 5), (1, 6)]
         assert pool.apply(abs, [-1]) == 1
     assert [event["kind"] for event in events] == ["overtaken"]
@@ -191,3 +196,44 @@ def test_a_spawned_worker_starts_in_the_surroundings_of_its_submit(tmp_path, mon
                 patch.setenv("DEVICE", name)
                 futures.append(pool.submit(surroundings_once_all_run, tally, 2))
     assert sorted(future.result() for future in futures) == [("a", "a"), ("b", "b")]
+
+
+def test_join_waits_until_every_call_of_a_broken_pool_has_failed():
+    pool, errors = unstuck.Pool(1, chores.divide), []
+    pool.imap(abs, (time.sleep(0.3) or number for number in range(99)))
+    pool.apply_async(abs, [1], error_callback=errors.append)
+    pool.close()
+    pool.join()
+    assert len(errors) == 1
+
+
+def test_the_exit_calls_no_error_callback_and_waits_for_a_callbacks_thread(tmp_path):
+    source = """
+        import threading, time, unstuck
+
+        def save_later(_):
+            threading.Timer(0.5, print, ["saved"]).start()
+
+        if __name__ == "__main__":
+            pool, executor = unstuck.Pool(1), unstuck.ProcessPoolExecutor(1)
+            pool.apply_async(time.sleep, [3600], error_callback=print)
+            executor.submit(time.sleep, 0.2).add_done_callback(save_later)
+    """
+    assert support.run_script(tmp_path, source).stdout == "saved\n"
+
+
+def test_a_pool_that_draws_on_another_ends_first_at_exit(tmp_path):
+    source = """
+        import time, unstuck
+
+        def relay():
+            try:
+                yield from first.imap(time.sleep, [0.1] * 999)
+            except Exception as error:
+                print(error)
+
+        if __name__ == "__main__":
+            first, second = unstuck.Pool(1), unstuck.Pool(1)
+            print(next(second.imap(str, relay())))
+    """
+    assert support.run_script(tmp_path, source).stdout == "None\n"

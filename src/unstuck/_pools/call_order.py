@@ -64,7 +64,6 @@ class CallOrder:
     def join(self) -> None:
         """Call when the engine has ended. The program may then close an input, or exit."""
         deadline = time.monotonic() + (0.1 if exits.ending_by_interrupt() else _LONGEST_DRAW)
-        exits.cancel(self.join)
         for thread in self._threads.copy():
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
@@ -74,7 +73,7 @@ class CallOrder:
         threads.start(leader)
         self._leader, self._may_be_endless = leader, False
         self._threads.append(leader)
-        exits.register(self.join, exits.POOLS)
+        self._engine.join_inputs = self.join
 
     def _run(self) -> None:
         while turn := self._next_turn():
@@ -96,7 +95,7 @@ class CallOrder:
                 self._leader = None
             self._threads.remove(me)
             if not self._threads:
-                exits.cancel(self.join)
+                self._engine.join_inputs = None
                 if self._is_closed:
                     self._engine.close()
         return None

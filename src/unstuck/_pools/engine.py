@@ -25,7 +25,6 @@ from unstuck._supervisor import exits
 from unstuck._supervisor.group import start_keeper
 from unstuck._supervisor.worker import Worker, WorkerHandle
 from unstuck._worker.tasks import PoolProgram
-from unstuck.errors import WorkerError
 
 
 class TaskPool:
@@ -35,6 +34,7 @@ class TaskPool:
         self.broken: BaseException | None = None
         self.accepts_work = True
         self.counts_tasks = True  # If not, the front end numbers them and sets `done` and `total`.
+        self.join_inputs: Callable[[], None] | None = None  # set while a thread draws on one
         self.done = 0
         self.total: int | None = None
         rules = core.Rules(options.retries, options.timeout, options.max_tasks, options.on_demand)
@@ -48,7 +48,9 @@ class TaskPool:
         self._deliveries = Deliveries(size)
         self._processes = PoolProcesses(self._scheduler, program, options)
         self._group, self._pickler = self._processes.group, self._processes.pickler
-        self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=True)
+        # As in stock, a thread that a future's callback starts is waited for at exit.
+        daemon = None if options.finish_at_exit else True
+        self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=daemon)
         # Before Python 3.13, a thread whose join() was interrupted passes for ended.
         self._has_ended = threading.Event()
         try:
@@ -174,7 +176,7 @@ class TaskPool:
             raise
 
     def interrupt(self) -> None:
-        self.abort(WorkerError("the pool was ended by Ctrl-C"), "interrupt")
+        self.abort(self._options.abort_error("the pool was ended by Ctrl-C"), "interrupt")
         if threading.current_thread() is not self._thread:
             self._has_ended.wait(2.0)
 
@@ -184,8 +186,11 @@ class TaskPool:
         elif self._options.finish_at_exit:
             self.close()
         else:
-            self.abort(WorkerError("the program ended before this task did"), "terminate")
+            error = self._options.abort_error("the program ended before this task did")
+            self.abort(error, "terminate")
         self.join()
+        if join_inputs := self.join_inputs:
+            join_inputs()
 
     # The rest runs in the pool's thread.
 

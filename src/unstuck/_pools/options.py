@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from unstuck import _settings as settings
 from unstuck._os import limits
 from unstuck._report.output import Event, Reporter
-from unstuck.errors import OptionError
+from unstuck.errors import OptionError, WorkerError
 
 if TYPE_CHECKING:
     from unstuck._pools.meter import PoolMeter
@@ -29,6 +29,7 @@ class PoolOptions:
     daemon: bool = False
     on_demand: bool = False  # whether a worker is started only when a task finds none free
     finish_at_exit: bool = False
+    abort_error: type[WorkerError] = WorkerError  # for the tasks that Ctrl-C or the exit cuts off
     variables: dict[str, str] = field(default_factory=dict)  # added for spawned workers
 
 

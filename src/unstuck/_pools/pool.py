@@ -122,6 +122,7 @@ class Pool(stock.Pool):
             "Pool", self._processes, context, retries, task_timeout, notice_after, quiet, on_event
         )
         options.max_tasks, options.daemon = maxtasksperchild, True
+        options.abort_error = _Terminated
         self._ctx, self._maxtasksperchild = options.context, maxtasksperchild
         self._initializer, self._initargs = initializer, initargs
         self._cache: dict[int, Any] = {}  # unfinished results; each keeps its pool alive
@@ -255,7 +256,7 @@ class Pool(stock.Pool):
                 feeder.sent += 1
             end(feeder.sent)
 
-        self._calls.add(feed, may_be_endless=not hasattr(items, "__len__"))
+        self._calls.add(feed, may_be_endless=self._calls.may_overtake and _seems_endless(items))
 
     def close(self) -> None:
         if self._state == stock.RUN:
@@ -272,6 +273,7 @@ class Pool(stock.Pool):
         if self._state == stock.RUN:
             raise ValueError("Pool is still running")
         self._engine.wait()
+        self._calls.join()  # A broken pool ends before its later calls have failed.
 
 
 def _terminate(engine: TaskPool) -> None:
@@ -280,6 +282,13 @@ def _terminate(engine: TaskPool) -> None:
         " `with` block, or call close() and join() before it ends"
     )
     engine.abort(_Terminated(text), "terminate")
+
+
+def _seems_endless(items: Any) -> bool:
+    try:
+        return len(items) >= 10**9
+    except Exception:  # A tqdm with no total has a __len__ that raises.
+        return True
 
 
 def _calls(function: Any, iterable: Iterable[Any]) -> Iterator[Any]:

@@ -45,7 +45,8 @@ def cancel(end: Callable[[], None]) -> None:
 def _end(last_stage: int) -> None:
     global _hooked_in
     if _hooked_in == os.getpid():
-        for end, stage in sorted(_pending.copy().items(), key=lambda pair: pair[1]):
+        # The newest goes first, as in stock, since it may draw on an older one.
+        for end, stage in sorted([*_pending.copy().items()][::-1], key=lambda pair: pair[1]):
             if stage <= last_stage:
                 end()
         if last_stage == GROUPS:

@@ -19,7 +19,9 @@ class Surroundings(NamedTuple):
         with contextlib.suppress(OSError):  # The directory has been deleted.
             stock = spawn.get_preparation_data("Process")
             paths = {key: stock[key] for key in ("dir", "sys_path")}
-        return cls(dict(os.environ), paths)
+        # Another thread may delete a variable meanwhile.
+        values = ((name, os.environ.get(name)) for name in os.environ)
+        return cls({name: value for name, value in values if value is not None}, paths)
 
 
 @dataclass(eq=False)
