@@ -216,3 +216,22 @@ def test_it_reads_further_ahead_than_stock_only_if_asked(tmp_path, read_ahead):
         assert len(tally.lines()) == 104
     else:
         assert support.wait_until(lambda: len(tally.lines()) > 104)
+
+
+class Closing(data.IterableDataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __iter__(self):
+        with open(self.path, "w") as log:
+            try:
+                yield from range(1000)
+            finally:
+                log.write("closed")
+
+
+@pytest.mark.parametrize("method", support.METHODS[:2])
+def test_a_stream_that_is_left_is_closed(tmp_path, method):
+    options = {"num_workers": 1, "multiprocessing_context": method, "reuse_workers": False}
+    next(iter(unstuck.DataLoader(Closing(tmp_path / "log"), **options)))
+    support.wait_until(lambda: (tmp_path / "log").read_text() == "closed")

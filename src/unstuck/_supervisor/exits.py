@@ -46,7 +46,8 @@ def _end(last_stage: int) -> None:
     global _hooked_in
     if _hooked_in == os.getpid():
         # The newest goes first, as in stock, since it may draw on an older one.
-        for end, stage in sorted([*_pending.copy().items()][::-1], key=lambda pair: pair[1]):
+        newest_first = reversed(_pending.copy().items())
+        for end, stage in sorted(newest_first, key=lambda pair: pair[1]):
             if stage <= last_stage:
                 end()
         if last_stage == GROUPS:

@@ -87,6 +87,16 @@ class _Server:
                 self._link.post(protocol.WroteSharedData(str(error)))
                 fields.stop = 1
             self._link.flush()
+        self._drop_streams()
+
+    def _drop_streams(self) -> None:
+        """As in torch, a stream's `finally` runs, and its files are closed, as the worker ends."""
+        self._checkpointers.clear()
+        self._probes.clear()
+        for lane in self._lanes.values():
+            if self._switcher and lane.stream is not None:
+                self._switcher.switch_to(lane.number, lane.info)
+            lane.stream = lane.after_item = None
 
     def _open(self, message: protocol.OpenLanes) -> None:
         program, starts = self._program, parcel.Parcel(message.starts).load()
