@@ -4,6 +4,7 @@ import functools
 import gc
 import http.client
 import http.server
+import itertools
 import multiprocessing
 import random
 import socket
@@ -548,3 +549,73 @@ def test_torchs_own_loaders(tmp_path):
     assert done.stderr.count("unstuck: ") == 2
     assert "in main:  list(loader)" in done.stderr
     assert "in main:  kept.append(Loader())" in done.stderr
+
+
+class Mixed(data.IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        rows = (number + 100 * self.rng.randrange(2) for number in range(40))
+        return itertools.islice(rows, data.get_worker_info().id, None, 2)
+
+
+class Jittered(Mixed):
+    def __iter__(self):
+        for number in range(data.get_worker_info().id, 40, 2):
+            yield number + self.rng.gauss(0, 1)
+
+
+@pytest.mark.parametrize("kind", [Mixed, Jittered])
+def test_workers_that_split_a_stream_may_agree_on_its_order_but_not_on_noise(heard, kind):
+    epochs(heard.loader(kind(), 2), 1)
+    assert heard.kinds == ["repeated_generator"] * (kind is Jittered)
+
+
+class Configured(Rows):
+    def __getitem__(self, index):
+        return self.settings["size"] + self.arguments.size + self.step
+
+
+@pytest.mark.parametrize("name", ["size", "step"])
+@pytest.mark.parametrize("holder", ["settings", "arguments"])
+def test_only_the_key_or_attribute_that_workers_read_can_be_stale(heard, holder, name):
+    arguments = types.SimpleNamespace(size=0, step=0)
+    dataset = Configured(settings={"size": 0, "step": 0}, arguments=arguments, step=2)
+    changed = vars(arguments) if holder == "arguments" else dataset.settings
+    loader = heard.loader(dataset, persistent_workers=True)
+    epochs(loader, before=lambda epoch: changed.update({name: epoch}))
+    assert heard.kinds == ["stale_attribute"] * (name == "size")
+
+
+class Cells(Rows):
+    def __getitem__(self, index):
+        return self.cells[index]
+
+
+@support.linux_only
+def test_a_tensor_over_a_shared_array_is_not_stale(heard):
+    cells = torch.from_numpy(np.ctypeslib.as_array(multiprocessing.RawArray("f", 16)))
+    loader = heard.loader(Cells(cells=cells), persistent_workers=True)
+    assert epochs(loader, before=cells.fill_) == [[0] * 16, [1] * 16]
+    assert heard == []
+
+
+LOOPS = {
+    "a variable named step": "for step, x in enumerate(loader):\n with torch.no_grad(): pass",
+    "eval, then train": "model.eval()\nfor x in loader: pass\nmodel.train()",
+    "train, then eval": "model.train()\nmodel.eval()\nfor x in loader: pass",
+    "a bar": "bar = zip(loader, range(len(loader)))\nfor x in bar:\n with torch.no_grad(): pass",
+    "both phases": "for x in loader:\n with torch.set_grad_enabled(False): x and x.backward",
+    "training": "model.eval()\nmodel.train()\nfor x in loader: pass",
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_evaluation_is_known_in_its_usual_spellings(heard, tmp_path, name):
+    sampler = data.DistributedSampler(range(1), 1, 0)
+    names = {"loader": heard.loader(range(1), 0, sampler=sampler), "model": torch.nn.ReLU()}
+    code = compile(LOOPS[name], tmp_path / "job.py", "exec")
+    for _ in range(3):
+        exec(code, {"torch": torch, **names})
+    assert heard.kinds == ["same_order"] * (name == "training")

@@ -381,3 +381,15 @@ def test_looking_keeps_no_tasks_data_alive():
 def test_a_function_is_examined_in_its_first_pools_only(monkeypatch):
     monkeypatch.setattr(pools, "_PAUSE", 3600)
     assert [bool(kinds(draws_globally)) for _ in range(4)] == [True, True, True, False]
+
+
+def gauss_beside_a_seeded_library(_):
+    meet()
+    held.library()
+    return random.gauss(0, 1)
+
+
+def test_a_draw_from_pythons_generator_is_not_blamed_on_numpys():
+    held.library = functools.partial(np.random.randint, 1 << 30)  # as scikit-learn takes a seed
+    results, events = run(gauss_beside_a_seeded_library)
+    assert len(set(results)) == 16 and events == []

@@ -7,7 +7,7 @@ import dis
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any
@@ -27,6 +27,7 @@ from unstuck._wrong_data.evidence import Drew, where_fact
 Draws = dict[str, dict[int, Drew]]  # by the generator's path, and the lane
 _EXAMINED_EPOCHS = 4
 _WITHOUT_GRADIENTS = {"no_grad", "inference_mode"}
+_LOOP_WITHIN = 32  # instructions
 _TRAINS = {"backward", "step", "train"}
 
 
@@ -84,15 +85,23 @@ def is_evaluating(innermost: FrameType) -> bool:
     if frame is None:
         return False
     steps = list(dis.get_instructions(frame.f_code))
-    # A for statement that has only just asked for its iterator is a few instructions ahead.
-    ahead = [step for step in steps if step.offset >= frame.f_lasti][:8]
+    # The loop may be some instructions ahead, as after `bar = tqdm(enumerate(loader))`.
+    ahead = [step for step in steps if step.offset >= frame.f_lasti][:_LOOP_WITHIN]
     loop = next((step for step in ahead if step.opname == "FOR_ITER"), None)
     body = [step for step in steps if loop and loop.offset < step.offset < loop.argval]
     names = {step.argval for step in body if step.opcode in dis.hasname}
-    if names & _TRAINS:
+    if "set_grad_enabled" in names:  # One loop serves both phases.
+        return True
+    if _TRAINS.intersection(_methods(body)) or "train" in names:
         return False
-    around = set(frame.f_code.co_names)
-    return bool(names & _WITHOUT_GRADIENTS) or ("eval" in around and not around & _TRAINS)
+    before = _methods(step for step in steps if step.offset < frame.f_lasti)
+    modes, around = [name for name in before if name in ("eval", "train")], set(_methods(steps))
+    only_evaluates = "eval" in around and not around & _TRAINS
+    return bool(names & _WITHOUT_GRADIENTS) or modes[-1:] == ["eval"] or only_evaluates
+
+
+def _methods(steps: Iterable[dis.Instruction]) -> list[str]:
+    return [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
 
 
 @dataclass

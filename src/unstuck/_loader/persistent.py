@@ -18,7 +18,7 @@ from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar
 from unstuck._loader import messages
 from unstuck._os.stacks import origin, source_line, users_running_frame
 from unstuck._report.output import Reporter
-from unstuck._wrong_data.code import WorkerCode, assigned_by
+from unstuck._wrong_data.code import Use, WorkerCode, assigned_by
 from unstuck._wrong_data.evidence import where_fact
 
 _ALWAYS_COMPARED = 3  # epochs. Later ones are compared only as often as costs next to nothing.
@@ -59,14 +59,21 @@ def _of_a_few_rows(array: Any) -> int | None:
     return fingerprints(ObjectWalk({"": few}))[""]
 
 
-def _line_that_reads(path: str, code: WorkerCode) -> Frame | None:
-    """None unless the workers read each attribute on the path, and change none themselves."""
+def _line_that_reads(path: str, code: WorkerCode, walk: ObjectWalk) -> Frame | None:
+    """None unless the workers read each attribute and key on the path, and change none."""
     names = re.sub(r"\[.*?\]", "", path).split(".")[1:]
     if not names or not code.names.issuperset(names):
         return None
+    owner = _value_at(path.rpartition(f".{names[-1]}")[0], walk)
     uses = [
-        use for use in code.uses(names[-1].__eq__) if names[-1] in use.names[1:] or use.is_store
+        use
+        for use in code.uses(names[-1].__eq__)
+        if (names[-1] in use.names[1:] or use.is_store) and _may_be_of(owner, use, names[-1])
     ]
+    # Some dicts give their keys as attributes too.
+    known = code.constants() | {use.after(names[-1]) for use in uses}
+    if not known.issuperset(re.findall(r"\['(.*?)'\]", path)):
+        return None
     if any(use.is_store and use.names[-1] in names for use in code.uses(names.__contains__)):
         return None
     sets_an_item = re.escape(names[-1]) + _SETS_AN_ITEM
@@ -74,6 +81,26 @@ def _line_that_reads(path: str, code: WorkerCode) -> Frame | None:
         if use.after(names[-1]) in _IN_PLACE or re.search(sets_an_item, source_line(use.where)):
             return None
     return uses[0].where if uses else None
+
+
+def _value_at(path: str, walk: ObjectWalk) -> Any:
+    return next((ref.value for ref in walk.references if ref.path == path), None)
+
+
+def _may_be_of(owner: object, use: Use, name: str) -> bool:
+    """`self.name` is another object's attribute, if the owner has no such method."""
+    if owner is None or use.names[:2] != ("self", name) or use.where.function.startswith("<"):
+        return True
+    return any(use.where.function in kinds.members(base) for base in kinds.ancestors(type(owner)))
+
+
+def _is_over_shared_memory(value: Any) -> bool:
+    """torch does not know that of a tensor made from a shared array. Only Linux tells."""
+    if family(type(value)) != "tensor" or sys.platform != "linux":
+        return False
+    with open("/proc/self/maps", "rb") as maps:
+        shared = re.findall(rb"(?m)^(\w+)-(\w+) ...s", maps.read())
+    return any(int(start, 16) <= value.data_ptr() < int(end, 16) for start, end in shared)
 
 
 class DatasetWatch:
@@ -109,7 +136,8 @@ class DatasetWatch:
         for path, now in _state(walk, references).items():
             if now is not None and self._then.get(path) not in (None, now):
                 code = code or WorkerCode(walk, with_libraries=True)
-                if where := _line_that_reads(path, code):
+                where = _line_that_reads(path, code, walk)
+                if where and not _is_over_shared_memory(_value_at(path, walk)):
                     yield re.sub(r"\[\d+\]$", "", path), where
                 else:
                     self._then[path] = None
@@ -123,7 +151,7 @@ def unseen_set_epoch(dataset: object) -> list[str] | None:
         for base in kinds.ancestors(type(ref.value)):
             for name in assigned_by(kinds.members(base).get("set_epoch")):
                 path = f"{ref.path}.{name}"
-                if known.get(path) is not None and (where := _line_that_reads(path, code)):
+                if known.get(path) is not None and (where := _line_that_reads(path, code, walk)):
                     return messages.stale_attribute(path, type(dataset).__name__, where, False)
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 from collections import defaultdict
@@ -13,6 +14,7 @@ from unstuck._loader import epochs, messages
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.protocol import Notes
 from unstuck._loader.worker.lane import Lane
+from unstuck._os.stacks import source_line
 from unstuck._report.output import Reporter
 from unstuck._wrong_data import messages as common
 from unstuck._wrong_data.draws import checksum
@@ -20,6 +22,7 @@ from unstuck._wrong_data.evidence import Drew, Evidence
 from unstuck._wrong_data.probe import Probe
 
 _STREAM_BATCHES = 4
+_NOISE = re.compile(r"normal|gauss|randn|uniform")
 _MOVES = 3  # Fewer may be a shuffle that all workers are meant to agree on.
 
 
@@ -86,6 +89,7 @@ class DuplicateDetector:
         self._users: dict[int, set[int]] = defaultdict(set)  # the lanes that use a descriptor
         self._has_set_up = config.worker_init_fn is not None
         self._judged: set[str] = set()
+        self._is_split_stream = False
 
     @property
     def examines(self) -> bool:
@@ -96,6 +100,7 @@ class DuplicateDetector:
             self._epoch.batches = done
 
     def compare(self, lane: int, notes: Notes) -> None:
+        self._is_split_stream |= bool(notes.stream and notes.stream[0])
         for evidence in notes.evidence.values():
             if not isinstance(evidence, Drew):
                 users = self._users[evidence.descriptor]
@@ -119,6 +124,11 @@ class DuplicateDetector:
         others = [theirs for other, theirs in self._draws[drew.path].items() if other != lane]
         before = self._epoch and self._epoch.before.get(drew.path, {}).get(lane)
         if any(_draw_alike(drew, theirs) for theirs in others):
+            # Workers that split one stream among them may have to agree on its order.
+            if self._is_split_stream and not (
+                drew.where and _NOISE.search(source_line(drew.where))
+            ):
+                return
             kind, lines = "repeated_generator", messages.repeated_generator(drew, self._name)
         elif before and before.start == drew.start and before.went_on and drew.went_on:
             # If the workers start alike too, the other warning says more.

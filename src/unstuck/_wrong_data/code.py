@@ -47,8 +47,10 @@ class WorkerCode:
         ]
         by_name: dict[str, list[types.CodeType]] = defaultdict(list)
         held = []
+        self.modules: dict[str, str] = {}  # by the global that names each
         for ref in walk.references:
             if type(ref.value) is types.FunctionType and is_users(ref.value):
+                self.modules |= _modules_named_by(ref.value)
                 if name := _name_to_call(ref):
                     by_name[name].append(ref.value.__code__)
                 elif ref.path != "worker_init_fn" and not ref.path.startswith("worker_init_fn."):
@@ -71,6 +73,10 @@ class WorkerCode:
             found.update(code.co_varnames, (word for word in keywords if type(word) is str))
         return found
 
+    def constants(self) -> set[str]:
+        found = (c for code in _with_inner(self.codes) for c in code.co_consts)
+        return {constant for constant in found if type(constant) is str}
+
     def uses(self, is_wanted: Callable[[str], object]) -> Iterator[Use]:
         """The expressions that hold a wanted name, from the entry points inwards."""
         for code in _with_inner(self.codes):
@@ -87,6 +93,11 @@ def assigned_by(function: object) -> list[str]:
     """The attributes that a method sets on its own object."""
     uses = _uses_in(function.__code__) if type(function) is types.FunctionType else ()
     return [use.names[1] for use in uses if use.is_store and len(use.names) == 2]
+
+
+def _modules_named_by(function: types.FunctionType) -> dict[str, str]:
+    named = ((name, function.__globals__.get(name)) for name in names_in(function.__code__))
+    return {name: value.__name__ for name, value in named if type(value) is types.ModuleType}
 
 
 def _name_to_call(ref: Reference) -> str | None:

@@ -106,7 +106,9 @@ class GeneratorWatch:
         if ref.role == "root":
             found = [use for use in draws if use.names[0] in _GLOBAL_NAMES[ref.path]]
             if not found and _OWN_GENERATORS.isdisjoint(code.words()):
-                found = draws
+                # A draw from another library's generator does not explain this one's move.
+                others = set(_GLOBAL_NAMES) - {ref.path}
+                found = [use for use in draws if code.modules.get(use.names[0]) not in others]
         else:
             name = code.name_of(ref.path) or ""
             found = [use for use in draws if name in use.names] or list(code.uses(name.__eq__))
