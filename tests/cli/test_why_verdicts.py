@@ -136,6 +136,13 @@ def test_progress_is_that_of_whoever_the_main_thread_waits_for(subtests):
     side_by_side(check, cases, subtests)
 
 
+@linux_only
+def test_work_under_a_rate_limit_is_no_poll(subtests):
+    names = ["rows", "by_a_library", "in_a_retry_helper", "after_a_cache_miss", "while_running"]
+    cases = [working(f"paced_{name}", None, marked=False) for name in [*names, "drain_of_a_queue"]]
+    side_by_side(check, cases, subtests)
+
+
 def test_cpu_is_not_progress(subtests):
     names = ["endless_loop", "regex_holds_the_gil"]
     side_by_side(check, [Case(f"stock_busy.{name}", "busy") for name in names], subtests)

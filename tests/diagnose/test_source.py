@@ -12,6 +12,8 @@ WORK = {
     "adds a part": "while r.next:\n r = get(r.next)\n new = r.rows\n rows += new\n sleep(1)",
     "stores pages": "while cursor:\n page, cursor = get(cursor)\n pages[cursor] = page\n sleep(1)",
     "yields pages": "while cursor:\n page, cursor = get(cursor)\n yield page\n sleep(1)",
+    "until a stop file": "while not exists('STOP'):\n move(next_file())\n sleep(1)",
+    "episodes": "for t in count():\n r, done = step()\n n += r\n if done: break\n sleep(1)",
     "updates a model": "while not model.done:\n model.update()\n sleep(1)",
     "reuses a bar's name": "t = tqdm()\nwhile not t.done:\n t.step()\n sleep(1)",
 }
@@ -19,6 +21,8 @@ POLLS = {
     "over HTTP": "while True:\n r = get(url)\n r.raise_for_status()\n if r.ok: break\n sleep(1)",
     "reloads": "while job.state != 'DONE':\n job.reload()\n sleep(1)",
     "with a bar": "with tqdm() as t:\n while not done():\n  t.update()\n  sleep(1)",
+    "counts": "for n in count():\n state = get()\n if state: break\n sleep(1)",
+    "spins": "while not exists('DONE'):\n pass",
     "backs off": "while not done():\n gap = min(2 * gap, 9)\n total += gap\n sleep(gap)",
     "times itself": "while not done():\n now = time()\n waited += now - then\n sleep(1)",
 }

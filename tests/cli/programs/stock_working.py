@@ -4,6 +4,7 @@ Run one by name. Each prints "ready" once it is in the state that it is named fo
 marks the lines that a report may point to.
 """
 
+import argparse
 import asyncio
 import itertools
 import multiprocessing
@@ -282,6 +283,57 @@ def counts_in_a_method():
 
     step()
     Trainer().fit()
+
+
+def paced(item=None):
+    step()
+    time.sleep(0.2)
+    return item
+
+
+def paced_rows():
+    for pair in itertools.product(range(1000), repeat=2):
+        paced(pair)
+
+
+def paced_by_a_library():
+    sorted(itertools.product(range(1000), repeat=2), key=paced)
+
+
+def paced_in_a_retry_helper():
+    def get(page):
+        for _attempt in range(3):
+            try:
+                return paced(page) + "."
+            except OSError:
+                time.sleep(1)
+        return None
+
+    page = ""
+    while page is not None:
+        page = get(page)
+
+
+def paced_after_a_cache_miss():
+    try:
+        os.stat("no cache")
+    except FileNotFoundError:
+        while True:
+            paced()
+
+
+def paced_while_running():
+    job = argparse.Namespace(running=True)
+    while job.running:
+        paced(os.path.join("a", "b"))
+
+
+def paced_drain_of_a_queue():
+    todo = queue.Queue()
+    for item in range(10_000):
+        todo.put(item)
+    while not todo.empty():
+        paced(todo.get())
 
 
 class Slow:

@@ -170,7 +170,7 @@ class LinuxProbe:
 
 
 def _only_polls(facts: ThreadFacts) -> bool:
-    return facts.loop is not None and (facts.loop.idles or facts.loop.retries or bool(facts.error))
+    return facts.loop is not None and (facts.loop.idles or facts.loop.retries or facts.fails)
 
 
 def _read(path: str) -> str:

@@ -50,9 +50,9 @@ class _Reader:
     def facts(self, stack: Stack) -> ThreadFacts:
         heap, thread = self._heap, self._threads.get(stack.ident)
         wait = self._waits.get(stack.ident)
-        facts = ThreadFacts(
-            wait, loop=source.loop_of(stack, wait is not None and wait.kind == "sleep")
-        )
+        sleeps = wait is not None and wait.kind == "sleep"
+        loop = source.loop_of(stack, sleeps)
+        facts = ThreadFacts(wait, loop=loop, has_source=sleeps and source.is_readable(stack))
         with contextlib.suppress(OSError):
             if thread and thread.frames:
                 parked = tasks.parked(heap, thread)

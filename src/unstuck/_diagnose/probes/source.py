@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from unstuck._core.frames import Frame, Stack
 from unstuck._diagnose.rules.threads import SourceLoop
@@ -15,6 +17,7 @@ from unstuck._os.stacks import origin, source_lines
 _RETRY_NAME = re.compile(r"(?i)retr(y|ies)|attempt|(?<![a-z])tries|backoff|tenacity")
 _TIME_NAME = re.compile(r"(?i)wait|slept|elapsed|sec|time|delay|poll|tick|beat|fail|error")
 _COUNTS = re.compile(r"(\w+\.)?(range|count|repeat)\(")
+_ENDLESS = re.compile(r"(\w+\.)?count\(")
 _PAUSE = re.compile(r"(^|\.)(sleep|wait)$")
 _IDLE_CALL = re.compile(
     r"(^|\.)(sleep|wait|print|log|debug|info|warn|warning|error|exception|flush|refresh|reload"
@@ -24,9 +27,12 @@ _IDLE_CALL = re.compile(
 _NEW_BAR = re.compile(r"([\w.]+) = (?:\w+\.)*tqdm\(|\btqdm\(.*\) as ([\w.]+)")
 _BAR_METHOD = re.compile(r"\.(update|write|set_\w+)$")
 _ASKS_WORKERS = re.compile(
-    r"\.(is_alive|poll|ready|done|running|exitcode|returncode|qsize|empty|full|join|value)\b"
+    r"\.(is_alive|poll|ready|done|running)\(|\.(exitcode|returncode)\b"
     r"|active_(children|count)|waitpid"
 )
+# A loop that works may use these names for other things.
+_MAY_ASK_WORKERS = re.compile(r"\.(ready|done|running|qsize|empty|full|join|value)\b")
+_ASKS_A_QUEUE = re.compile(r"(?m)^ *if .*\.(qsize|empty|full)\(")
 _Loop = ast.For | ast.AsyncFor | ast.While
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef)
@@ -34,14 +40,44 @@ _SCOPES = (*_FUNCTIONS, ast.ClassDef)
 
 def loop_of(stack: Stack, sleeps: bool) -> SourceLoop | None:
     """The innermost loop of the user's that the thread is in, or of a library's if it sleeps."""
-    for frame in stack.frames:
+    attempts = None
+    for depth, frame in enumerate(stack.frames):
         in_library = sleeps and origin(frame.file) == "library"
         # Some libraries retry by calling themselves.
         if in_library and is_for_retries(frame.file, frame.function):
-            return SourceLoop(frame, is_for=False, retries=True)
-        if (in_library or origin(frame.file) == "user") and (loops := loops_around(frame)):
-            return loops[-1]
-    return None
+            return attempts or SourceLoop(frame, is_for=False, retries=True)
+        if not (in_library or origin(frame.file) == "user"):
+            continue
+        for loop in reversed(loops_around(frame)):
+            if attempts and loop.retries:
+                continue
+            # A pause within an attempt is part of the work of whichever loop has asked for it.
+            if sleeps and loop.retries and (depth or loop.is_for) and _is_in_attempt(frame):
+                attempts = loop
+                continue
+            outer = (f for f in stack.frames[depth + 1 :] if origin(f.file) == "user")
+            in_handler = any(map(_is_in_handler, (loop.header, *outer)))
+            return replace(loop, in_handler=in_handler)
+    return attempts
+
+
+def is_readable(stack: Stack) -> bool:
+    """Whether the user's frames all have a source, so that a loop among them would be seen."""
+    return all(_around(frame) for frame in stack.frames if origin(frame.file) == "user")
+
+
+@functools.lru_cache(maxsize=512)
+def _is_in_attempt(frame: Frame) -> bool:
+    """Whether the line is in the body of a `try`, within its innermost loop."""
+    for inner, outer in itertools.pairwise(reversed(_around(frame))):
+        if isinstance(outer, ast.Try | _Loop):
+            return isinstance(outer, ast.Try) and inner in outer.body
+    return False
+
+
+@functools.lru_cache(maxsize=512)
+def _is_in_handler(frame: Frame) -> bool:
+    return any(isinstance(node, ast.ExceptHandler) for node in _around(frame))
 
 
 def is_for_retries(file: str, function: str) -> bool:
@@ -96,9 +132,10 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
     test = "" if isinstance(loop.test, ast.Constant) else ast.unparse(loop.test)
     exits = bool(test) or any(isinstance(node, ast.Break | ast.Return) for node in nodes)
     tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.expr)}
-    idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits, frame.file) or bool(
-        re.search(r"exists\(|is_?(file|dir)\(", test)
-    )
+    spins = bool(re.search(r"exists\(|is_?(file|dir)\(", test))
+    idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits, frame.file, spins)
+    text = ast.unparse(loop)
+    may_ask = (_MAY_ASK_WORKERS if idles else _ASKS_A_QUEUE).search(text)
     # A loop that waits for something else counts its polls, not its steps.
     counted = dict.fromkeys([*_counted(nodes), *_counted_elsewhere(nodes, frame.file, tested)])
     counters = [name for name in counted if name in tested or not (idles and exits)]
@@ -108,7 +145,7 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
         retries=retries,
         idles=idles,
         endless=not exits,
-        watches_workers=bool(_ASKS_WORKERS.search(ast.unparse(loop))),
+        watches_workers=bool(may_ask or _ASKS_WORKERS.search(text)),
         counters=() if retries else tuple(counters),
         drains=tuple(name for name in sorted(tested) if test in (name, f"len({name}) > 0")),
     )
@@ -161,7 +198,9 @@ def _keeps_results(nodes: list[ast.AST], pauses: list[ast.Call]) -> bool:
     return any(isinstance(part, ast.Name) and part.id in fetched for part in used)
 
 
-def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool, file: str) -> bool:
+def _only_logs_and_sleeps(
+    nodes: list[ast.AST], exits: bool, file: str, may_spin: bool = False
+) -> bool:
     # What a loop assigns is for its test, unless it has no exit or never reads that.
     read = {ast.unparse(n) for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load)}
     statements = [n for n in nodes if isinstance(n, ast.Expr)] + [
@@ -176,7 +215,7 @@ def _only_logs_and_sleeps(nodes: list[ast.AST], exits: bool, file: str) -> bool:
     files = (ast.unparse(k.value) for call in calls for k in call.keywords if k.arg == "file")
     logs = all(map(_IDLE_CALL.search, names)) and all(re.search("std|log", f) for f in files)
     pauses = [n for n in nodes if isinstance(n, ast.Call) and _PAUSE.search(ast.unparse(n.func))]
-    return logs and bool(pauses) and not _keeps_results(nodes, pauses)
+    return logs and (may_spin or bool(pauses)) and not _keeps_results(nodes, pauses)
 
 
 def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
@@ -185,7 +224,10 @@ def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
 
 
 def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST], file: str) -> bool:
-    """Whether it asks one question up to so many times, and otherwise only logs and sleeps."""
+    """Whether it asks one question again and again, and otherwise only logs and sleeps."""
+    if _ENDLESS.match(ast.unparse(loop.iter)):  # This is `while True`, with a count.
+        exits = any(isinstance(node, ast.Break | ast.Return) for node in nodes)
+        return _only_logs_and_sleeps(nodes, exits, file)
     # A test after the sleep is how a loop of real steps stops early.
     questions = [
         ast.unparse(step.test)

@@ -44,7 +44,7 @@ def with_progress(
 
 def _without_a_loop(facts: ThreadFacts, stack: Stack, activity: Activity) -> Advance | None:
     wait, loop, thread = facts.wait, facts.loop, stack.thread or 0
-    works = not (facts.error or (loop and (loop.idles or loop.retries)))
+    works = not (facts.fails or (loop and (loop.idles or loop.retries)))
     if wait and wait.kind == "child" and thread in activity.waking:
         # Only the end of a child ends that wait, so it runs one after another.
         undisturbed = all("SIGCHLD" in waker for waker in activity.wakers)
@@ -55,7 +55,9 @@ def _without_a_loop(facts: ThreadFacts, stack: Stack, activity: Activity) -> Adv
         return "output"
     if wait is None or thread not in activity.waking or activity.computes(thread):
         return None
-    if works and loop and not (loop.is_for or loop.watches_workers) and _pauses(facts, stack, wait):
+    # With no loop, a library or a recursion calls the function that pauses.
+    is_no_poll = not loop.watches_workers if loop else facts.has_source
+    if works and is_no_poll and _pauses(facts, stack, wait):
         return "rounds"
     if wait.kind == "sleep":
         return None

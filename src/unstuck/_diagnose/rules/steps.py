@@ -221,7 +221,7 @@ def _on_semaphore(job: Job, at: Node, wait: Wait) -> Step:
 
 def _in_sleep(job: Job, at: Node, around: tuple[Thread, ...]) -> Step:
     loop = at.facts.loop
-    failing = at.facts.error and (not loop.is_for if loop else at.wakeups)
+    failing = at.facts.fails and (not loop.is_for if loop else at.wakeups)
     if (failing or (loop and loop.retries)) and not (loop and loop.watches_workers):
         return Step("retry", bystanders=around)
     polls = bool(at.wakeups) or bool(loop and loop.idles and not loop.endless)

@@ -14,7 +14,7 @@ AwaitedKind = Literal["lock", "import", "GIL", "thread", "queue", "event", "futu
 Advance = Literal[
     "loop",  # an iterator moves
     "steps",  # a `while` loop's counter rises
-    "rounds",  # it goes round a `while` loop that does more than test and sleep
+    "rounds",  # it goes round a loop that does more than test and sleep
     "output",  # it keeps writing
     "input",  # it keeps getting what it waits for
     "tasks",  # its event loop keeps resuming tasks
@@ -40,6 +40,7 @@ class SourceLoop:
     retries: bool = False  # it tries one thing until that succeeds
     idles: bool = False  # it only tests, logs and sleeps
     endless: bool = False  # it has no condition and no exit
+    in_handler: bool = False  # all of it runs inside an `except` block
     watches_workers: bool = False  # it asks whether threads, processes or futures are done
     counters: tuple[str, ...] = ()  # the variables that count its steps
     drains: tuple[str, ...] = ()  # the variables that it runs until they are empty
@@ -56,6 +57,12 @@ class ThreadFacts:
     advance: Advance | None = None
     position: Position | None = None
     counts: Hashable = ()  # differs between two looks if the thread has advanced
+    has_source: bool = False  # If not, it may be in a loop that is not known.
+
+    @property
+    def fails(self) -> bool:
+        """Whether it handles an exception, other than one that came before its loop began."""
+        return bool(self.error) and not (self.loop and self.loop.in_handler)
 
 
 @dataclass(frozen=True)
