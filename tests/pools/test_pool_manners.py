@@ -299,3 +299,19 @@ def test_futures_that_never_began_do_not_show_as_running_after_ctrl_c():
         raise KeyboardInterrupt
     support.wait_until(lambda: len(running) == 20)
     assert not any(running)
+
+
+class Fatal:
+    def __abs__(self):
+        support.kill()
+
+
+def test_a_long_chunk_of_a_builtin_keeps_its_results_and_faults():
+    numbers = list(range(-5000, 0))
+    with unstuck.Pool(1) as pool:
+        assert pool.map(abs, numbers, 9999) == [*map(abs, numbers)]
+        with pytest.raises(StopIteration):
+            pool.map(next, [iter(numbers)] * 5001, 9999)
+        # A loaded machine may make the calls seem slow enough to be noted one by one.
+        with pytest.raises(unstuck.WorkerDied, match=r"on (items 0 to|item) 5000 \(abs\)"):
+            pool.map(abs, [*numbers, Fatal()], 9999)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,7 @@ from unstuck._wrong_data.pools import TaskProbes, well_known
 
 RECEIVING, RUNNING, SENDING = Stage  # A lookup in the enum would slow each task.
 CHUNK_SECONDS = 0.25  # After this, a chunk's other items are handed back for any worker to take.
+_TRIAL, _TINY_CALL = 1024, 2e-7  # items, and seconds for each
 LARGE_TASK = 2 << 20  # bytes
 # In `revoked`, this says that the pool was terminated without signalling this idle worker.
 TERMINATED = 1 << 62
@@ -47,12 +50,33 @@ def run_all(
     """Run one of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
     fields.first_item = first
+    if not spread and _is_builtin(function) and isinstance(rows, Sequence) and len(rows) > _TRIAL:
+        return _run_builtin(function, rows, fields)
     if _probes and function is not _probes.settled:
         rows = _probes.between(function, rows)
     numbered, ticks = enumerate(rows, fields.ticks), fields.ticks_view()
     if spread:
         return [function(*row) for ticks[0], row in numbered]
     return [function(row) for ticks[0], row in numbered]
+
+
+def _is_builtin(function: Any) -> bool:
+    is_native = type(function) is types.BuiltinFunctionType
+    return is_native and isinstance(function.__self__, types.ModuleType)
+
+
+def _run_builtin(function: Any, rows: Sequence[Any], fields: slot.Fields) -> list[Any]:
+    """Where noting an item would cost more than its call, a report names the whole chunk."""
+    rest, ticks, began = iter(rows), fields.ticks_view(), time.perf_counter()
+    numbered = enumerate(rest, fields.ticks)
+    results = [function(row) for ticks[0], row in itertools.islice(numbered, _TRIAL)]
+    if time.perf_counter() - began > _TRIAL * _TINY_CALL:
+        return results + [function(row) for ticks[0], row in numbered]
+    fields.task_ticks, fields.first_item = fields.ticks, -1
+    results += map(function, rest)
+    if len(results) < len(rows):  # map() has taken the function's error for its own end.
+        raise StopIteration
+    return results
 
 
 def run_some(
