@@ -129,21 +129,21 @@ def test_tasks_go_on_while_a_callback_blocks_and_results_keep_their_order(tmp_pa
 
 def large_result(tally):
     tally.add("ran")
+    time.sleep(0.03)  # Tasks this long are sent one at a time.
     return bytes(2 << 20)
 
 
 def test_large_results_do_not_pile_up_behind_a_callback(tmp_path):
     tally, go = support.Tally(tmp_path), threading.Event()
     with unstuck.Pool(1) as pool:
-        results = []
-        for _ in range(12):
-            results.append(pool.apply_async(large_result, [tally], callback=lambda _: go.wait()))
-            support.wait_until(tally.lines)
-            time.sleep(0.05)
+        options = {"args": [tally], "callback": lambda _: go.wait()}
+        results = [pool.apply_async(large_result, **options) for _ in range(12)]
+        support.wait_until(tally.lines)
+        time.sleep(0.8)
         ran = len(tally.lines())
         go.set()
         assert all(len(result.get()) == 2 << 20 for result in results)
-    assert ran < 12
+    assert ran <= 4
 
 
 def test_no_callback_runs_after_one_has_terminated_the_pool(tmp_path):
