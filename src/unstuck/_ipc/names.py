@@ -27,6 +27,13 @@ def module_name(name: str) -> str:
     return "__main__" if name == "__mp_main__" else name
 
 
+def is_builtin(function: object) -> bool:
+    """Whether it is a native function of a module, and no method of some object."""
+    return type(function) is types.BuiltinFunctionType and issubclass(
+        type(function.__self__), types.ModuleType
+    )
+
+
 def being_imported(module: object) -> bool:
     """Importing it again, as pickle does, would wait for a lock that its importer holds."""
     return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))

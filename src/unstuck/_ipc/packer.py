@@ -144,9 +144,7 @@ class Packer(pickle.Pickler):
         if type(function) is types.FunctionType:
             is_named = self._reduce_named(function) is not None
         else:
-            is_named = type(function) is types.BuiltinFunctionType and isinstance(
-                function.__self__, types.ModuleType
-            )
+            is_named = names.is_builtin(function)
         return self.pack(function).stream if is_named else None
 
     def _attach(self, span: Span) -> object:

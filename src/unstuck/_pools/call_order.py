@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unstuck._os import threads
 from unstuck._pools import messages
@@ -25,7 +25,7 @@ _LONGEST_DRAW = 5.0  # Stock's terminate() waits for an input's next item, even 
 
 class _Turn(NamedTuple):
     submit: Callable[[], None]
-    may_be_endless: bool = False
+    may_be_overtaken: bool
 
 
 class CallOrder:
@@ -38,20 +38,24 @@ class CallOrder:
         self._lock = threading.RLock()
         self._threads: list[threading.Thread] = []  # the leader, and those that were overtaken
         self._leader: threading.Thread | None = None
-        self._may_be_endless = self._is_closed = False
+        self._may_be_overtaken = self._is_closed = False
         self._timer: threading.Timer | None = None
 
     def submit(self, task: Task) -> None:
         if self._leader is None:
             self._engine.submit(task)
         else:
-            self.add(functools.partial(self._engine.submit, task), may_be_endless=False)
+            self._add(_Turn(functools.partial(self._engine.submit, task), False))
 
-    def add(self, submit: Callable[[], None], may_be_endless: bool) -> None:
+    def feed(self, submit: Callable[[], None], items: object) -> None:
+        """`submit` draws on `items`."""
+        self._add(_Turn(submit, self.may_overtake and _seems_endless(items)))
+
+    def _add(self, turn: _Turn) -> None:
         with self._lock:
             if self._leader is None:
                 self._start_leader()
-            self.waiting.append(_Turn(submit, may_be_endless))
+            self.waiting.append(turn)
             self._set_timer()
 
     def close(self) -> None:
@@ -71,7 +75,7 @@ class CallOrder:
     def _start_leader(self) -> None:
         leader = threading.Thread(target=self._run, name="unstuck-imap", daemon=True)
         threads.start(leader)
-        self._leader, self._may_be_endless = leader, False
+        self._leader, self._may_be_overtaken = leader, False
         self._threads.append(leader)
         self._engine.join_inputs = self.join
 
@@ -89,7 +93,7 @@ class CallOrder:
                     self._timer = None
                 if self.waiting:
                     turn = self.waiting.popleft()
-                    self._may_be_endless = turn.may_be_endless
+                    self._may_be_overtaken = turn.may_be_overtaken
                     self._set_timer()
                     return turn
                 self._leader = None
@@ -101,7 +105,7 @@ class CallOrder:
         return None
 
     def _set_timer(self) -> None:
-        if self.may_overtake and self._may_be_endless and self.waiting and not self._timer:
+        if self._may_be_overtaken and self.waiting and not self._timer:
             self._timer = timer = threading.Timer(_OVERTAKE_AFTER, self._overtake)
             timer.name, timer.daemon = "unstuck-overtake", True
             threads.start(timer)
@@ -114,3 +118,10 @@ class CallOrder:
             if self._engine.broken is None:
                 self._reporter.warn_once("overtaken", messages.overtaken(_OVERTAKE_AFTER))
             self._start_leader()
+
+
+def _seems_endless(items: Any) -> bool:
+    try:
+        return len(items) >= 10**9
+    except Exception:  # A tqdm with no total has a __len__ that raises.
+        return True

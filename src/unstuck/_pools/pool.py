@@ -256,7 +256,7 @@ class Pool(stock.Pool):
                 feeder.sent += 1
             end(feeder.sent)
 
-        self._calls.add(feed, may_be_endless=self._calls.may_overtake and _seems_endless(items))
+        self._calls.feed(feed, items)
 
     def close(self) -> None:
         if self._state == stock.RUN:
@@ -282,13 +282,6 @@ def _terminate(engine: TaskPool) -> None:
         " `with` block, or call close() and join() before it ends"
     )
     engine.abort(_Terminated(text), "terminate")
-
-
-def _seems_endless(items: Any) -> bool:
-    try:
-        return len(items) >= 10**9
-    except Exception:  # A tqdm with no total has a __len__ that raises.
-        return True
 
 
 def _calls(function: Any, iterable: Iterable[Any]) -> Iterator[Any]:

@@ -9,13 +9,13 @@ import pickle
 import signal
 import sys
 import time
-import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from unstuck._ipc import blame, parcel, slot
 from unstuck._ipc.failure import Failure
+from unstuck._ipc.names import is_builtin
 from unstuck._ipc.parcel import Packed
 from unstuck._ipc.protocol import (
     Call,
@@ -50,7 +50,7 @@ def run_all(
     """Run one of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
     fields.first_item = first
-    if not spread and _is_builtin(function) and isinstance(rows, Sequence) and len(rows) > _TRIAL:
+    if not spread and is_builtin(function) and isinstance(rows, Sequence) and len(rows) > _TRIAL:
         return _run_builtin(function, rows, fields)
     if _probes and function is not _probes.settled:
         rows = _probes.between(function, rows)
@@ -58,11 +58,6 @@ def run_all(
     if spread:
         return [function(*row) for ticks[0], row in numbered]
     return [function(row) for ticks[0], row in numbered]
-
-
-def _is_builtin(function: Any) -> bool:
-    is_native = type(function) is types.BuiltinFunctionType
-    return is_native and isinstance(function.__self__, types.ModuleType)
 
 
 def _run_builtin(function: Any, rows: Sequence[Any], fields: slot.Fields) -> list[Any]:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from unstuck._inspect import kinds
 from unstuck._inspect.walk import ObjectWalk
+from unstuck._ipc.names import is_builtin
 from unstuck._ipc.protocol import Record
 from unstuck._report.output import Reporter
 from unstuck._wrong_data import draws, messages
@@ -66,7 +67,7 @@ class TaskProbes:
         if inner is self.settled or kind is self.settled:
             return
         if kind is types.BuiltinFunctionType:
-            self.settled = inner if _is_of_module(inner) else self.settled
+            self.settled = inner if is_builtin(inner) else self.settled
             return
         is_plain = kind is types.FunctionType
         name = inner.__qualname__ if is_plain else kinds.name_of(kind)
@@ -119,10 +120,6 @@ class TaskProbes:
         probe, self.current, self._has_failed = self.current, None, has_failed
         if probe:
             probe.after_item(has_failed)
-
-
-def _is_of_module(builtin: Any) -> bool:
-    return issubclass(type(builtin.__self__), types.ModuleType)
 
 
 class PoolJudge:

@@ -63,7 +63,12 @@ def loop_of(stack: Stack, sleeps: bool) -> SourceLoop | None:
 
 def is_readable(stack: Stack) -> bool:
     """Whether the user's frames all have a source, so that a loop among them would be seen."""
-    return all(_around(frame) for frame in stack.frames if origin(frame.file) == "user")
+    return all(_has_source(frame) for frame in stack.frames if origin(frame.file) == "user")
+
+
+@functools.lru_cache(maxsize=512)
+def _has_source(frame: Frame) -> bool:
+    return bool(_around(frame))
 
 
 @functools.lru_cache(maxsize=512)
@@ -130,7 +135,7 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
         idles = _counts_polls(loop, nodes, frame.file)
         return SourceLoop(header, is_for=True, retries=retries, idles=idles)
     test = "" if isinstance(loop.test, ast.Constant) else ast.unparse(loop.test)
-    exits = bool(test) or any(isinstance(node, ast.Break | ast.Return) for node in nodes)
+    exits = bool(test) or _has_exit(nodes)
     tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.expr)}
     spins = bool(re.search(r"exists\(|is_?(file|dir)\(", test))
     idles = _only_logs_and_sleeps([*nodes, *ast.walk(loop.test)], exits, frame.file, spins)
@@ -149,6 +154,10 @@ def _describe(loop: _Loop, frame: Frame) -> SourceLoop:
         counters=() if retries else tuple(counters),
         drains=tuple(name for name in sorted(tested) if test in (name, f"len({name}) > 0")),
     )
+
+
+def _has_exit(nodes: list[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Break | ast.Return) for node in nodes)
 
 
 def _counted(nodes: Iterable[ast.AST]) -> Iterator[str]:
@@ -226,8 +235,7 @@ def _assigned(statement: ast.Assign | ast.AugAssign) -> Iterator[str]:
 def _counts_polls(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST], file: str) -> bool:
     """Whether it asks one question again and again, and otherwise only logs and sleeps."""
     if _ENDLESS.match(ast.unparse(loop.iter)):  # This is `while True`, with a count.
-        exits = any(isinstance(node, ast.Break | ast.Return) for node in nodes)
-        return _only_logs_and_sleeps(nodes, exits, file)
+        return _only_logs_and_sleeps(nodes, _has_exit(nodes), file)
     # A test after the sleep is how a loop of real steps stops early.
     questions = [
         ast.unparse(step.test)

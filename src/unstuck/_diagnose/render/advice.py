@@ -10,6 +10,7 @@ from itertools import pairwise
 from unstuck._diagnose.render import findings, waits
 from unstuck._diagnose.rules import forks, stock
 from unstuck._diagnose.rules.activity import Wait
+from unstuck._diagnose.rules.collectives import C10D
 from unstuck._diagnose.rules.graph import Chain, Hop
 from unstuck._diagnose.rules.job import Job
 from unstuck._diagnose.rules.nodes import Node
@@ -88,7 +89,7 @@ def _retakes_its_lock(node: Node) -> bool:
 
 def _is_in_a_collective(node: Node) -> bool:
     is_native = node.wait is not None and "c10d::" in node.wait.function
-    return is_native or (node.stack is not None and node.stack.runs("distributed_c10d.py"))
+    return is_native or (node.stack is not None and node.stack.runs(C10D))
 
 
 def _only_sleeps(hop: Hop) -> bool:

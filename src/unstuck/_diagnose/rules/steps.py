@@ -94,8 +94,8 @@ def _on_object(job: Job, at: Node, awaited: Awaited) -> Step:
     if awaited.kind in ("lock", "import", "thread"):
         return Step(awaited.kind, servers, sure=False)
     # A library such as dask waits in its own way for the tasks that it has given to a pool.
-    if not servers and at.stack and stock.is_in_a_library(at.stack) and _pool_threads(at):
-        return Step("workers", _pool_threads(at), sure=False)
+    if not servers and at.stack and stock.is_in_a_library(at.stack) and (busy := _pool_threads(at)):
+        return Step("workers", busy, sure=False)
     # A thread or a child may also serve it in a way that cannot be seen.
     others = (o for o in at.siblings() if not (o.stack and o.stack.runs("logging/handlers.py")))
     active = (o for o in others if _computes(o) or o.facts.advance in ("input", "tasks"))
