@@ -1,30 +1,38 @@
 """Has a release write the files that every later one must open.
 
-    git archive RELEASE src | tar -x -C FOLDER
-    PYTHONPATH=FOLDER/src:tests python tests/released/write.py
+    mkdir -p /project/site-packages && cp -r tests/released /project
+    git archive RELEASE:src | tar -x -C /project/site-packages
+    PYTHONPATH=/project/site-packages:/project \\
+        python - tests/released/RELEASE < tests/released/write.py
 
-They go into a new folder, named for that release's version.
+A resume file records the path and the digest of each source file that was loaded. So the subjects
+are copied to a neutral path, and this script, which may change, is read from stdin.
 """
 
 import ctypes
 import itertools
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import torch
-from released import subjects
+from released import doubted, subjects
 
 import unstuck
 
 
 def write_states(folder):
-    for name, (_, _, count) in subjects.LOADERS.items():
-        loader = subjects.loader(name)
-        batches = subjects.batches(loader)
-        for _ in itertools.islice(batches, count):
-            pass
-        torch.save(loader.state_dict(), folder / f"{name}.pt")
+    for module in (subjects, doubted):
+        for name, (*_, count) in module.LOADERS.items():
+            write_state(module.loader(name), count, folder / f"{name}.pt")
+
+
+def write_state(loader, count, path):
+    batches = subjects.batches(loader)
+    for _ in itertools.islice(batches, count):
+        pass
+    torch.save(loader.state_dict(), path)
 
 
 def write_resume_file(folder):
@@ -72,7 +80,7 @@ def caught(function, *arguments):
 
 
 if __name__ == "__main__":
-    folder = Path(__file__).with_name(unstuck.__version__)
+    folder = Path(sys.argv[1])
     folder.mkdir()
     for write in (write_states, write_resume_file, write_loaders, write_errors):
         write(folder)
