@@ -9,6 +9,17 @@ import pytest
 import support
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides what is imported from the collector, or each search for garbage would walk torch."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def _default_settings(monkeypatch):
     for name in list(os.environ):
@@ -17,7 +28,7 @@ def _default_settings(monkeypatch):
     if sys.platform != "linux":  # or every epoch would wait for each worker to import torch
         monkeypatch.setenv("UNSTUCK_REUSE_WORKERS", "1")
     # The time spent starting workers adds up over all tests, and any of them could get its notice.
-    if start := sys.modules.get("unstuck._loader.backends.start"):
+    if start := sys.modules.get("unstuck._loader.slow_starts"):
         monkeypatch.setattr(start, "_WORTH_A_NOTICE", math.inf)
 
 

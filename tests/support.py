@@ -104,11 +104,11 @@ def script_environment(**variables):
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
 
 
-def start_script(folder, source, *arguments, prefix=(), **variables):
+def start_script(folder, source, *arguments, prefix=(), python=(sys.executable,), **variables):
     """Run `source` as job.py, in a session of its own, with this module importable."""
     (Path(folder) / "job.py").write_text(textwrap.dedent(source), encoding="utf-8")
     return subprocess.Popen(
-        [*prefix, sys.executable, "job.py", *map(str, arguments)],
+        [*prefix, *python, "job.py", *map(str, arguments)],
         cwd=folder,
         env=script_environment(**variables),
         stdin=subprocess.PIPE,
@@ -139,3 +139,10 @@ def run_script(folder, source, *arguments, check=True, **options):
     done = finish(start_script(folder, source, *arguments, **options))
     assert done.returncode == 0 or not check, done.stderr
     return done
+
+
+def run_with_torch(folder, source, *arguments, **options):
+    """As `run_script`, for a script that imports torch and whose start does not matter."""
+    import warm
+
+    return run_script(folder, source, *arguments, python=warm.python("torch"), **options)

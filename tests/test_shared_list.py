@@ -40,7 +40,7 @@ def test_a_plain_pickle_stands_on_its_own():
 
 
 def test_a_row_that_will_not_pickle_is_named():
-    with pytest.raises(TypeError, match=r"row 1\['guard'\] cannot be pickled"):
+    with pytest.raises(TypeError, match=r"row 1\[<key 0>\] cannot be pickled"):
         unstuck.SharedList([{}, {"guard": threading.Lock()}])
 
 

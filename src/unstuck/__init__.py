@@ -1,4 +1,7 @@
-"""Worker processes that give the same results, faster, and finish or say why not."""
+"""Worker processes that give the same results, faster, and finish or say why not.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever its plugin's package has been imported before it.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ if TYPE_CHECKING:
         WorkerError,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _compat.enter_old_modules()
 # The names that need torch are left out, so that `import *` works without it; so is map.
 __all__ = [
@@ -80,6 +83,16 @@ _HOMES = {
     "Skip": "_report.skips",
     "Stats": "_loader.stats",
 }
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext unstuck`."""
+    importlib.import_module("unstuck._plugins.ipython").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    importlib.import_module("unstuck._plugins.ipython").unload(shell)
+
 
 if not TYPE_CHECKING:
 

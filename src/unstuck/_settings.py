@@ -13,7 +13,9 @@ from unstuck._report import trace
 from unstuck._report.output import Event, Reporter
 
 MOST_WORKERS = 4096
+AUTO = "auto"  # as a cap: as many processes as fit in memory
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_TIME_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def _refusal(text: str) -> Exception:
@@ -33,7 +35,17 @@ def _count(least: int, most: float = math.inf) -> Callable[[Any], int]:
     return check
 
 
-def _seconds(value: Any) -> float:
+def _cap(value: Any) -> int | str:
+    is_auto = isinstance(value, str) and value.strip().lower() == AUTO
+    return AUTO if is_auto else _count(1, MOST_WORKERS)(value)
+
+
+def seconds(value: Any) -> float:
+    """From a number, or from a text such as "90", "10s", "5m" or "1h30m"."""
+    part = r"([\d.]+) *([a-z]+) *"
+    if isinstance(value, str) and re.fullmatch(f"(?:{part})+", value.strip()):
+        parts = re.findall(part, value)
+        value = sum(float(number) * _TIME_UNITS.get(unit, math.nan) for number, unit in parts)
     if not float(value) > 0:
         raise ValueError
     return float(value)
@@ -54,18 +66,26 @@ def _bytes(value: Any) -> int:
     return int(value)
 
 
+def _command(value: Any) -> str:
+    if not str(value).strip():
+        raise ValueError
+    return str(value)
+
+
 def _choice(*allowed: str) -> Callable[[Any], str]:
     return lambda value: allowed[allowed.index(value)]
 
 
-_SECONDS = _seconds, "a number of seconds above 0"
+_SECONDS = seconds, "a number of seconds above 0, or a time like 10s, 5m or 2h"
 _SWITCH = _switch, "1 or 0"
 _COUNT = _count(0), "a whole number, 0 or more"
 OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "engine": _SWITCH,
     "notice_after": _SECONDS,
     "exit_if_stuck": _SECONDS,
+    "on_stuck": (_command, "a command for the shell"),
     "no_watchdog": _SWITCH,
-    "max_workers": (_count(1, MOST_WORKERS), f"a whole number from 1 to {MOST_WORKERS}"),
+    "max_workers": (_cap, f"a whole number from 1 to {MOST_WORKERS}, or 'auto'"),
     "quiet": _SWITCH,
     "log": (os.fspath, "a file's path"),
     "stats": _SWITCH,
@@ -118,7 +138,8 @@ def check_environment() -> None:
 
 def worker_count(wanted: int) -> int:
     """The processes to start now. The cap is read here, so that setting it late still works."""
-    return min(wanted, int(setting("max_workers", default=wanted)))
+    cap = setting("max_workers", default=AUTO)
+    return wanted if cap == AUTO else min(wanted, int(cap))
 
 
 def notice_after(given: float | None) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any, TypeVar, overload
 
-from unstuck._ipc import arena, blame
+from unstuck._ipc import blame, copies
 from unstuck._os import inheritance
 from unstuck._os.native import memory
 from unstuck._os.views import view_of
@@ -25,14 +25,14 @@ class Store:
 
     def __init__(self, handle: int, size: int) -> None:
         self._handle, self.size = handle, size
-        mapping = memory.Mapping(handle, arena.capacity_for(size))
+        mapping = memory.Mapping(handle, copies.capacity_for(size))
         self.data = view_of(mapping.address, mapping.size, mapping)[:size]
 
     @classmethod
     def holding(cls, parts: list[bytes | bytearray]) -> Store:
         """Empties `parts` as it goes, so that the data is never held twice."""
         size = sum(map(len, parts))
-        store = cls(memory.create(arena.capacity_for(size)), size)
+        store = cls(memory.create(copies.capacity_for(size)), size)
         while parts:
             part = parts.pop()
             store.data[size - len(part) : size] = part

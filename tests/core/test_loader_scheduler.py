@@ -34,9 +34,9 @@ class Log:
 class Lane:
     """A checkpoint holds its generator. It misses the counter, which shows in one batch of 7."""
 
-    def __init__(self, number, rules, has_counter):
+    def __init__(self, number, rules, is_stream, has_counter):
         self.generator, self.counter, self.read = number + 1, 0, 0
-        self.rules, self.has_counter = rules, has_counter
+        self.rules, self.is_stream, self.has_counter = rules, is_stream, has_counter
 
     def answer(self, kind, body):
         if kind == "new_epoch":
@@ -44,7 +44,7 @@ class Lane:
             return "batch", 0
         if self.rules.any_lane:
             return "batch", body[0]
-        if self.rules.iterable and self.read == STREAM_LENGTH:
+        if self.is_stream and self.read == STREAM_LENGTH:
             return "end", 0
         self.generator = self.generator * 48271 % 2147483647
         self.counter, self.read = self.counter + self.has_counter, self.read + 1
@@ -68,8 +68,10 @@ class Simulation:
     def __init__(self, seed, scheduler_class=core.LoaderScheduler):
         self.rng = rng = random.Random(seed)
         any_lane = rng.random() < 0.2
-        iterable = not any_lane and rng.random() < 0.3
-        self.rules = core.Rules(rng.choice([0, 2, 2, 2]), iterable, rng.random() < 0.5, any_lane)
+        self.is_stream = not any_lane and rng.random() < 0.3
+        retries, skips = rng.choice([0, 2, 2, 2]), rng.random() < 0.5
+        replays = bool(retries or skips or rng.random() < 0.3)
+        self.rules = core.Rules(retries, skips, any_lane, replays, shrinks=rng.random() < 0.5)
         self.count, self.has_counter = rng.randint(1, 4), rng.random() < 0.3
         lanes = [LaneState(number, Log()) for number in range(self.count)]
         self.scheduler = scheduler_class(lanes, self.rules)
@@ -81,13 +83,26 @@ class Simulation:
         self.handle(core.Begin(self.most))
 
     def new_lane(self, number):
-        return Lane(number, self.rules, self.has_counter)
+        return Lane(number, self.rules, self.is_stream, self.has_counter)
+
+    def commands_for(self, event):
+        """As the back end does, this tries the short ways first."""
+        match event:
+            case core.Submit(request) if request.kind == "fetch":
+                if worker := self.scheduler.send_at_once(request):
+                    return [core.Send(worker, request)]
+            case core.Answer(worker, "batch", digest, "fetched"):
+                if request := self.scheduler.deliver_at_once(worker):
+                    request.digest = digest
+                    return [core.Deliver(request, "batch")]
+        return self.scheduler.handle(event, 0.0)
 
     def handle(self, event):
-        for command in self.scheduler.handle(event, 0.0):
+        for command in self.commands_for(event):
             match command:
                 case Start(worker):
                     assert worker not in self.workers
+                    assert self.rules.replays or worker.generation == 1, "it reads again unasked"
                     self.workers[worker] = Worker()
                 case core.Open(worker) | core.Send(worker):
                     assert self.workers[worker].is_running
@@ -96,11 +111,13 @@ class Simulation:
                     self.workers[worker].is_running = False
                 case core.Deliver(request, outcome):
                     self.check_delivery(request, outcome)
-                case core.Inexact():
+                case core.Unchecked():
                     assert self.has_counter, "a lane that repeats itself was said not to"
                     self.said_inexact = True
                 case core.GiveUp() | core.CannotRestore():
-                    assert self.faults, "it gave up with no fault"
+                    # A lane that was recycled inexactly may be found to differ at the next replay.
+                    has_differed = self.said_inexact and isinstance(command, core.CannotRestore)
+                    assert self.faults or has_differed, "it gave up with no fault"
                     self.has_failed = True
         self.check_state()
 
@@ -117,6 +134,8 @@ class Simulation:
         running = {id_ for id_, worker in self.workers.items() if worker.is_running}
         assert running == set(scheduler.lifecycle.workers)
         assert len(running) <= len(scheduler.processes) == scheduler.lifecycle.size <= self.most
+        assert self.rules.shrinks or len(scheduler.processes) == self.most
+        assert self.rules.replays or not any(lane.log.length for lane in scheduler.lanes)
         held = [*scheduler.backlog, *(r for lane in scheduler.lanes for r in lane.waiting)]
         assert self.has_failed or sorted(map(id, held)) == sorted(map(id, self.expected))
 
@@ -138,7 +157,7 @@ class Simulation:
         worker, rng = self.workers[id_], self.rng
         command = worker.inbox.popleft()
         if isinstance(command, core.Open):
-            worker.may_recycle = command.may_recycle
+            worker.may_recycle = command.may_recycle and self.rules.replays
             for number, start in command.starts.items():
                 worker.lanes[number] = lane = self.new_lane(number)
                 vars(lane).update(start.saved if start else {})
@@ -152,13 +171,17 @@ class Simulation:
         if not isinstance(work, Step) and work.kind == "fetch":
             checkpoint = lane.checkpoint() if rng.random() < 0.4 else None
             is_outgrown = worker.may_recycle and rng.random() < 0.02
-            answer = answer._replace(checkpoint=checkpoint, is_outgrown=is_outgrown)
+            answer = answer._replace(
+                detail="fetched", checkpoint=checkpoint, is_outgrown=is_outgrown
+            )
         worker.outbox.append(answer)
 
     def fault(self, id_):
         worker, rng = self.workers[id_], self.rng
         self.faults += 1
         cause = rng.choice([Cause.CRASH] * 4 + [Cause.OUT_OF_MEMORY, Cause.TIMEOUT, None])
+        if cause is None and not self.rules.replays:
+            return
         if cause is None:
             worker.inbox.clear()
             worker.outbox.append(core.NeedsCopies(id_))
@@ -173,7 +196,7 @@ class Simulation:
             return
         worker.is_running &= cause is Cause.TIMEOUT
         place = rng.randrange(2) if is_busy else None
-        self.handle(core.WorkerDied(id_, cause, place, True, False, rng.choice([0.0, 1000.0])))
+        self.handle(core.WorkerDied(id_, cause, place, True, False))
 
     def step(self, may_submit=True, may_fail=True):
         rng, roll = self.rng, self.rng.random()
@@ -212,6 +235,12 @@ def test_each_batch_comes_once_and_is_exact_unless_it_says_so(seed):
         Simulation(10 * seed + offset).run()
 
 
+def test_a_lane_that_was_recycled_inexactly_stops_when_a_later_replay_differs():
+    simulation = Simulation(1099511647892)
+    simulation.run()
+    assert (simulation.faults, simulation.said_inexact, simulation.has_failed) == (0, True, True)
+
+
 class CreditsLateAnswers(core.LoaderScheduler):
     """It knows a worker by its number alone, as the loader once did."""
 
@@ -223,7 +252,7 @@ class CreditsLateAnswers(core.LoaderScheduler):
 
 
 def test_the_simulation_catches_a_late_answer_that_is_credited_to_a_replacement():
-    with pytest.raises(AssertionError, match=r"silent difference|repeats itself"):
+    with pytest.raises(AssertionError, match=r"silent difference|repeats itself|with no fault"):
         for seed in range(500):
             Simulation(seed, CreditsLateAnswers).run()
 
@@ -261,7 +290,7 @@ def test_deaths_are_bounded_in_one_place_and_in_all():
 
 
 def test_batches_that_were_taken_over_survive_further_deaths():
-    scheduler = running(lanes=2, processes=2, retries=2, any_lane=True)
+    scheduler = running(lanes=2, processes=2, retries=2, any_lane=True, shrinks=True)
     scheduler.handle(core.Submit(Request("fetch", 0, 1)), 0)
     scheduler.handle(core.ShareOut(2), 0)
     die(scheduler, Cause.OUT_OF_MEMORY)
@@ -277,12 +306,18 @@ def test_batches_that_were_taken_over_survive_further_deaths():
     assert sorted(delivered) == [0, 1]
 
 
+def test_the_death_of_a_worker_whose_stream_has_ended_costs_nothing():
+    scheduler = running(retries=0, replays=False, persistent=False)
+    scheduler.handle(core.Answer(WorkerId(0, 1), "end"), 0)
+    assert die(scheduler, place=None) == []
+
+
 def test_a_deadlock_is_neither_retried_nor_skipped():
     assert die(running(retries=2, skips=True), Cause.DEADLOCK) == [core.GiveUp]
 
 
 def test_the_second_kill_for_memory_moves_the_lanes_to_another_process():
-    scheduler = running(lanes=2, processes=2, retries=2)
+    scheduler = running(lanes=2, processes=2, retries=2, shrinks=True)
     die(scheduler, Cause.OUT_OF_MEMORY)
     assert len(scheduler.processes) == 2
     die(scheduler, Cause.OUT_OF_MEMORY)

@@ -13,7 +13,7 @@ from unstuck._core.map_scheduler import Fault, MapScheduler, Outcome, Rules
 from unstuck._core.sizing import ChunkSizer
 
 BAD_LUCK = Cause.CRASH, Cause.OUT_OF_MEMORY
-KINDS = (*BAD_LUCK, Cause.TIMEOUT, Cause.DEADLOCK, "raised", "transfer")
+KINDS = (*BAD_LUCK, Cause.TIMEOUT, Cause.DEADLOCK, "raised", "unsent", "transfer")
 
 
 class Failure(Exception):
@@ -46,7 +46,7 @@ class Simulation:
         while position < self.length + 5:
             self.saved.append(core.SavedRun(position, rng.randint(1, 9)))
             position += self.saved[-1].length + rng.choice([0, 0, 7])
-        self.now, self.read, self.is_broken = 0.0, 0, False
+        self.now, self.read, self.is_broken, self.has_died = 0.0, 0, False, False
         self.running, self.answered, self.loaded = [], [], set()
         self.held = {}  # the sizes of results that the consumer has not had, by their start
         self.runs, self.deaths_alone, self.lost = Counter(), Counter(), set()
@@ -80,6 +80,7 @@ class Simulation:
         chunk = self.running.pop(self.random.randrange(len(self.running)))
         self.answered.append(chunk)
         outcome = self.execute(chunk)
+        self.has_died |= bool(outcome.fault and outcome.fault.kind in BAD_LUCK)
         if outcome.results:
             outcome.size = self.held[chunk.start] = self.item_size * len(outcome.results)
         self.send(outcome)
@@ -90,6 +91,8 @@ class Simulation:
         if self.is_broken:
             self.lost.update(chunk.items)
             return Outcome(chunk, fault=Fault("fatal", Failure("fatal", chunk.start)))
+        for item in [item for item in chunk.items if self.faults.get(item) == "unsent"]:
+            return Outcome(chunk, fault=Fault("unsent", Failure("unsent", item)))
         count = rng.randrange(len(chunk.items)) if rng.random() < 0.15 else None
         for offset, item in enumerate(chunk.items[:count]):
             self.runs[item] += 1
@@ -100,10 +103,7 @@ class Simulation:
                 return Outcome(chunk, results, 1e-4, fault=Fault(kind, Failure(kind, item), offset))
             else:
                 self.deaths_alone[item] += len(chunk.items) == 1
-                if kind == "transfer":
-                    # The search for what cannot be sent may repeat items, whatever `retries` is.
-                    self.runs.subtract([*results, item])
-                elif not self.rules.retries:
+                if not self.rules.retries:
                     self.lost.update(chunk.items)
                 known = rng.choice([offset, None])
                 return Outcome(chunk, fault=Fault(kind, Failure(kind, item), known))
@@ -174,12 +174,13 @@ class Simulation:
             self.check_blame(position, error)
         elif error.kind not in ("input", "fatal"):
             assert not self.rules.retries and not self.rules.skips
-        if self.rules.ordered:
+        if self.rules.ordered and (self.rules.retries or error.kind not in BAD_LUCK):
             missing = {*self.all_before(error.item)} - {*self.results}
             assert missing <= self.lost, "an error overtook results"
 
     def on_wait(self):
         assert self.running, "it waits for nothing"
+        assert not self.has_died or self.rules.retries or self.rules.skips, "a death waits"
         is_ready = len(self.results) in self.held and not self.skipped
         assert not (is_ready if self.rules.ordered else self.held), "it holds a result back"
         self.answer()

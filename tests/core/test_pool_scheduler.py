@@ -13,19 +13,18 @@ from unstuck._core.events import Cause, Kill, Start, Stop, WorkerReady
 from unstuck._core.pool_scheduler import PoolScheduler, Rules
 
 TIMEOUT = 5.0
+ROOM = 6  # tasks in the ring
 
 
 @dataclass(eq=False)
 class Task:
-    seconds: float = 1e-5
+    number: int
     is_picklable: bool = True
-    is_large: bool = False
     outcome: str | None = None
     runs: int = 0
     deaths: int = 0
     serial: int = 0
     attempts: int = 0
-    assignment: object = None
 
     def is_cancelled(self):
         return self.outcome == "cancelled"
@@ -38,12 +37,12 @@ class Task:
 class Worker:
     """Follows `_worker/tasks.py`, in steps between which the parent can act."""
 
-    def __init__(self, id_, rules):
-        self.id, self.rules = id_, rules
-        self.inbox, self.outbox = deque(), deque()
-        self.claimed = self.revoked = self.runs = 0  # The first two are the slot's fields.
+    def __init__(self, id_, pool):
+        self.id, self.pool, self.rules = id_, pool, pool.rules
+        self.outbox, self.runs = deque(), 0
         self.next = self.running = self.cause = self.stopped_at = None
-        self.is_ready = self.is_killed = self.is_outgrown = False
+        self.is_ready = self.is_killed = self.is_barred = False
+        self.is_awake = True
 
     def step(self, outgrows=False):
         if self.cause:
@@ -53,18 +52,17 @@ class Worker:
             self.outbox.append(WorkerReady(self.id))
         elif task := self.running:
             if outgrows:
-                self.is_outgrown = True
+                self.is_barred = True
                 self.outbox.append(core.Outgrown(self.id))
-            self.outbox.append(core.Answered(self.id, 1, task.seconds, [task]))
+            self.outbox.append(core.Answered(self.id, 1, [task]))
             self.running = None
         elif task := self.next:
             self.next = None
-            if self.claimed <= self.revoked:
-                self.outbox.append(core.Declined(self.id, self.claimed))
-            else:
-                self.run(task)
-        elif self.inbox and not (self.is_outgrown or self.is_killed):
-            self.claimed, self.next = self.inbox.popleft()
+            self.run(task)
+        elif self.is_awake:
+            may_take = not self.is_barred and self.runs != self.rules.max_tasks
+            self.next = self.pool.take(self) if may_take else None
+            self.is_awake = self.next is not None
         elif self.stopped_at is not None or self.is_killed:
             self.die()
 
@@ -88,21 +86,36 @@ class Simulation:
         self.size, self.rules, self.random = size, rules or Rules(), random.Random(seed)
         self.scheduler = scheduler(size, self.rules)
         self.workers, self.gone, self.tasks, self.seen = {}, [], [], Counter()
+        self.ring, self.takers, self.recalled, self.serial = deque(), [], set(), 0
         self.now, self.is_woken, self.is_closed, self.is_broken = 0.0, True, False, False
+
+    def take(self, worker):
+        self.pass_over_recalled()
+        if not self.ring:
+            return None
+        task = self.ring.popleft()
+        waiting = [each for each in (*self.ring, *self.scheduler.queue) if not each.outcome]
+        assert all(task.number < each.number for each in waiting), "a task started out of turn"
+        self.takers.append(worker.id.generation)
+        return task
+
+    def pass_over_recalled(self):
+        while self.ring and self.ring[0] in self.recalled:
+            self.recalled.remove(self.ring.popleft())
+            self.takers.append(core.RECALLED)
 
     # What the user does
 
     def submit(self, **traits):
-        self.tasks.append(task := Task(**traits))
+        self.is_woken |= not self.scheduler.queue or self.scheduler.may_grow()
+        self.tasks.append(task := Task(len(self.tasks), **traits))
         self.scheduler.queue.append(task)
-        self.is_woken |= self.scheduler.wants_tasks()
         return task
 
     def cancel(self, task):
-        self.handle(core.Withdraw(task))
-        if task.assignment is None and task.outcome is None:
+        if task.outcome is None and (not task.serial or task in self.ring):
+            self.recall([task] if task.serial else [])
             task.end("cancelled")
-        self.is_woken = True
 
     def close(self):
         self.is_closed = self.is_woken = True
@@ -110,6 +123,8 @@ class Simulation:
     def abort(self):
         self.handle(core.Abort())
         self.workers.clear()
+        self.ring.clear()
+        self.takers.clear()
         self.is_broken = self.is_closed = True
         while self.scheduler.queue:
             if not (task := self.scheduler.queue.popleft()).is_cancelled():
@@ -119,6 +134,7 @@ class Simulation:
 
     def turn(self, most=1000):
         """Read up to `most` messages of each worker. A death comes after the last one."""
+        self.note_taken()
         for worker in list(self.workers.values()):
             self.read(worker, most)
             if worker.cause and not worker.outbox and not self.is_broken:
@@ -129,9 +145,32 @@ class Simulation:
                 )
         if self.is_closed:
             self.handle(core.Close())
-        self.handle(core.Rebalance())
+        self.post()
         self.handle(core.ShareOut())
         self.is_woken = False
+
+    def may_post(self):
+        return bool(self.scheduler.queue) and len(self.scheduler.posted) < ROOM
+
+    def post(self):
+        while self.may_post():
+            task = self.scheduler.queue.popleft()
+            if task.is_cancelled():
+                continue
+            if task.is_picklable:
+                task.serial = self.serial = self.serial + 1
+                self.scheduler.posted.append(task)
+                self.ring.append(task)
+            else:
+                task.end("unsendable")
+
+    def note_taken(self):
+        takers, self.takers = self.takers, []
+        self.handle(core.Taken(takers))
+
+    def recall(self, tasks):
+        self.recalled.update(tasks)
+        self.pass_over_recalled()
 
     def read(self, worker, most):
         events = []
@@ -151,11 +190,12 @@ class Simulation:
             worker = self.workers.get(getattr(command, "worker", None))
             match command:
                 case Start():
-                    self.workers[command.worker] = Worker(command.worker, self.rules)
-                case core.Send():
-                    self.send(worker, command.tasks)
-                case core.Revoke():
-                    self.revoke(worker, command.serial)
+                    self.workers[command.worker] = Worker(command.worker, self)
+                case core.Rouse():
+                    worker.is_awake = True
+                case core.Recall():
+                    self.recall(self.ring)
+                    self.note_taken()
                 case core.Examine():
                     self.examine(worker)
                 case Stop():
@@ -179,29 +219,6 @@ class Simulation:
         for _ in range(self.random.choice([0, 0, 0, 0, 1, 2, 3])):
             worker.step()
 
-    def send(self, worker, tasks):
-        assert worker.is_ready and worker.stopped_at is None and not worker.is_killed
-        for task in tasks:
-            if task.assignment is None:
-                assert task.is_cancelled()
-            elif not task.is_picklable:
-                task.end("unsendable")
-                self.handle(core.Unsendable(worker.id))
-            else:
-                worker.inbox.append((task.serial, task))
-                if task.is_large:
-                    self.handle(core.Filled(worker.id))
-                    break
-
-    def revoke(self, worker, serial):
-        self.race(worker)
-        worker.revoked = serial
-        self.race(worker)
-        self.handle(core.Revoked(worker.id, worker.claimed))
-        begun = [event.detail[0] for event in worker.outbox if isinstance(event, core.Answered)]
-        begun += [worker.running] if worker.running else []
-        assert all(task.assignment for task in begun), "a task was both taken back and run"
-
     def oldest_running(self, worker):
         held = self.scheduler.assignments[worker.id].held
         return worker.running if held and held[0] is worker.running else None
@@ -215,6 +232,7 @@ class Simulation:
         task = self.oldest_running(worker)
         self.race(worker)
         if task and self.oldest_running(worker) is task:
+            worker.is_barred = True
             self.handle(core.StillRunning(worker.id, task, TimeoutError(task)))
 
     def fail(self, task, timeout, worker):
@@ -230,7 +248,8 @@ class Simulation:
 
     def check(self):
         assignments = self.scheduler.assignments.values()
-        known = [*self.scheduler.queue, *(task for each in assignments for task in each.held)]
+        held = [task for each in assignments for task in each.held]
+        known = [*self.scheduler.queue, *self.scheduler.posted, *held]
         waiting = [task for task in known if not task.is_cancelled()]
         assert len(waiting) == len(set(waiting)), "a task is in two places"
         assert set(waiting) == {task for task in self.tasks if not task.outcome}, "a task is lost"
@@ -246,9 +265,7 @@ class Simulation:
         worker = choose(list(self.workers.values())) if self.workers else None
         if draw < 0.12 and not self.is_closed:
             for _ in range(choose([1, 1, 3, 8])):
-                traits = self.random.random()
-                seconds = choose([1e-5, 1e-5, 1e-5, 1e-3, 0.1])
-                self.submit(seconds=seconds, is_picklable=traits > 0.05, is_large=traits > 0.9)
+                self.submit(is_picklable=self.random.random() > 0.05)
         elif draw < 0.40 or not worker:
             self.turn(choose([1, 2, 1000]))
         elif draw < 0.80:
@@ -269,7 +286,7 @@ class Simulation:
             worker.die(choose([Cause.CRASH] * 4 + [Cause.OUT_OF_MEMORY, Cause.DEADLOCK]))
         elif draw < 0.99 and self.gone:
             late = choose(self.gone).id
-            event = choose([core.Answered(late, 1, 0.0), core.Declined(late, 1), WorkerReady(late)])
+            event = choose([core.Answered(late, 1), core.Outgrown(late), WorkerReady(late)])
             assert self.scheduler.handle(event, self.now) == []
         elif draw < 0.998:
             self.close()
@@ -283,7 +300,8 @@ class Simulation:
                 for _ in range(12):
                     worker.step()
             has_news = any(worker.outbox or worker.cause for worker in self.workers.values())
-            if not (has_news or self.is_woken or self.scheduler.poll_timeout(self.now) is not None):
+            is_due = self.may_post() or self.scheduler.poll_timeout(self.now) is not None
+            if not (has_news or self.is_woken or is_due):
                 return
             self.turn()
             self.check()
@@ -330,39 +348,29 @@ def test_the_schedules_reach_every_event_and_outcome():
     assert seen.keys() >= {"result", "cancelled", "unsendable", "timeout", "died", "broken"}
 
 
-class BlamesTheNextTask(PoolScheduler):
-    """A fault that the pools once had: a task ends as it is killed, and the next is blamed."""
-
-    def _on_overdue(self, assignment):
-        return [core.Examine(assignment.worker)]
+class RetriesLast(PoolScheduler):
+    """It leaves younger tasks in the ring, ahead of one that is run again."""
 
     def _on_death(self, assignment, event):
-        if assignment.overdue and event.was_running:
-            assignment.overdue = assignment.overdue._replace(task=assignment.held[0])
-        return super()._on_death(assignment, event)
+        commands = super()._on_death(assignment, event)
+        return [command for command in commands if not isinstance(command, core.Recall)]
 
 
-class TakesBackAClaimedTask(PoolScheduler):
-    """It overlooks that the worker may have moved on from the oldest task that it holds."""
+class RousesOnce(PoolScheduler):
+    """It overlooks that a worker may have found the ring empty since it was roused."""
 
-    def _take_back(self, assignment, claimed):
-        oldest = assignment.held[0].serial if assignment.held else 0
-        super()._take_back(assignment, min(claimed, oldest))
-
-
-class SleepsWhenDrained(PoolScheduler):
-    """It waits for a worker's word, though the last task was cancelled and none will come."""
-
-    def poll_timeout(self, now):
-        return None if self._is_drained() else super().poll_timeout(now)
+    def _rouse(self):
+        commands = super()._rouse()
+        for command in commands:
+            self.assignments[command.worker].roused_for = float("inf")
+        return commands
 
 
 @pytest.mark.parametrize(
     ("faulty", "complaint"),
     [
-        (BlamesTheNextTask, "got another's timeout"),
-        (TakesBackAClaimedTask, "both taken back and run"),
-        (SleepsWhenDrained, "never ends"),
+        (RetriesLast, "out of turn"),
+        (RousesOnce, "never comes to rest"),
     ],
 )
 def test_the_simulation_catches_a_race(faulty, complaint):
@@ -375,7 +383,6 @@ def test_the_simulation_catches_a_race(faulty, complaint):
 
 
 def warmed_up(size, **rules):
-    """A pool that has seen short tasks, and so sends many ahead."""
     pool = Simulation(size, Rules(**rules))
     pool.race = lambda worker: None
     for _ in range(20):
@@ -386,27 +393,48 @@ def warmed_up(size, **rules):
 
 def begin(pool, task):
     pool.turn()
-    worker = pool.workers[task.assignment.worker]
-    while worker.running is not task:
-        worker.step()
-    return worker
+    while True:
+        for worker in pool.workers.values():
+            worker.step()
+            if worker.running is task:
+                pool.turn()
+                return worker
+        pool.turn()
 
 
 def test_a_short_task_does_not_wait_behind_a_long_one():
     pool = warmed_up(2)
     long, *short = [pool.submit() for _ in range(50)]
     busy = begin(pool, long)
-    assert busy.inbox
     busy.step = lambda: None
-    pool.stall(busy, 2 * core.LONG)
     pool.settle()
     assert [task.outcome for task in (long, *short)] == [None] + ["result"] * 49
 
 
-def test_a_task_that_was_sent_ahead_can_be_cancelled_until_it_starts():
+def test_free_workers_take_turns():
+    pool = warmed_up(3)
+    before = [worker.runs for worker in pool.workers.values()]
+    for _ in range(6):
+        pool.submit()
+        pool.settle()
+    assert [worker.runs - 2 for worker in pool.workers.values()] == before
+
+
+def test_another_worker_is_roused_if_the_first_does_not_come():
+    pool = warmed_up(2)
+    task = pool.submit()
+    pool.turn()
+    [roused] = [worker for worker in pool.workers.values() if worker.is_awake]
+    roused.step = lambda: None
+    pool.settle()
+    assert task.outcome == "result"
+
+
+def test_a_task_that_was_posted_can_be_cancelled_until_it_is_taken():
     pool = warmed_up(1)
     running, behind = pool.submit(), pool.submit()
-    assert begin(pool, running).inbox
+    begin(pool, running)
+    assert behind in pool.ring
     pool.cancel(running)
     pool.cancel(behind)
     pool.settle()

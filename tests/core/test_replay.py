@@ -28,7 +28,7 @@ def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
                 Checkpoint(hash(state), 0, {"generator": state[0]}, position=len(digests))
             )
         else:
-            for plan in checkpoints.plans(len(digests), 0, iterable=False):
+            for plan in checkpoints.plans(len(digests), 0):
                 states = [(plan.start.saved["generator"] if plan.start else 1, 0)]
                 passed = True
                 for digest in digests[plan.position :]:
@@ -40,13 +40,11 @@ def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
                     passed &= hash(states[plan.check.position - plan.position]) == plan.check.whole
                 if passed:
                     break
-            assert plan.exact
             assert states[-1] == state
 
 
-def test_a_stream_whose_start_is_gone_has_no_plan_and_a_map_has_a_last_resort():
-    assert Checkpoints().plans(100, oldest=10, iterable=True) == []
-    assert [plan.exact for plan in Checkpoints().plans(100, oldest=10, iterable=False)] == [False]
+def test_a_lane_whose_start_is_gone_has_no_plan():
+    assert Checkpoints().plans(100, oldest=10) == []
 
 
 @settings(derandomize=True, deadline=None)
@@ -104,3 +102,13 @@ def test_a_climb_is_told_from_a_plateau_and_copying_from_leaking():
     leak = sizing.find_climb(readings([100, 200, 300], [100, 200, 300]), 500e6)[1]
     copy = sizing.find_climb(readings([100, 200, 300], [900, 900, 900]), 500e6)[1]
     assert (leak.copying, copy.copying, leak.seconds_left) == (False, True, 5)
+
+
+def test_a_shortcut_that_proves_nothing_is_offered_only_where_it_is_asked_for():
+    checkpoints = Checkpoints()
+    for position in (10, 20):
+        checkpoints.add(Checkpoint(0, 0, {"own": {}}, False, position, "a file", "a file"))
+    assert [plan.position for plan in checkpoints.plans(21, oldest=0)] == [0]
+    assert checkpoints.plans(21, oldest=5) == []
+    assert [plan.position for plan in checkpoints.plans(21, oldest=0, exact=False)] == [0, 10]
+    assert [plan.position for plan in checkpoints.plans(21, oldest=0, lenient=True)] == [10, 0]

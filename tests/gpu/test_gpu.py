@@ -70,7 +70,7 @@ def test_a_fork_leaves_a_devices_generator_and_a_pinned_tensor_alone(tmp_path, c
         held = torch.Generator(DEVICE), torch.ones(4, device=DEVICE), pinned, pinned.numpy()
         rows = Rows(held=held, fuse=support.Fuse("."))
         options = {"num_workers": 2, "multiprocessing_context": "fork"}
-        assert are_right(unstuck.StatefulDataLoader(rows, 2, **options))
+        assert are_right(unstuck.StatefulDataLoader(rows, 2, retries=2, **options))
         assert rows.fuse.blown
     """
     assert run(tmp_path, body, UNSTUCK_MAX_WORKERS=cap).stderr.count("was killed by") == 1

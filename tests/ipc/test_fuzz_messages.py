@@ -79,7 +79,7 @@ def body_of(contents):
     wrapped = [pickle.PickleBuffer(bytearray(content)) for content in contents]
     stream = pickle.dumps(wrapped, 5, buffer_callback=lambda _: False)
     spans = [parcel.Span(buffer.raw()) for buffer in wrapped]
-    return parcel.lay_out(parcel.Packed(stream, spans), None)[0]
+    return parcel.flatten(parcel.Packed(stream, spans))
 
 
 @fuzz
@@ -87,22 +87,28 @@ def body_of(contents):
 def test_a_parcel_arrives_whole_or_is_refused_wherever_it_is_cut(contents):
     body = body_of(contents)
     for cut in range(len(body), 0, -7):
-        try:
-            loaded = parcel.Parcel(body[:cut]).load()
-        except frames.Damaged:
-            assert cut < len(body)
-        else:  # only padding was cut
-            assert list(map(bytes, loaded)) == contents
+        if cut == len(body):
+            assert list(map(bytes, parcel.Parcel(body).load())) == contents
+            continue
+        with pytest.raises(frames.Damaged):
+            parcel.Parcel(body[:cut]).load()
+
+
+def stays_inside(body):
+    with contextlib.suppress(frames.Damaged):
+        stream, parts = parcel.Parcel(body).unwrap()
+        views = [part[0].view if type(part) is tuple else part for part in parts]
+        return all(bytes(view) in body for view in [stream, *views])
+    return True
 
 
 @fuzz
 @given(buffers, st.data())
 def test_a_parcel_with_a_damaged_table_is_refused_or_stays_inside_itself(contents, data):
     body = bytearray(body_of(contents))
-    place = data.draw(st.integers(0, 1 + 4 * (len(contents) + 1)))
+    place = data.draw(st.integers(0, 4 + 4 * len(contents)))
     struct.pack_into("<q", body, 8 * place, data.draw(words | st.integers(-300, 300)))
-    with contextlib.suppress(frames.Damaged):
-        assert all(bytes(part) in body for part in parcel.Parcel(bytes(body))._parts)
+    assert stays_inside(bytes(body))
 
 
 @fuzz
@@ -111,5 +117,4 @@ def test_a_parcel_with_a_damaged_table_is_refused_or_stays_inside_itself(content
     | st.lists(st.integers(-3, 9)).map(lambda n: struct.pack(f"<{len(n)}q", *n))
 )
 def test_noise_is_refused_as_a_parcel_or_stays_inside_itself(body):
-    with contextlib.suppress(frames.Damaged):
-        assert all(bytes(part) in body for part in parcel.Parcel(body)._parts)
+    assert stays_inside(body)

@@ -39,6 +39,24 @@ def test_the_timeout_covers_pinning_and_loses_no_batch(monkeypatch):
     assert [support.wait_until(attempt) for _ in range(2)] == [[0, 1], [2, 3]]
 
 
+class Large:
+    def __init__(self, _):
+        self.data = torch.zeros(16 << 20, dtype=torch.uint8)
+
+    def pin_memory(self):
+        return self
+
+
+def test_reading_ahead_keeps_its_budget_for_batches_that_are_pinned(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    indices = iter(range(100))
+    options = {"collate_fn": Large, "pin_memory": True, "read_ahead": True}
+    batches = iter(unstuck.DataLoader(range(100), sampler=indices, num_workers=1, **options))
+    for _ in range(8):
+        next(batches)
+    assert next(indices) <= 8 + 4
+
+
 class Filled:
     def __init__(self, size):
         self.size = size

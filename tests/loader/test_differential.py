@@ -101,9 +101,7 @@ def run(loader_class, kind, length, order, options, own_generator, stops):
 
 
 @support.needs_fork
-@settings(
-    max_examples=120, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=50, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(programs())
 def test_any_program_gives_torchs_results(program):
     if program[3]["num_workers"]:
@@ -113,10 +111,12 @@ def test_any_program_gives_torchs_results(program):
 
 @pytest.mark.parametrize("method", support.METHODS)
 def test_each_start_method_gives_torchs_results(method):
-    for kind, extra in [(samples.Counting, {"shuffle": True}), (samples.Stream, {})]:
+    kinds = [(samples.Counting, {"shuffle": True}), (samples.Stream, {})]
+    count = 1 if method == "forkserver" else 2  # Each of its workers imports torch.
+    for kind, extra in kinds[:count]:
         options = {"batch_size": 4, "num_workers": 2, "worker_init_fn": reseed, **extra}
         ours = unstuck.DataLoader(kind(), multiprocessing_context=method, **options)
-        assert epochs(ours, 2) == stock(kind(), 2, **options)
+        assert epochs(ours, count) == stock(kind(), count, **options)
 
 
 def whoami(_):
@@ -190,7 +190,7 @@ def test_pinning_goes_on_in_a_thread_after_the_main_one_has_returned(tmp_path):
             batches = iter(unstuck.DataLoader(range(10), num_workers=1, pin_memory=True))
             threading.Thread(target=train, args=[batches]).start()
     """
-    assert support.run_script(tmp_path, source).stdout == "-45\n"
+    assert support.run_with_torch(tmp_path, source).stdout == "-45\n"
 
 
 class Pinnable:

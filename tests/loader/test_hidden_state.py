@@ -1,4 +1,4 @@
-"""A lane that comes back is exact, or says that it is not, wherever its state lies."""
+"""A lane that comes back within its epoch is exact, wherever its state lies."""
 
 import collections
 import ctypes
@@ -82,19 +82,23 @@ SOURCES = {
 
 def resume(make, stop, events):
     """The whole run of two epochs, and the rest of one that was saved after `stop` batches."""
-    whole = torch.cat([batch for loader in [make()] for _ in range(2) for batch in loader])
     first = make()
     batches = (batch for _ in range(2) for batch in first)
-    list(itertools.islice(batches, stop))
-    state, resumed = first.state_dict(), make()
+    begun = list(itertools.islice(batches, stop))
+    state = first.state_dict()
+    whole, resumed = torch.cat([*begun, *batches]), make()
     resumed.on_event = events.append
     resumed.load_state_dict(state)
     epochs = range(2 - 2 * stop // LENGTH)
     return whole[2 * stop :], torch.cat([batch for _ in epochs for batch in resumed])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "workers"),
+    # One walk looks at a dataset wherever it runs. Without workers, three kinds stand for all.
+    [(source, 1) for source in SOURCES]
+    + [(s, 0) for s in ("a global", "the C library", "an order")],
+)
 def test_a_resumed_epoch_is_exact(source, workers, events):
     def make():
         return unstuck.StatefulDataLoader(Rare(SOURCES[source]()), 2, num_workers=workers)
@@ -102,17 +106,7 @@ def test_a_resumed_epoch_is_exact(source, workers, events):
     expected, got = resume(make, 280, events)
     assert got.any()
     assert torch.equal(got, expected)
-    assert [event for event in events if event["kind"] != "replay"] == []
-
-
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
-def test_native_state_of_earlier_epochs_is_named_since_no_replay_reaches_it(options, events):
-    def make():
-        return unstuck.StatefulDataLoader(Rare(np.random.PCG64(0).random_raw), 2, **options)
-
-    expected, got = resume(make, 580, events)
-    assert not torch.equal(got, expected)
-    assert "may not have been restored exactly: dataset.source" in events[0]["message"]
+    assert [event for event in events if event["kind"] not in ("replay", "not_resumable")] == []
 
 
 def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events):
@@ -135,7 +129,9 @@ def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events):
 def test_a_recovered_lane_is_exact_and_a_long_replay_says_how_far_it_is(tmp_path, events):
     fuse = support.Fuse(tmp_path)
     dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw, 0.006), 580, support.kill, fuse)
-    got = torch.cat(list(unstuck.DataLoader(dataset, 2, num_workers=1, on_event=events.append)))
+    got = torch.cat(
+        list(unstuck.DataLoader(dataset, 2, num_workers=1, retries=2, on_event=events.append))
+    )
     assert fuse.blown
     assert got.tolist() == list(itertools.islice(Rare(np.random.PCG64(0).random_raw), LENGTH))
     assert [event["kind"] for event in events[:2]] == ["death", "replay"]
@@ -152,6 +148,10 @@ def test_a_slow_start_does_not_count_as_a_long_replay(tmp_path, events):
     fuse = support.Fuse(tmp_path)
     dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw), 20, support.kill, fuse)
     init = functools.partial(start_slowly_again, tmp_path)
-    list(unstuck.DataLoader(dataset, 2, num_workers=1, worker_init_fn=init, on_event=events.append))
+    list(
+        unstuck.DataLoader(
+            dataset, 2, num_workers=1, retries=2, worker_init_fn=init, on_event=events.append
+        )
+    )
     assert fuse.blown
     assert [event["kind"] for event in events] == ["death"]

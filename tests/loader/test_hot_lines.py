@@ -1,8 +1,10 @@
 """The statistics name the line that the loop waited for, and account for the whole wait."""
 
+import functools
 import inspect
 import io
 import json
+import multiprocessing
 import pickle
 import signal
 import sys
@@ -10,6 +12,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 import samples
 import support
@@ -138,6 +141,7 @@ def test_the_wait_goes_to_its_cause(cause, tmp_path):
     options = {
         "start_up": {"worker_init_fn": napping_init},
         "start_up on threads": {"worker_init_fn": napping_init, "worker_method": "thread"},
+        "recovery": {"retries": 2},
         "sampler": {"sampler": SlowSampler()},
     }.get(cause, {})
     if cause == "recovery":
@@ -154,11 +158,19 @@ def test_the_wait_goes_to_its_cause(cause, tmp_path):
         assert (stats.lines[0].line, stats.lines[0].part) == (line_of("the nap"), "start_up")
 
 
-def test_finishing_a_broken_epoch_is_a_pause_between_epochs():
-    dataset = samples.Faulty(samples.Noisy(4), 1, nap)
+def nap_once_awaited(folder):
+    support.wait_until((folder / "left").exists)
+    program = psutil.Process(multiprocessing.parent_process().pid)
+    support.wait_until(lambda: sys.platform != "linux" or program.status() == "sleeping")
+    nap()
+
+
+def test_finishing_a_broken_epoch_is_a_pause_between_epochs(tmp_path):
+    dataset = samples.Faulty(samples.Noisy(4), 1, functools.partial(nap_once_awaited, tmp_path))
     loader = unstuck.DataLoader(dataset, num_workers=1, persistent_workers=True)
-    for _ in range(2):
-        next(iter(loader))
+    next(iter(loader))
+    (tmp_path / "left").touch()
+    next(iter(loader))
     assert loader.stats().account["pause"] > 0.2
     loader._iterator._shutdown_workers()
 

@@ -67,7 +67,7 @@ def test_the_loop_never_waits_for_a_worker_that_waits_for_it(
 
 
 def test_a_worker_that_is_killed_as_it_waits_for_a_block_is_replaced(waits_for_good, events):
-    batches, worker = load(on_event=events.append, quiet=True)
+    batches, worker = load(on_event=events.append, quiet=True, retries=2)
     first = next(batches)
     support.wait_until(lambda: worker.fields.pause_ns)
     support.kill(worker.pid)
@@ -83,13 +83,13 @@ class Policies:
         return os.sched_getscheduler(0)
 
 
-def be_idle(_):
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+def be_batch(_):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-@pytest.mark.parametrize("init", [None, be_idle])
+@pytest.mark.parametrize("init", [None, be_batch])
 def test_the_users_code_runs_under_its_own_scheduling_policy(init):
-    own = os.SCHED_IDLE if init else os.SCHED_OTHER
+    own = os.SCHED_BATCH if init else os.SCHED_OTHER
     batches = iter(unstuck.DataLoader(Policies(), None, num_workers=1, worker_init_fn=init))
     assert next(batches) == own
     [worker] = batches._lanes.workers()

@@ -145,8 +145,8 @@ def test_a_passing_error_that_stays_is_raised():
 
 
 class Leaks(samples.Noisy):
-    def __init__(self):
-        super().__init__(60)
+    def __init__(self, length=60):
+        super().__init__(length)
         self.leaked = []
 
     def __getitem__(self, index):
@@ -169,8 +169,8 @@ def test_a_leaking_worker_is_recycled_with_results_unchanged(events):
 
 @support.needs_fork
 def test_a_leak_that_shows_in_the_results_is_not_recycled_away(capfd):
-    loader = unstuck.DataLoader(Leaks(), num_workers=1, max_memory="200MB")
-    assert [count.item() for *_, count in loader] == list(range(1, 61))
+    loader = unstuck.DataLoader(Leaks(30), num_workers=1, max_memory="150MB")
+    assert [count.item() for *_, count in loader] == list(range(1, 31))
     assert "no longer recycled" in capfd.readouterr().err
 
 
@@ -240,7 +240,7 @@ def test_reading_in_the_main_process_leaves_numpys_stream_and_its_spare_normal(d
 def test_seed_per_item_survives_a_kill_with_no_replay(tmp_path):
     tally, fuse = support.Tally(tmp_path), support.Fuse(tmp_path)
     dataset = Faulty(samples.Tallied(samples.Noisy(), tally), 53, support.kill, fuse)
-    got = train(unstuck.DataLoader(dataset, seed_per_item=True, **OPTIONS))
+    got = train(unstuck.DataLoader(dataset, seed_per_item=True, retries=2, **OPTIONS))
     assert fuse.blown
     assert got == train(unstuck.DataLoader(samples.Noisy(), 4, seed_per_item=True))
     assert len(tally.lines()) == 2 * 96 + 2

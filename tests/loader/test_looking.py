@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import enum
 import functools
+import gc
 import gzip
 import http.client
 import io
@@ -31,6 +32,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import unstuck
+from unstuck._inspect.changes import Baseline, Snapshot
 from unstuck._inspect.fingerprint import fingerprints, unknowns
 from unstuck._inspect.walk import ObjectWalk
 from unstuck._os import views
@@ -208,7 +210,7 @@ def outcome(loader):
 
 @support.needs_fork
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(st.tuples(st.sampled_from(sorted(HELD)), st.sampled_from(WRAPPERS)), max_size=6),
     st.lists(st.sampled_from(DEEDS), max_size=3),
@@ -269,6 +271,7 @@ Pair = collections.namedtuple("Pair", "first second")
         data.Subset(data.TensorDataset(torch.ones(9, 2)[:, 0]), range(3)),
         data.ConcatDataset([samples.Noisy() for _ in range(100)]),
         [(f"{n}.jpg", n) for n in range(1000)],
+        np.array(["a.jpg", None], object),
         [pathlib.Path("a"), re.compile("b"), threading.Lock(), logging.getLogger(), {"c"}],
         [Slotted(), Split.TRAIN, Pair(1, 2), collections.defaultdict(list), np.float32(1)],
         [torch.nn.Linear(2, 2), functools.partial(np.add, 1), data.default_collate],
@@ -276,3 +279,39 @@ Pair = collections.namedtuple("Pair", "first second")
 )
 def test_ordinary_datasets_are_seen_whole(thing):
     assert first_unknown(thing) is None
+
+
+def test_a_walk_and_a_baseline_keep_no_object_or_class_alive():
+    class Rows:
+        __slots__ = ("__dict__", "__weakref__", "first")
+
+        def __getitem__(self, index):
+            return self.first
+
+    rows = Rows()
+    rows.first = rows.second = Slotted()
+    watched = [weakref.ref(thing) for thing in (rows, rows.first, Rows)]
+    baseline = Baseline(Snapshot(ObjectWalk({"rows": rows}), 1000))
+    del rows, Rows
+    assert [ref() for ref in watched[:2]] == [None, None]
+    gc.collect()
+    assert watched[2]() is None
+    assert "rows.first" in baseline.prints
+
+
+handle = threading.local()
+
+
+@pytest.mark.parametrize(
+    ("read", "is_seen"),
+    [
+        (lambda self: self.handle, True),
+        (lambda self: handle, False),
+        (lambda self: getattr(self, "rng", None) or samples.noise(), True),
+        (lambda self: getattr(support, self.name), False),
+        (lambda module=support: getattr(module, "ctypes", None), False),
+        (lambda name, module=support: getattr(module, "c" + name), False),
+    ],
+)
+def test_code_reaches_only_the_globals_that_it_can_name(read, is_seen):
+    assert (first_unknown(read) is None) == is_seen

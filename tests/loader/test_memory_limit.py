@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 
 import pytest
 import support
@@ -23,14 +24,14 @@ def limited(tmp_path):
     except OSError:
         pytest.skip("needs the right to make a cgroup")
 
-    def run(megabytes, source, *arguments):
+    def run(megabytes, source, *arguments, launcher=()):
         names = [
             name for name in ("memory.max", "memory.limit_in_bytes") if (folder / name).exists()
         ]
         if not names:
             pytest.skip("needs the memory controller in a new cgroup")
         (folder / names[0]).write_text(str(megabytes << 20))
-        enter = ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "-"]
+        enter = ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "-", *launcher]
         return support.run_script(
             tmp_path, source, *arguments, prefix=enter, check=False, GROUP=str(folder)
         )
@@ -89,7 +90,7 @@ IN_A_POD = f"""{POD}
                 time.sleep(0.05)
             return index
 
-    options = dict(num_workers=1, retries=0, multiprocessing_context="fork")
+    options = dict(num_workers=1, multiprocessing_context="fork")
     batches = iter(unstuck.DataLoader(Items(), 4, **options))
     worker = batches._workers[0]
     if sys.argv[1] == "leak":  # The program is busy elsewhere, and never calls the loader again.
@@ -153,50 +154,68 @@ def test_later_pools_repeat_no_warning_and_leave_no_thread(limited):
     assert (done.stdout, done.stderr.count("is climbing")) == ("1\n", 1), done.stderr
 
 
-@pytest.mark.parametrize(
-    ("call", "culprit"),
-    [
-        ("with unstuck.Pool(1) as pool: pool.apply(int), leak()", r"the main process \(pid \d+\)"),
-        ("multiprocess.Pool(1).apply(leak)", r"worker 0 \(pid \d+\), on a task \(leak\),"),
-    ],
+# A watched Pool waits for a lost task for ever, so this waits only for the worker's replacement.
+OUTLIVE_A_WORKER = (
+    "import support; pool = multiprocess.Pool(1); first = pool._pool[0]; pool.apply_async(leak);"
+    " support.wait_until(lambda: first not in pool._pool)"
 )
-def test_the_program_itself_and_another_packages_worker_are_named_too(limited, call, culprit):
-    pytest.importorskip("multiprocess")
-    source = f"""{POD}
-    import multiprocess
 
+
+LEAK = """
     def leak():
         kept = []
         while True:
-            kept.append(b"x" * (8 << 20))
-            time.sleep(0.05)
+            kept.append(b"x" * (2 << 20))
+            time.sleep(PAUSE)
+"""
 
+
+def test_the_program_itself_is_named_too(limited):
+    source = f"""{POD}{LEAK}
+    PAUSE = 0.0125
     if __name__ == "__main__":
-        multiprocess.set_start_method("fork")
-        unstuck.install()
-        {call}
+        with unstuck.Pool(1) as pool:
+            pool.apply(int), leak()
     """
     done = limited(450, source)
-    assert done.returncode == -9 or "SIGKILL" in done.stderr, done.stderr
-    assert re.search(f"the memory of {culprit} is climbing", done.stderr), done.stderr
+    assert done.returncode == -9, done.stderr
+    assert re.search(r"the memory of the main process \(pid \d+\) is climbing", done.stderr)
 
 
-def test_no_more_workers_are_forked_than_fit(limited):
+def test_the_watchdog_names_a_watched_worker(limited):
+    pytest.importorskip("multiprocess")
+    source = f"""{LEAK}
+    import multiprocess, time
+    PAUSE = 0.05
+    {OUTLIVE_A_WORKER}
+    """
+    error = limited(450, source, launcher=[sys.executable, "-m", "unstuck", "run"]).stderr
+    assert "killed for lack of memory" in error
+    assert re.search(r"memory of worker 0 \(pid \d+\), on a task \(leak\), is climbing", error)
+
+
+@pytest.mark.parametrize("cap", ["auto", ""])
+def test_a_forecast_lowers_the_count_of_processes_only_if_asked(limited, cap):
     source = """
-        import unstuck
+        import sys, unstuck
         from unstuck._os import limits
 
         options = {"batch_size": 8, "num_workers": 40, "multiprocessing_context": "fork"}
-        loader = unstuck.DataLoader(range(400), **options)
+        loader = unstuck.DataLoader(range(400), max_processes=sys.argv[1] or None, **options)
         ballast = b"x" * (limits.memory_room().available - (200 << 20))
         batches = iter(loader)
         print(len(batches._workers) < 40, sum(int(batch.sum()) for batch in batches))
     """
-    done = limited(700, source)
-    assert done.stdout.split() == ["True", "79800"], done.stderr
+    done = limited(700, source, cap)
+    if cap:
+        assert done.stdout.split() == ["True", "79800"], done.stderr
+    else:  # All are started, and the kernel decides.
+        assert "True" not in done.stdout and "40 worker processes may not fit" in done.stderr
     assert "each process takes at least" in done.stderr
 
 
+# Small pages would take seconds to fill.
+HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
 HEAVY = """
     import sys, samples, unstuck
 
@@ -213,24 +232,34 @@ HEAVY = """
     if __name__ == "__main__":
         options = {"batch_size": 8, "shuffle": True, "num_workers": 4}
         dataset = Heavy() if sys.argv[1] == "spawn" else Greedy()
-        ours = unstuck.DataLoader(dataset, multiprocessing_context=sys.argv[1], **options)
+        asked = {"max_processes": "auto", "retries": 2} if sys.argv[2:] else {}
+        ours = unstuck.DataLoader(dataset, multiprocessing_context=sys.argv[1], **options, **asked)
         print(samples.epochs(ours) == samples.stock(samples.Noisy(), **options))
 """
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_four_workers_give_their_batches_where_only_two_fit(limited, method):
-    done = limited(1400, HEAVY, method)
+    done = limited(1400, HEAVY, method, "auto", launcher=HUGE_PAGES)
     assert done.stdout.strip() == "True", done.stderr
     assert "running 4 workers on" in done.stderr
     assert "the cgroup's memory limit" in done.stderr
 
 
+def test_a_death_from_memory_names_the_option_that_fits_the_workers(limited):
+    error = limited(1400, HEAVY, "fork", launcher=HUGE_PAGES).stderr.partition("WorkerDied")[2]
+    assert "killed for lack of memory" in error and 'max_processes="auto"' in error
+
+
 @pytest.mark.parametrize(
-    "call", ["joblib.Parallel(2)([joblib.delayed(leak)()])", "multiprocess.Pool(1).apply(leak)"]
+    ("package", "call"),
+    [
+        ("joblib", "joblib.Parallel(2)([joblib.delayed(leak)()])"),
+        ("multiprocess", OUTLIVE_A_WORKER),
+    ],
 )
-def test_another_packages_worker_gets_the_memory_verdict(limited, call):
-    package = pytest.importorskip(call.partition(".")[0]).__name__
+def test_another_packages_worker_gets_the_memory_verdict(limited, package, call):
+    pytest.importorskip(package)
     source = f"""
         import {package}, unstuck
         unstuck.install()
@@ -238,5 +267,5 @@ def test_another_packages_worker_gets_the_memory_verdict(limited, call):
             return [b"x" * (size << 20) for size in range(1000)]
         {call}
     """
-    error = limited(250, source).stderr.partition("Traceback")[2]
+    error = limited(250, source).stderr
     assert "killed for lack of memory" in error and "in leak, defined at job.py:4" in error

@@ -104,10 +104,11 @@ def test_small_tensors_stay_shared_and_later_ones_never_take_their_place():
 
 def test_small_tensors_hold_no_more_than_stocks_pages_and_are_freed():
     def in_slabs():
-        return sum(m.rss for m in psutil.Process().memory_maps() if m.path.startswith("/dev/zero"))
+        maps = psutil.Process().memory_maps()
+        return sum(m.rss for m in maps if m.path.split()[:1] == ["/memfd:unstuck"])
 
     with unstuck.Pool(1, context=FORK) as pool:
-        before = in_slabs()  # The fork has just dropped the free slots of earlier tests.
+        before = in_slabs()
         kept = [pool.apply(tensors_of, [[500] * 9, 1])[0][0] for _ in range(100)]
         assert 100 * 4000 <= in_slabs() - before < 130 * 4096
         kept = pool.map(tensor_of, [500] * 2000)
@@ -180,7 +181,7 @@ def test_keeping_a_part_keeps_only_that_part(make, kept, dropped):
         parts = [pool.map(make, [kept, *dropped], 99)[0] for _ in range(20)]
     on_heap = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert in_blocks() - before + on_heap < 1.3 * 20 * parts[0].nbytes + 80_000
+    assert in_blocks() - before + on_heap < 1.2 * 20 * (parts[0].nbytes + 4096) + 80_000
 
 
 def test_an_array_that_is_rewritten_after_a_fork_is_held_once():
@@ -318,9 +319,22 @@ def test_unread_results_leave_room_to_start_workers(tmp_path):
     pairs = [pipes.pair() for _ in range(8)]
     for _, far in pairs:
         link = Link(pipes.Pipe(far, blocking=True))
-        while link.post_frequent(Batch(0, 0, Packed(bytes(30_000), ()))) or not link._posted:
+        while link.post_packed(Batch, 0, 0, Packed(bytes(30_000), ())) or not link._posted:
             if len(link.outbox.lent) == 70:
                 break
     print(fill())
     """
     assert int(as_ordinary_user(tmp_path, source)) >= 200
+
+
+def test_a_small_batch_that_was_sent_on_and_dropped_does_not_crash_the_epochs_end(tmp_path):
+    source = """
+    import multiprocessing, unstuck
+
+    queue = multiprocessing.SimpleQueue()
+    for batch in unstuck.DataLoader(range(8), 2, num_workers=1):
+        queue.put(batch)
+        print(queue.get().tolist())
+        del batch
+    """
+    assert support.run_with_torch(tmp_path, source).stdout == "[0, 1]\n[2, 3]\n[4, 5]\n[6, 7]\n"

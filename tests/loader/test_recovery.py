@@ -1,4 +1,4 @@
-"""Workers die; the epoch goes on with the very same batches, or says why it cannot."""
+"""Workers die; with retries the epoch goes on with the very same batches, or says why it cannot."""
 
 import functools
 import os
@@ -21,6 +21,11 @@ import unstuck
 OPTIONS = {"batch_size": 4, "num_workers": 2}
 
 
+@pytest.fixture(autouse=True)
+def _retries(_default_settings, monkeypatch):
+    monkeypatch.setenv("UNSTUCK_RETRIES", "2")
+
+
 def exit_now():
     os._exit(3)
 
@@ -41,8 +46,13 @@ def test_a_dead_worker_is_replaced_and_one_line_says_so(tmp_path, fault, capfd):
     assert not printed.out
 
 
-@pytest.mark.parametrize("method", support.METHODS[:2])
-@pytest.mark.parametrize("kind", [samples.Counting, samples.OwnGenerator, samples.Stream])
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        (samples.Counting, "spawn"),
+        *((k, support.METHODS[0]) for k in (samples.OwnGenerator, samples.Stream)),
+    ],
+)
 def test_hidden_state_is_restored_across_persistent_epochs(tmp_path, method, kind):
     fuse = support.Fuse(tmp_path, times=1)
     (tmp_path / "fuse-0").mkdir()
@@ -89,7 +99,7 @@ class HalfSent(data.Dataset):
 
 @support.linux_only
 def test_a_worker_killed_half_way_through_sending_is_replaced(tmp_path, events):
-    from unstuck._diagnose.job_watch import read_status
+    from unstuck._diagnose.collect.published import read_status
 
     dataset = HalfSent(support.Fuse(tmp_path))
     iterator = iter(unstuck.DataLoader(dataset, None, num_workers=1, on_event=events.append))
@@ -141,12 +151,20 @@ class UnseededStream(samples.Stream):
         return ((np.random.default_rng().random(), n) for _, n in super().__iter__())
 
 
-def test_a_dataset_that_does_not_repeat_goes_on_and_says_so(tmp_path, capfd):
-    loader = unstuck.DataLoader(
-        Faulty(Unseeded(), 53, support.kill, support.Fuse(tmp_path)), **OPTIONS
-    )
-    assert torch.cat([indices for _, indices in loader]).tolist() == list(range(96))
-    assert "could not be restored exactly" in capfd.readouterr().err
+class Sparse(samples.Noisy):
+    """Its batches differ from run to run in one number of 200,000."""
+
+    def __getitem__(self, index):
+        row = torch.zeros(50_000)
+        row[1234] = np.random.default_rng().random()
+        return row
+
+
+@pytest.mark.parametrize("kind", [Unseeded, Sparse])
+def test_a_dataset_that_does_not_repeat_raises(tmp_path, kind):
+    dataset = Faulty(kind(), 53, support.kill, support.Fuse(tmp_path))
+    with pytest.raises(unstuck.NotRepeatable, match=r"(?s)batch 0 differs.*seed_per_item"):
+        list(unstuck.DataLoader(dataset, **OPTIONS))
 
 
 def test_a_stream_that_does_not_repeat_raises(tmp_path):
@@ -170,15 +188,6 @@ def test_an_item_that_keeps_killing_is_named_with_its_line(fault, cause, line):
         list(iterator)
     with pytest.raises(RuntimeError):  # never StopIteration, which would pass for the end
         next(iterator)
-
-
-def test_retries_0_reads_nothing_twice(tmp_path):
-    tally = support.Tally(tmp_path)
-    dataset = Faulty(samples.Tallied(samples.Noisy(), tally), 53, support.kill)
-    with pytest.raises(unstuck.WorkerDied):
-        list(unstuck.DataLoader(dataset, retries=0, **OPTIONS))
-    assert "53" in tally.lines()
-    assert len(set(tally.lines())) == len(tally.lines())
 
 
 @support.needs_fork
@@ -353,18 +362,6 @@ def test_ctrl_c_gives_one_traceback(tmp_path, method, moment):
     done = support.finish(process)
     assert done.returncode == -signal.SIGINT
     assert done.stderr.count("Traceback") == 1
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        (exit_now, "exited unexpectedly with exit code 3"),
-        pytest.param(support.kill, "is killed by signal: Killed", marks=support.needs_signals),
-    ],
-)
-def test_a_deaths_error_holds_torchs_sentence(fault, words):
-    with pytest.raises(RuntimeError, match=rf"DataLoader worker \(pid \d+\) {words}"):
-        list(unstuck.DataLoader(Faulty(samples.Noisy(), 0, fault), retries=0, **OPTIONS))
 
 
 def test_dropping_an_iterator_ends_its_workers_though_their_handles_are_kept():

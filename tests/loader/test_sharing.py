@@ -8,7 +8,6 @@ import random
 import threading
 
 import numpy as np
-import psutil
 import pytest
 import samples
 import support
@@ -47,7 +46,7 @@ def own_generator():
     [
         (Holds(None, lambda *_: own_generator().random()), "own_generator has an lru_cache"),
         (Holds(threading.local()), r"dataset\.thing is a threading\.local"),
-        (Holds({"a": (n for n in range(3))}), r"dataset\.thing\['a'\] is a generator"),
+        (Holds({"a": (n for n in range(3))}), r"dataset\.thing\[\.\.\.\] is a generator"),
     ],
 )
 def test_state_that_cannot_be_kept_apart_is_refused_by_name(dataset, named):
@@ -62,7 +61,7 @@ def test_a_database_that_each_worker_opens_for_itself_is_refused_if_it_is_an_lmd
         opened["db"] = opened.get("db") or lmdb.open(str(tmp_path))
         return index
 
-    with pytest.raises(unstuck.NotRepeatable, match=r"dataset\.thing\['db'\] is an open LMDB"):
+    with pytest.raises(unstuck.NotRepeatable, match=r"dataset\.thing\[\.\.\.\] is an open LMDB"):
         list(unstuck.DataLoader(Holds({}, read), **OPTIONS))
 
 
@@ -115,7 +114,6 @@ def shuffle_rows(_):
         (lambda: list(range(30_000)), list.__getitem__, shuffle_rows),
         (lambda: [0] * 30_000, bump_elsewhere, None),
         (lambda: np.zeros(1 << 20), bump_elsewhere, None),
-        (lambda: [0] * 30_000, lambda t, i: operator.setitem(t, i, t[i] + 1) or t[i], None),
         (with_view, bump_through_view, None),
         (list, count_calls, None),
         (list, lambda *_: os.environ["WORKER"], set_variable),
@@ -133,21 +131,72 @@ def test_data_that_is_written_is_each_lanes_own(make, use, init, events):
     assert "Native state" in events[0]["message"]
 
 
+def test_a_write_to_large_data_raises_or_with_retries_starts_again_with_copies():
+    def make():
+        return Holds([0] * 30_000, lambda t, i: operator.setitem(t, i, t[i] + 1) or t[i])
+
+    options = {"sampler": [7] * 9, **OPTIONS}
+    with pytest.raises(unstuck.NotRepeatable, match=r"(?s)written to dataset\.thing.*retries=2"):
+        list(unstuck.DataLoader(make(), **options))
+    expected = samples.epochs(data.DataLoader(make(), **options))
+    assert samples.epochs(unstuck.DataLoader(make(), retries=2, **options)) == expected
+
+
+def hidden_bump(table, index):
+    cell = table[123_457:123_458]
+    return np.add(cell, 1, cell)[0]
+
+
+def hidden_row_bump(rows, index):
+    return operator.iadd(rows[77_777], [0]) and len(rows[77_777])
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: np.zeros(1 << 21), hidden_bump),
+        (lambda: [[n] for n in range(100_000)], hidden_row_bump),
+    ],
+)
+def test_a_write_to_one_cell_that_no_index_names_is_seen(make, use):
+    with pytest.raises(unstuck.NotRepeatable, match=r"written to dataset\.thing"):
+        list(unstuck.DataLoader(Holds(make(), use), **OPTIONS))
+
+
+def test_the_argument_overrides_the_variable():
+    batches = iter(unstuck.DataLoader(range(9), max_processes=2, quiet=True, **OPTIONS))
+    assert len(batches._workers) == 2
+    assert torch.cat(list(batches)).tolist() == list(range(9))
+    with pytest.raises(unstuck.OptionError, match="max_processes must be"):
+        unstuck.DataLoader(range(9), max_processes=0, **OPTIONS)
+
+
 @support.linux_only
-def test_large_data_that_is_only_read_is_not_copied():
-    rows = [{"boxes": [n]} for n in range(200_000)], np.ones(6_000_000)
+def test_large_data_that_is_only_read_is_not_copied(tmp_path):
+    # A worker of this process would also copy pages of whatever earlier tests have left.
+    source = f"""
+        import numpy as np, psutil, torch, unstuck
 
-    def read(rows, index):
-        sample = {"box": rows[0][index]["boxes"][0]}
-        box = torch.tensor(sample["box"]).float()
-        box += rows[1][index]
-        sample["box"] = box
-        return sample["box"]
+        class Boxes(torch.utils.data.Dataset):
+            def __init__(self):
+                self.rows = [{{"boxes": [n]}} for n in range(200_000)], np.ones(6_000_000)
 
-    dataset = Holds(rows, read)
-    batches = iter(unstuck.DataLoader(dataset, **OPTIONS))
-    assert [next(batches).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
-    assert psutil.Process(batches._workers[0].pid).memory_full_info().uss < 45e6
+            def __len__(self):
+                return 12
+
+            def __getitem__(self, index):
+                sample = {{"box": self.rows[0][index]["boxes"][0]}}
+                box = torch.tensor(sample["box"]).float()
+                box += self.rows[1][index]
+                sample["box"] = box
+                return sample["box"]
+
+        batches = iter(unstuck.DataLoader(Boxes(), **{OPTIONS}))
+        assert [next(batches).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+        (worker,) = batches._workers
+        print(psutil.Process(worker.pid).memory_full_info().uss)
+    """
+    assert int(support.run_with_torch(tmp_path, source).stdout) < 45e6
 
 
 class Balanced(data.IterableDataset):

@@ -22,7 +22,7 @@ SPAWN = {"multiprocessing_context": "spawn"}
 def test_an_unpicklable_attribute_is_named():
     dataset = samples.Noisy()
     dataset.cache = {"guard": threading.Lock()}
-    with pytest.raises(TypeError, match=r"dataset.cache\['guard'\] cannot be pickled"):
+    with pytest.raises(TypeError, match=r"dataset.cache\[<key 0>\] cannot be pickled"):
         iter(unstuck.DataLoader(dataset, num_workers=1, **SPAWN))
 
 
@@ -36,7 +36,7 @@ class Handles(data.Dataset):
         return 2
 
     def __getitem__(self, index):
-        if self.value.value and self.fuse.blow():
+        if self.fuse.blow():
             support.kill()
         self.array[index] = 1
         return self.value.value, self.tensor[0].item(), self.array.sum()
@@ -44,7 +44,8 @@ class Handles(data.Dataset):
 
 def test_handles_reach_replacements_and_writes_to_arrays_stay_private(tmp_path):
     dataset = Handles(support.Fuse(tmp_path))
-    loader = unstuck.DataLoader(dataset, None, num_workers=2, persistent_workers=True, **SPAWN)
+    options = {"num_workers": 2, "persistent_workers": True, "retries": 2}
+    loader = unstuck.DataLoader(dataset, None, **options, **SPAWN)
     assert list(loader) == [[0, 0.0, 1.0]] * 2
     dataset.value.value, dataset.tensor[0] = 5, 7
     assert list(loader) == [[5, 7.0, 1.0]] * 2
@@ -82,7 +83,7 @@ def test_an_unguarded_script_runs_once_and_its_code_goes_by_value(tmp_path):
 
 REUSE = """
     import multiprocessing, os, random, sys, uuid, torch, unstuck
-    from unstuck._loader.backends import start
+    from unstuck._loader import slow_starts
     import support
     support.Tally(".").add("import")
     CALLS, DRAWN = [], (uuid.uuid4().int, torch.rand(4).tolist())
@@ -105,7 +106,7 @@ REUSE = """
 
     if __name__ == "__main__":
         multiprocessing.set_start_method("spawn")
-        start._WORTH_A_NOTICE = 0
+        slow_starts._WORTH_A_NOTICE = 0
         rows = epoch()
         with open("colour", "w") as file:
             file.write("red")
@@ -123,42 +124,42 @@ REUSE = """
 @pytest.mark.parametrize(("reuse", "expected"), [("0", "6 blue red red"), ("1", "4 blue blue red")])
 def test_each_worker_imports_the_users_modules_unless_it_may_be_reused(tmp_path, reuse, expected):
     (tmp_path / "colour").write_text("blue")
-    done = support.run_script(tmp_path, REUSE, UNSTUCK_REUSE_WORKERS=reuse)
+    done = support.run_with_torch(tmp_path, REUSE, UNSTUCK_REUSE_WORKERS=reuse)
     assert done.stdout.strip() == expected
     assert done.stderr.count("reuse_workers=True") == (reuse == "0")
 
 
 @support.linux_only
-def test_workers_start_from_the_imports_before_one_that_cannot_be_shared(tmp_path):
+def test_workers_import_for_themselves_from_the_first_library_that_is_not_shared(tmp_path):
     source = """
-        import gzip, os, threading, torch, before, threaded, after, support, unstuck
+        import gzip, os, threading, torch, yaml, h5py, unlisted, support, unstuck
 
         def look(_):
             global log
             log = gzip.open('log.gz', 'at')  # only the interpreter's end closes it
             log.write('.')
-            return threaded.thread.is_alive(), os.environ.get("COLOUR")
+            return h5py.thread.is_alive(), os.environ.get("COLOUR")
 
         if __name__ == "__main__":
             for colour in ("red", "red", "blue"):
                 os.environ["COLOUR"] = colour
                 options = {"collate_fn": look, "multiprocessing_context": "spawn"}
                 assert list(unstuck.DataLoader([0], num_workers=1, **options)) == [(True, colour)]
-                support.wait_until(lambda: threading.active_count() == 2)  # its worker has ended
     """
     folder = tmp_path / "site-packages"
     folder.mkdir()
-    for name in ("before", "after"):
+    for name in ("yaml", "unlisted"):  # The first stands in for the listed library of that name.
         (folder / f"{name}.py").write_text(f"print({name!r})")
-    (folder / "threaded.py").write_text(
+    (folder / "h5py.py").write_text(
         "import threading\n"
         "thread = threading.Thread(target=threading.Event().wait, daemon=True)\n"
         "thread.start()"
     )
     path = os.pathsep.join([str(folder), support.script_environment()["PYTHONPATH"]])
     done = support.run_script(tmp_path, source, PYTHONPATH=path, PYTHONDEVMODE="1")
-    # The program imports both. So do a keeper for each environment, and each of three workers.
-    assert (done.stdout.count("before"), done.stdout.count("after")) == (3, 4)
+    # The program imports both. One keeper gives up, one serves each environment, and there are
+    # three workers.
+    assert (done.stdout.count("yaml"), done.stdout.count("unlisted")) == (4, 4)
     assert "Popen" not in done.stderr and "subprocess" not in done.stderr
     assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"..."
 
@@ -178,7 +179,8 @@ SHORT_OF_MEMORY = """
 
 
 def test_workers_that_do_not_fit_share_processes_and_give_the_same_batches(tmp_path):
-    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 2, UNSTUCK_REUSE_WORKERS="1")
+    variables = {"UNSTUCK_REUSE_WORKERS": "1", "UNSTUCK_MAX_WORKERS": "auto"}
+    done = support.run_with_torch(tmp_path, SHORT_OF_MEMORY, 2, **variables)
     expected = stock(samples.Counting(), 2, batch_size=4, shuffle=True, num_workers=4)
     assert done.stdout.strip() == str(expected)
     assert done.stderr.count("running 4 workers on") == 1
@@ -187,12 +189,12 @@ def test_workers_that_do_not_fit_share_processes_and_give_the_same_batches(tmp_p
 
 
 def test_if_no_worker_fits_it_raises_with_the_childs_error(tmp_path):
-    done = support.run_script(tmp_path, SHORT_OF_MEMORY, 0, check=False)
+    done = support.run_with_torch(tmp_path, SHORT_OF_MEMORY, 0, check=False)
     assert "StartError" in done.stderr
     assert "could not start: it raised OSError: [WinError 1455]" in done.stderr
 
 
-def test_what_a_worker_prints_as_it_dies_importing_is_in_the_error(tmp_path):
+def test_a_worker_that_exits_while_importing_is_explained(tmp_path):
     source = """
         import multiprocessing, os, unstuck
         if __name__ == "__main__":
@@ -202,9 +204,10 @@ def test_what_a_worker_prints_as_it_dies_importing_is_in_the_error(tmp_path):
             os.write(2, b"libfoo: unsupported processor\\n")
             os._exit(7)
     """
-    error = support.run_script(tmp_path, source, check=False).stderr.partition("StartError")[2]
-    assert "code 7" in error
-    assert "libfoo: unsupported processor" in error
+    stderr = support.run_script(tmp_path, source, check=False).stderr
+    printed, _, error = stderr.partition("StartError")
+    assert "libfoo: unsupported processor" in printed
+    assert "code 7" in error and "job.py:8" in error
 
 
 CALLS = [0]
@@ -231,6 +234,7 @@ def test_under_a_cap_each_lane_keeps_its_own_dataset_globals_and_streams(
     options = {"batch_size": 4, "num_workers": 3, "worker_init_fn": remember_worker}
     expected = stock(UsesGlobals(), **options)
     monkeypatch.setenv("UNSTUCK_MAX_WORKERS", "1")
+    monkeypatch.setenv("UNSTUCK_RETRIES", "2")
     tally, fuse = support.Tally(tmp_path), support.Fuse(tmp_path)
     dataset = samples.Faulty(samples.Tallied(UsesGlobals(), tally), 53, support.kill, fuse)
     assert (
@@ -272,11 +276,11 @@ def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tm
             support.wait_until(lambda: not support.is_running(first))
             assert epoch() != first
     """
-    if reuse == "0":  # a keeper does not import the script, but it does import a library
+    if reuse == "0":  # a keeper does not import the script, but it does import a listed library
         folder = tmp_path / "site-packages"
         folder.mkdir()
-        (folder / "brief.py").write_text("from unstuck._worker import keeper; keeper.IDLE_LIFE = 1")
-        source = source.replace("import os,", "import brief, os,")
+        (folder / "yaml.py").write_text("from unstuck._worker import keeper; keeper.IDLE_LIFE = 1")
+        source = source.replace("import os,", "import yaml, os,")
     paths = [str(tmp_path / "site-packages"), support.script_environment()["PYTHONPATH"]]
     variables = {"PYTHONPATH": os.pathsep.join(paths), "UNSTUCK_REUSE_WORKERS": reuse}
     support.run_script(tmp_path, source, reuse, **variables)

@@ -1,17 +1,15 @@
 """A run that is saved at any batch, and resumed, gives the batches of one that was left alone."""
 
-import contextlib
 import io
 import itertools
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import samples
 import support
 import torch
+import warm
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from samples import bits
@@ -130,14 +128,20 @@ MODES = [{"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "persistent_
 
 
 @support.needs_fork
-@pytest.mark.parametrize("mode", MODES, ids=["inline", "workers", "persistent"])
-@pytest.mark.parametrize("case", MAP_STYLE)
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [
+        *itertools.product(MAP_STYLE, [0, 2]),
+        # These keep state in the workers, which fresh ones lose. A sampler has one path for both.
+        *itertools.product(["shuffled", "own generator", "stream"], [1]),
+    ],
+)
 def test_it_resumes_exactly_and_equals_stock(case, mode):
     def make(loader_class=unstuck.StatefulDataLoader):
         dataset, options = MAP_STYLE[case]()
-        return loader_class(dataset, 4, **options, **mode)
+        return loader_class(dataset, 4, **options, **MODES[mode])
 
-    expected = assert_resumes(make, every=43)
+    expected = assert_resumes(make, every=86)
     samples.seed_all()
     assert expected == train(make(data.DataLoader))
 
@@ -154,7 +158,7 @@ def test_it_resumes_exactly_and_equals_stock(case, mode):
     ],
 )
 def test_state_that_cannot_be_saved_is_rebuilt_by_replay(kind, mode):
-    assert_resumes(lambda: unstuck.StatefulDataLoader(kind(200), 4, **mode), every=37)
+    assert_resumes(lambda: unstuck.StatefulDataLoader(kind(200), 4, **mode), every=74)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -266,8 +270,8 @@ def test_a_peek_through_another_iterator_does_not_move_the_saved_place():
 
 
 def test_a_newer_or_foreign_state_is_refused():
-    with pytest.raises(unstuck.ResumeError, match="newer format 2"):
-        simple().load_state_dict(state_after(simple(), 3) | {"version": 2})
+    with pytest.raises(unstuck.ResumeError, match="newer format 3"):
+        simple().load_state_dict(state_after(simple(), 3) | {"version": 3})
     with pytest.raises(unstuck.ResumeError, match="not the state"):
         simple().load_state_dict({"_num_yielded": 3})
 
@@ -282,10 +286,14 @@ def test_another_sampler_seed_is_refused():
         list(loader)
 
 
+@pytest.fixture(scope="module")
+def state():
+    return state_after(simple(), 3)
+
+
 @settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.data())
-def test_a_damaged_state_is_refused(choose):
-    state = state_after(simple(), 3)
+def test_a_damaged_state_is_refused(state, choose):
     key = choose.draw(st.sampled_from(sorted(state)))
     place = choose.draw(st.integers(0, len(state["data"]) - 1))
     flipped = bytearray(state["data"])
@@ -321,28 +329,32 @@ def test_the_stored_sample_of_format_1_resumes():
     assert rest == samples.epochs(simple(num_workers=2), 2)[0][21:]
 
 
+KILLED_AT_A_STEP = """
+    import itertools, runpy, sys, support
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps, last = itertools.count(1), int(sys.argv.pop())
+    register_optimizer_step_post_hook(lambda *_: next(steps) == last and support.kill() or None)
+    sys.path.insert(0, sys.argv.pop())
+    runpy.run_path(f"{sys.path[0]}/resume.py", run_name="__main__")
+"""
+
+
 @support.needs_fork
-def test_a_training_killed_five_times_ends_with_the_same_weights(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "resume.py"
+def test_a_training_killed_again_and_again_ends_with_the_same_weights(tmp_path):
+    pytest.importorskip("sklearn")
 
-    def start(name):
-        command = [sys.executable, example, "--checkpoint", tmp_path / name, "--epochs", "8"]
-        # Two trainings whose threads spin for each other crawl on a small machine.
-        environment = support.script_environment(OMP_NUM_THREADS="1")
-        return subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
+    def train(name, killed_at=0):
+        words = "--checkpoint", name, "--epochs", 3, Path(__file__).parents[2] / "examples"
+        python = warm.python("torch._dynamo", "sklearn.datasets")
+        done = support.run_script(
+            tmp_path, KILLED_AT_A_STEP, *words, killed_at, python=python, check=False
         )
+        assert done.returncode == (-9 if killed_at else 0), done.stderr
+        return done.stdout.splitlines()
 
-    rng = random.Random(0)
-    for _ in range(5):
-        with start("killed.pt") as process:
-            for _ in range(rng.randint(1, 4)):
-                assert process.stdout.readline().startswith("saved")
-            process.kill()
-        assert process.returncode == -9
-    with contextlib.ExitStack() as stack:
-        runs = [stack.enter_context(start(name)) for name in ("killed.pt", "alone.pt")]
-        resumed, alone = (support.finish(run).stdout.splitlines() for run in runs)
-    assert len(resumed) < len(alone)
-    assert resumed[-1].startswith("weights")
-    assert resumed[-1] == alone[-1]
+    # An epoch has between 40 and 60 steps, and every tenth is saved.
+    saved = [train("killed.pt", step)[-1] for step in (13, 21, 39, 11)]
+    assert saved == [f"saved step {step}" for step in (10, 30, 60, 70)]
+    resumed, alone = train("killed.pt"), train("alone.pt")
+    assert resumed[-1].startswith("weights") and resumed == alone[7:]

@@ -1,8 +1,11 @@
 """The statistics' advice."""
 
+import types
+
 import pytest
 
 from unstuck import Stats
+from unstuck._loader import conditions
 
 
 @pytest.mark.parametrize(
@@ -20,3 +23,11 @@ def test_reading_ahead_is_suggested_only_where_it_would_pay(changes, is_suggeste
     facts = {**times, "busiest": 2.5, "could_read_ahead": True} | changes
     stats = Stats(batches=100, slowest=[], memory={}, workers=4, cores=4, **facts)
     assert ("read_ahead=True" in stats.advice) == is_suggested
+
+
+def test_the_heaviest_list_of_a_wrapped_dataset_is_found_for_the_advice():
+    rows = [{"path": f"{n:0200}.jpg"} for n in range(20_000)]
+    inner = types.SimpleNamespace(labels=[0] * 50_000, splits={"secret": rows})
+    path, size = conditions.largest_list(types.SimpleNamespace(dataset=inner))
+    assert path == "dataset.dataset.splits[...]"
+    assert size > 200 * len(rows)

@@ -20,7 +20,7 @@ JOB = """
         numbers = signal.SIGUSR1, signal.SIGTERM
         for number in numbers:
             signal.signal(number, lambda number, _: heard.append(number))
-        options = {"num_workers": 2, "multiprocessing_context": context}
+        options = {"num_workers": 2, "retries": 2, "multiprocessing_context": context}
         expected = [batch.tolist() for batch in data.DataLoader(range(200), 4)]
         for number in numbers:
             loader = unstuck.DataLoader(range(200), 4, **options)
@@ -30,8 +30,8 @@ JOB = """
 
 
 @pytest.mark.parametrize("method", [m for m in support.METHODS if m != "forkserver"])
-def test_a_program_that_handles_them_gets_all_its_batches(tmp_path, method):
-    said = support.run_script(tmp_path, JOB, method).stderr
+def test_with_retries_a_program_that_handles_them_gets_all_its_batches(tmp_path, method):
+    said = support.run_with_torch(tmp_path, JOB, method).stderr
     assert "was killed by SIGTERM" in said
     # A forked worker has the program's handler for this one, as in torch.
     assert ("was killed by SIGUSR1" in said) == (method == "spawn")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import support
+import warm
 
 JOB = """
 import os, sys, time, torch, torch.distributed as dist, unstuck
@@ -45,12 +46,13 @@ dist.destroy_process_group()
 @pytest.mark.skipif(support.WINDOWS, reason="gloo cannot be given the loopback interface")
 def test_the_slow_rank_is_named_with_its_cause(tmp_path):
     log = tmp_path / "log"
-    variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options["python"] = warm.python("torch._dynamo")  # DDP imports it.
     ranks = []
     for rank in range(2):
         (folder := tmp_path / str(rank)).mkdir()
         arguments = folder, JOB, rank, tmp_path / "store"
-        ranks.append(support.start_script(*arguments, UNSTUCK_LOG=str(log), **variables))
+        ranks.append(support.start_script(*arguments, UNSTUCK_LOG=str(log), **options))
     try:
         done = [support.finish(rank) for rank in ranks]
     finally:

@@ -1,7 +1,7 @@
 """The timeline holds every process's events, on one clock, and is whole however the job ends."""
 
 import json
-import time
+import threading
 
 import pytest
 import samples
@@ -36,12 +36,13 @@ def test_each_batch_is_read_before_the_loop_has_it(path, options):
 
 
 def test_a_stall_a_death_and_its_replay_are_shown(path, tmp_path):
-    fuse = support.Fuse(tmp_path)
+    fuse, told = support.Fuse(tmp_path), threading.Event()
     dataset = samples.Faulty(samples.Noisy(12), 9, support.kill, fuse)
     options = {"num_workers": 1, "worker_method": "thread", "notice_after": 0.1}
-    list(unstuck.DataLoader(samples.Faulty(range(1), 0, lambda: time.sleep(0.7)), **options))
+    options["on_event"] = lambda event: event["kind"] == "stall" and told.set()
+    list(unstuck.DataLoader(samples.Faulty(range(1), 0, told.wait), **options))
     assert named(path, "stall")[0]["dur"] >= 0.1e6
-    list(unstuck.DataLoader(dataset, 4, num_workers=1))
+    list(unstuck.DataLoader(dataset, 4, num_workers=1, retries=2))
     (death,), replays = named(path, "death"), named(path, "replay")
     assert fuse.blown
     assert "item 9" in death["args"]["message"]
@@ -50,10 +51,10 @@ def test_a_stall_a_death_and_its_replay_are_shown(path, tmp_path):
     assert named(path, "recovery")
 
 
-def test_an_index_stays_text(path):
+def test_an_index_that_is_no_number_is_left_out(path):
     key = '"]}\n\x1b[31m'
     list(unstuck.DataLoader({key: 1}, sampler=[key]))
-    assert named(path, "batch")[0]["args"]["indices"] == [repr(key)]
+    assert named(path, "batch")[0]["args"]["indices"] == ["<str>"]
 
 
 def test_a_write_that_was_cut_short_is_mended(path):

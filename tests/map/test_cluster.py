@@ -590,3 +590,23 @@ def test_an_input_may_refill_one_buffer_and_an_error_may_be_falsy(client, tmp_pa
     with pytest.raises(Problems):
         seen += unstuck.map(work, refilled(), client=client, resume=tmp_path / "job.db")
     assert seen == list(range(199))
+
+
+def test_inputs_are_looked_at_where_the_function_runs(client, tmp_path):
+    tally, paths = support.Tally(tmp_path), [tmp_path / f"{n}.txt" for n in range(4)]
+
+    def work(path):
+        tally.add(0)
+        return os.environ["LANGUAGE_THERE"] + path.read_text()
+
+    def again(language):
+        client.run(lambda: os.environ.update(LANGUAGE_THERE=language))
+        results = unstuck.map(work, paths, client=client, resume=tmp_path / "job.db", quiet=True)
+        return list(results), len(tally.lines())
+
+    for path in paths:
+        path.write_text("a")
+    assert again("fa") == again("fa") == (["faa"] * 4, 4)
+    paths[2].write_text("b")
+    assert again("fa") == (["faa", "faa", "fab", "faa"], 5)
+    assert again("de") == (["dea", "dea", "deb", "dea"], 9)

@@ -59,10 +59,8 @@ def test_an_error_of_the_input_comes_after_its_items():
 
 def test_a_killed_workers_items_are_retried(tmp_path, capfd):
     fuse = support.Fuse(tmp_path, times=2)
-    assert (
-        list(unstuck.map(chores.Square({2345}, chores.die, fuse), range(3000), workers=2))
-        == SQUARES
-    )
+    square = chores.Square({2345}, chores.die, fuse)
+    assert list(unstuck.map(square, range(3000), workers=2, retries=2)) == SQUARES
     assert fuse.blown == capfd.readouterr().err.count("on item 2345") == 2
 
 
@@ -80,8 +78,34 @@ FAULTS = [
 def test_any_fault_is_pinned_to_its_item(fault, error):
     timeout = 2 if fault is chores.hang else None
     with pytest.raises(error) as caught:
-        list(unstuck.map(chores.Square({2345}, fault), range(3000), workers=2, timeout=timeout))
+        options = {"workers": 2, "timeout": timeout, "retries": 1}
+        list(unstuck.map(chores.Square({2345}, fault), range(3000), **options))
     assert "item 2345" in "".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize(("fault", "error"), FAULTS[:4])
+def test_nothing_runs_twice_unless_asked(tmp_path, fault, error, on_error):
+    tally, square = support.Tally(tmp_path), chores.Square({345}, fault)
+    options = {"timeout": 2 if fault is chores.hang else None, "on_error": on_error, "quiet": True}
+    results = unstuck.map(lambda n: tally.add(n) or square(n), range(600), workers=2, **options)
+    if on_error == "skip":
+        assert list(results) == SQUARES[:345] + SQUARES[346:600]
+    else:
+        with pytest.raises(error):
+            list(results)
+    assert "345" in tally.lines()
+    assert len(tally.lines()) == len(set(tally.lines()))
+
+
+def test_a_death_is_raised_while_an_earlier_item_still_runs():
+    def work(number):
+        return support.kill() if number else time.sleep(9999)
+
+    with pytest.raises(unstuck.WorkerDied) as caught:
+        list(unstuck.map(work, range(2), workers=2))
+    for part in ("terminated abruptly while the future was running", "on item 1", "retries=2"):
+        assert part in str(caught.value)
 
 
 @pytest.mark.parametrize("fault", [chores.crash, chores.divide])

@@ -67,24 +67,26 @@ def test_an_edit_is_seen_and_a_warm_cache_is_not(tmp_path, capfd, source):
         "class C:\n k = functools.cached_property(id)\nc = C(); c.k = VALUE\nf = lambda x: c.k",
     ],
 )
-def test_what_the_digest_cannot_follow_is_sampled(tmp_path, capfd, source):
-    for value in (1, 2, 2):
-        assert run(defined(source.replace("VALUE", str(value))), [0], tmp_path / "a.db") == [value]
-    assert "gave the same results again" in capfd.readouterr().err
+def test_what_the_digest_cannot_follow_stops_the_run(tmp_path, source):
+    first, second = (defined(source.replace("VALUE", value)) for value in "12")
+    assert run(first, [0], tmp_path / "a.db") == [1]
+    with pytest.raises(unstuck.ResumeError, match="cannot be compared"):
+        run(second, [0], tmp_path / "a.db")
+    assert run(second, [0], tmp_path / "a.db", on_change="keep") == [1]
+    assert run(second, [0], tmp_path / "a.db", on_change="recompute") == [2]
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "calls"),
-    [("loguru._logger", "Logger", 20), ("filelock", "BaseFileLock", 20), ("other", "Lock", 32)],
+    ("module", "name"), [("loguru._logger", "Logger"), ("filelock", "BaseFileLock"), ("a", "Lock")]
 )
-def test_a_librarys_lock_or_logger_is_no_edit(tmp_path, monkeypatch, module, name, calls):
+def test_a_librarys_lock_or_logger_is_no_edit(tmp_path, monkeypatch, module, name):
     library, tally = types.ModuleType(module), support.Tally(tmp_path)
     setattr(library, name, type(name, (), {"__module__": module}))
     monkeypatch.setitem(sys.modules, module, library)
-    held = getattr(library, name)()
+    held, on_change = getattr(library, name)(), "keep" if module == "a" else None
     for held.pid in (1, 2):
-        run(lambda n: held and tally.add(n), range(20), tmp_path / "job.db", quiet=True)
-    assert len(tally.lines()) == calls
+        run(lambda n: held and tally.add(n), range(20), tmp_path / "job.db", on_change=on_change)
+    assert len(tally.lines()) == 20
 
 
 @pytest.fixture
@@ -106,40 +108,49 @@ def through_conf(tally):
     return lambda n: tally.add(n) or importlib.import_module("edited_conf").k(n)
 
 
-@pytest.mark.parametrize(("kind", "lazily"), [("process", iter), ("thread", list)])
-def test_a_file_that_only_workers_import_is_sampled(tmp_path, capfd, write_conf, kind, lazily):
-    tally = support.Tally(tmp_path)
+@pytest.mark.parametrize("kind", ["process", "thread"])
+def test_the_user_decides_on_an_edit_to_a_file_that_only_workers_import(tmp_path, write_conf, kind):
+    tally, path = support.Tally(tmp_path), tmp_path / "job.db"
 
-    def again(text):
+    def again(text, on_change=None):
         write_conf(text)
         before = len(tally.lines())
-        items = lazily([(n,) for n in range(100)])
-        function = through_conf(tally)
-        results = run(lambda row: function(*row), items, tmp_path / "job.db", worker_method=kind)
-        return results, len(tally.lines()) - before, capfd.readouterr().err
+        results = run(
+            through_conf(tally), range(100), path, worker_method=kind, on_change=on_change
+        )
+        return results, len(tally.lines()) - before
 
-    numbers = list(range(100))
-    assert again("k = abs") == (numbers, 100, "")
-    assert again("k = abs") == (numbers, 0, "")
-    results, calls, said = again("k = abs  # a comment")
-    assert (results, calls, said.count("\n")) == (numbers, 12, 1)
-    assert "edited_conf.py has changed; a sample of 12 items gave the same" in said
-    results, calls, said = again("k = lambda n: min(n, 90)")
-    assert (results, calls) == ([min(n, 90) for n in numbers], 116)
-    assert "did not give the saved results" in said
-    assert again("k = abs  # a comment") == (numbers, 0, "")
+    numbers, capped = list(range(100)), "k = lambda n: min(n, 98)"
+    assert again("k = abs") == (numbers, 100)
+    assert again("k = abs") == again("k = abs", "recompute") == (numbers, 0)
+    stored = path.read_bytes()
+    with pytest.raises(unstuck.ResumeError) as caught:
+        again(capped)
+    for part in ("edited_conf.py has changed", "100 saved", 'on_change="keep"', '"recompute"'):
+        assert part in str(caught.value)
+    assert path.read_bytes() == stored
+    assert again("k = abs  # a comment", "keep") == again("k = abs  # a comment") == (numbers, 0)
+    assert again(capped, "recompute") == ([*numbers[:99], 98], 100)
+    assert again("k = abs  # a comment") == (numbers, 0)
 
 
-def test_the_results_of_a_function_that_does_not_repeat_itself_are_kept(
-    tmp_path, capfd, write_conf
-):
-    function, results = through_conf(support.Tally(tmp_path)), []
-    for comment in "ab":
-        write_conf(f"import os\nk = lambda n: os.urandom(9)  # {comment}")
-        results.append(run(function, range(50), tmp_path / "job.db"))
-    assert results[0] == results[1]
-    assert len(support.Tally(tmp_path).lines()) == 50 + 16
-    assert "does not repeat itself" in capfd.readouterr().err
+def test_taking_on_change_out_again_is_no_edit(tmp_path):
+    source = """
+        import os, unstuck
+        print(*unstuck.map(lambda _: os.getpid(), [0], resume="job.db"OPTION))  # COMMENT
+    """
+    edits = ("", "a"), (', on_change="keep"', "b"), ("", "b")
+    sources = [source.replace("OPTION", option).replace("COMMENT", word) for option, word in edits]
+    assert len({support.run_script(tmp_path, text).stdout for text in sources}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"on_change": "keep"}, "without resume="), ({"on_change": 1, "resume": "a"}, "'keep' or")],
+)
+def test_a_wrong_on_change_is_refused(options, named):
+    with pytest.raises(unstuck.OptionError, match=named):
+        unstuck.map(abs, [], **options)
 
 
 @pytest.mark.parametrize(
@@ -158,26 +169,20 @@ def test_a_value_that_the_program_sets_in_a_module_counts(tmp_path, write_conf, 
     write_conf("k = 0")
     for value in (1, 2):
         importlib.import_module("edited_conf").k = value
-        assert run(defined(source), [0], tmp_path / "job.db") == [value]
+        assert run(defined(source), [0], tmp_path / "job.db", on_change="recompute") == [value]
         sys.modules.pop("edited_helper", None)
 
 
 def test_what_cannot_be_compared_is_never_taken_for_equal(tmp_path, capfd):
-    for text in ("old", "new", "new"):
+    for text in ("old", "new"):
         (tmp_path / "text").write_text(text)
         with open(tmp_path / "text") as file:
-            assert run(lambda _: file.seek(0) or file.read(), [0], tmp_path / "a.db") == [text]
+            read = functools.partial(run, lambda _: file.seek(0) or file.read(), [0])
+            assert read(tmp_path / "a.db", on_change="recompute") == [text]
+            with pytest.raises(unstuck.ResumeError, match=r"cannot be compared \(TextIOWrapper"):
+                read(tmp_path / "a.db")
             assert run(lambda f: f.seek(0) or f.read(), [file], tmp_path / "b.db") == [text]
-    said = capfd.readouterr().err
-    assert "cannot be compared (TextIOWrapper); a sample of 1 item gave the same" in said
-    assert "an item holds what cannot be compared" in said
-
-
-def test_a_sample_does_not_spoil_an_item_for_a_thread(tmp_path, write_conf):
-    function = through_conf(support.Tally(tmp_path))
-    for value in (1, 2):
-        write_conf(f"k = lambda n: n * {value}")
-        assert run(lambda row: function(row.pop()), [[3]], tmp_path / "job.db") == [3 * value]
+    assert "an item holds what cannot be compared" in capfd.readouterr().err
 
 
 class Node:
@@ -220,8 +225,8 @@ def test_tangled_and_deep_objects_resume(tmp_path, capfd, make, size):
 
 
 def test_a_graph_does_not_hold_up_a_file_of_format_1(tmp_path):
-    path, nodes = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path), graph(36)
-    assert run(lambda n: len(nodes[n].others), [0], path, quiet=True) == [35]
+    path, nodes = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path), nest(60)
+    assert run(lambda n: len(nodes[n]), [0], path, quiet=True) == [2]  # It has 2**60 paths.
 
 
 def test_the_code_of_an_item_counts(tmp_path):
@@ -297,8 +302,9 @@ HOLDS = """
     for name, held in (("plain", plain), ("odd", odd)):
         def work(n):
             print(name, len(held) > n)
-        list(unstuck.map(work, [0], resume=f"{name}.db", worker_method="thread"))
-    list(unstuck.map(lambda n: freed is n, [0], resume="1.db", worker_method="thread", quiet=True))
+        options = {"worker_method": "thread", "on_change": "recompute"}
+        list(unstuck.map(work, [0], resume=f"{name}.db", **options))
+    list(unstuck.map(lambda n: freed is n, [0], resume="1.db", quiet=True, **options))
 """
 
 
@@ -308,7 +314,7 @@ def test_whatever_a_function_holds_it_runs_and_is_known_again(tmp_path):
     first, second = (support.run_script(tmp_path, HOLDS, PYTHONHASHSEED=seed) for seed in "12")
     assert (first.stdout.split(), first.stderr) == (["plain", "True", "odd", "True"], "")
     assert second.stdout.split() == ["odd", "True"]
-    assert "a sample of 1 item gave the same" in second.stderr
+    assert "cannot be compared" in second.stderr
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="needs numba")
@@ -321,12 +327,13 @@ def test_a_numba_function_resumes(tmp_path):
             return n * FACTOR
 
         def work(n):
-            return scale(n), os.environ["RUN"]
+            print("computed")
+            return scale(n)
 
         if os.environ["RUN"] == "warm":
             scale(1)
-        print(*next(unstuck.map(work, [3], resume="job.db", worker_method="thread")))
+        print(*unstuck.map(work, [3], resume="job.db", worker_method="thread"))
     """
     runs = ("2", "cold"), ("2", "warm"), ("3", "edited")
     outputs = [support.run_script(tmp_path, source.replace("FACTOR", k), RUN=r) for k, r in runs]
-    assert [output.stdout.strip() for output in outputs] == ["6 cold", "6 cold", "9 edited"]
+    assert [run.stdout.split() for run in outputs] == [["computed", "6"], ["6"], ["computed", "9"]]

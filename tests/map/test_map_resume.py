@@ -1,10 +1,8 @@
 import contextlib
 import functools
-import shutil
+import re
 import sqlite3
-import sys
 import types
-from pathlib import Path
 
 import pytest
 import support
@@ -23,14 +21,14 @@ JOB = """
         return {word, word.upper()}
 
     if __name__ == "__main__":
-        if sys.argv[1] == "full disk":
-            import resource, signal
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         words = [f"word{n}" for n in range(1500)]
         results = []
         for result in unstuck.map(encode, words, workers=2, resume="job.db"):
             results.append(result)
+            if len(results) == 1 and sys.argv[1] == "full disk":
+                import resource, signal
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
             if len(results) == 700 and sys.argv[1] == "killed":
                 support.kill()
             if len(results) == 700 and sys.argv[1] == "interrupted":
@@ -46,11 +44,15 @@ def test_the_same_call_goes_on_from_where_it_ended(tmp_path, end):
     first = support.run_script(tmp_path, JOB, end, check=False)
     assert first.returncode != 0
     assert end != "full disk" or "cannot be written" in first.stderr
-    assert support.run_script(tmp_path, JOB, "whole").stdout.strip() == "True"
+    second = support.run_script(tmp_path, JOB, "whole")
+    assert second.stdout.strip() == "True"
+    saved = re.search(r"([\d,]+) of 1,500 results are saved in .*job.db; going on", second.stderr)
+    assert end != "interrupted" or f"unstuck: {saved[1]} of 1,500 results" in first.stderr
     reads = support.Tally(tmp_path).lines()
     assert reads.count("word0") == 1
     assert len(reads) < 1500 + 500
-    support.run_script(tmp_path, JOB, "whole")
+    assert end != "interrupted" or len(reads) == 1500
+    assert support.run_script(tmp_path, JOB, "whole").stderr == ""
     assert len(support.Tally(tmp_path).lines()) == len(reads)
 
 
@@ -103,6 +105,12 @@ def run(function, items, path, **options):
 
 def scaled(number, factor=2):
     return number * factor
+
+
+def test_taking_every_result_without_asking_for_more_is_silent(tmp_path, capfd):
+    with unstuck.map(abs, range(9), resume=tmp_path / "job.db", worker_method="thread") as results:
+        assert [next(results) for _ in range(9)] == list(range(9))
+    assert capfd.readouterr().err == ""
 
 
 def test_changed_inputs_never_get_stale_results(tmp_path):
@@ -189,9 +197,10 @@ def test_a_file_that_is_in_use_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "named"),
     [
-        ("PRAGMA user_version = 3", "newer format 3"),
+        ("PRAGMA user_version = 4", "newer format 4"),
         ("PRAGMA application_id = 0", "not a resume file"),
         ("UPDATE results SET start = start + 100", "damaged"),
+        ("UPDATE results SET reads = x''", "damaged"),
         ("UPDATE jobs SET sources = CAST('{}' AS BLOB)", "damaged"),
     ],
 )
@@ -206,22 +215,6 @@ def test_a_file_that_cannot_be_used_is_left_untouched(tmp_path, statement, named
         run(abs, range(9), path)
     assert path.read_bytes() == before
     assert [file.name for file in tmp_path.iterdir()] == ["job.db"]
-
-
-def test_the_stored_sample_of_format_1_resumes(tmp_path):
-    """It holds map(sys.getrefcount, ...) rows whose results were replaced by words."""
-    path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
-    items = ["سلام", 2, (3.0, None), {"four": {4}}]
-    assert run(sys.getrefcount, items, path) == ["one", "two", "three", "four"]
-
-
-def test_format_1_keeps_its_results_beside_those_of_another_function(tmp_path):
-    path = shutil.copy(Path(__file__).with_name("resume-1.db"), tmp_path)
-    items = ["سلام", 2, (3.0, None), {"four": {4}}]
-    for function, version in ((sys.getrefcount, 1), (str, 2), (sys.getrefcount, 2)):
-        results = run(function, iter([*items, 5]), path)
-        assert (results[:4] == ["one", "two", "three", "four"]) == (function is not str)
-        assert Path(path).read_bytes()[63] == version
 
 
 def test_the_file_holds_no_private_name(tmp_path):

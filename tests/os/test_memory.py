@@ -6,6 +6,7 @@ import psutil
 import pytest
 import support
 
+from unstuck._ipc import copies
 from unstuck._ipc.arena import HEADER, Block
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY
@@ -46,11 +47,10 @@ def test_writes_to_a_private_mapping_stay_its_own(monkeypatch, as_on_macos):
 
 @pytest.mark.parametrize("count", [1, 3000], ids=["few pieces", "more than one call takes"])
 def test_a_block_holds_what_it_is_filled_with_when_new_and_when_reused(count):
-    block = Block(1, 300_000)
+    block = Block(1, 300_000, False)
     for letter in (b"a", b"b"):
         block.fill([letter * (300_000 // count)] * count)
         assert bytes_of(block.mapping)[HEADER:][:300_000] == letter * 300_000
-    block.close_handle()
 
 
 @support.linux_only
@@ -73,3 +73,11 @@ def test_pools_work_and_are_found_without_memfd_create(tmp_path, lacks):
     name = support.run_script(tmp_path, source, lacks).stdout.strip()
     assert name.endswith("(deleted)")
     assert name.startswith("/memfd:") == (lacks == "the function")
+
+
+def test_a_large_snapshot_needs_no_name_that_condas_python_lacks(monkeypatch):
+    monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
+    data = bytearray(b"\7" * (17 << 20))
+    copy = copies.snapshot(memoryview(data))
+    data[-1] = 0
+    assert bytes(copy) == b"\7" * (17 << 20)

@@ -1,9 +1,12 @@
-"""Run CPython's own tests of ProcessPoolExecutor and Pool on unstuck's engine.
+"""Run CPython's own tests of ProcessPoolExecutor and Pool under `unstuck run`.
 
     python3.13 tests/outside/cpython_suites.py [WORD ...]
+    python tests/outside/cpython_suites.py --watched [WORD ...]
 
-The tests are read from the interpreter's `test` package. Words select classes by name. It fails if
-a test fails that is not in DIFFERENCES, or if one that is there passes.
+The tests are read from the interpreter's `test` package. Words select classes by name.
+
+On the engine it fails if a test fails that is not in DIFFERENCES, or if one that is there passes.
+With --watched it fails if any test ends otherwise than under Python alone.
 """
 
 import collections
@@ -27,8 +30,10 @@ POOL = [
 ]
 MODULES = [*EXECUTOR, *POOL, "test.test_multiprocessing_main_handling"]
 WANTED = ["*ProcessPool*", "*TestPool*", "*.test_*pool*", "*InitializerResources*", "*CmdLine*"]
+RUN = ["-m", "unstuck", "run"]
+LAUNCHERS = {"stock": [], "watched": RUN, "engine": [*RUN, "--engine"]}
 
-# Why a test fails, and patterns for the tests that fail for that reason. See docs/platforms.md.
+# Why a test fails, and patterns for the tests that fail for that reason. See docs/engine.md.
 DIFFERENCES = {
     "uses a private attribute that we lack": [
         ".test_del_shutdown",
@@ -37,10 +42,11 @@ DIFFERENCES = {
         "WithProcessesTestPool.test_resource_warning",
     ],
     "breaks a whole pool on purpose": [".test_killed_child", ".test_python_finalization_error"],
-    "expects a log record, where we raise the initializer's error": [
-        "FailingInitializerTest.test_initializer"
+    "expects a broken pool's locks to be freed before a collection": ["ResourcesTest.test_spawn"],
+    "expects workers to start for tasks that cannot be pickled": [
+        "SpawnProcessPoolExecutorTest.test_saturation",
+        "ForkserverProcessPoolExecutorTest.test_saturation",
     ],
-    "expects a broken pool's locks to be freed before a collection": ["ResourcesTest.test_*"],
     "expects that a lambda cannot be returned": [".test_unpickleable_result"],
 }
 
@@ -68,20 +74,15 @@ def chosen_classes(words):
     return {k: v for k, v in classes.items() if not words or any(word in k for word in words)}
 
 
-def run_here(report, names):
-    """In a process of its own, under `unstuck run`."""
+def run_here(report, level, names):
+    """In a process of its own."""
     from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import resource_tracker
 
     from test.support import script_helper
 
-    from unstuck._supervisor import idle
-
-    # The tests stop the resource tracker by a private call, which waits for all who hold its pipe.
-    # Our fork server holds it, unlike stock's.
-    stop = resource_tracker._resource_tracker._stop
-    resource_tracker._resource_tracker._stop = lambda: (idle.end_all(), stop())
-    assert "_unstuck_delegate" in vars(ProcessPoolExecutor()), "the engine is not in place"
+    is_watched = "unstuck._watch.adapters.executor" in sys.modules
+    is_ours = "_unstuck_delegate" in vars(ProcessPoolExecutor())
+    assert level == ("engine" if is_ours else "watched" if is_watched else "stock")
     # Or the scripts that tests start would get -I, and run on stock.
     vars(script_helper)["__cached_interp_requires_environment"] = True
     result = Result()
@@ -96,13 +97,13 @@ def run_here(report, names):
         json.dump(outcomes, file)
 
 
-def run_class(names):
+def run_class(names, level="engine"):
     with tempfile.TemporaryDirectory() as folder:
         report = os.path.join(folder, "report.json")
-        command = [sys.executable, "-m", "unstuck", "run", os.path.abspath(__file__)]
+        command = [sys.executable, *LAUNCHERS[level], os.path.abspath(__file__)]
         try:
             subprocess.run(
-                [*command, "--here", report, *names],
+                [*command, "--here", report, level, *names],
                 cwd=folder,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -122,20 +123,33 @@ def reason_for(name):
     return None
 
 
+def on_the_engine(names):
+    for name, outcome in run_class(names).items():
+        reason = reason_for(name)
+        if outcome == "skipped":
+            yield "skipped by CPython"
+        elif outcome == "passed" and not reason:
+            yield "passed, on ThreadPool" if "WithThreads" in name else "passed"
+        elif outcome != "passed" and reason:
+            yield f"differ: {reason}"
+        else:
+            print(f"{name}: {outcome}", flush=True)
+            yield "UNEXPECTED"
+
+
+def watched(names):
+    stock, ours = run_class(names, "stock"), run_class(names, "watched")
+    for name in names:
+        kinds = {o if o in ("passed", "skipped") else "failed" for o in (stock[name], ours[name])}
+        if len(kinds) > 1:
+            print(f"{name}: {ours[name]}\nunder Python alone: {stock[name]}", flush=True)
+        yield f"{kinds.pop()} both ways" if len(kinds) == 1 else "UNEXPECTED"
+
+
 def main(words):
-    counts = collections.Counter()
-    for names in chosen_classes(words).values():
-        for name, outcome in run_class(names).items():
-            reason = reason_for(name)
-            if outcome == "skipped":
-                counts["skipped by CPython"] += 1
-            elif outcome == "passed" and not reason:
-                counts["passed, on ThreadPool" if "WithThreads" in name else "passed"] += 1
-            elif outcome != "passed" and reason:
-                counts[f"differ: {reason}"] += 1
-            else:
-                counts["UNEXPECTED"] += 1
-                print(f"{name}: {outcome}", flush=True)
+    judge = watched if "--watched" in words else on_the_engine
+    classes = chosen_classes([word for word in words if word != "--watched"])
+    counts = collections.Counter(what for names in classes.values() for what in judge(names))
     for what, count in counts.most_common():
         print(f"{count:4}  {what}")
     return bool(counts["UNEXPECTED"] or not counts)
@@ -143,6 +157,6 @@ def main(words):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
-        run_here(sys.argv[2], sys.argv[3:])
+        run_here(sys.argv[2], sys.argv[3], sys.argv[4:])
     else:
         sys.exit(main(sys.argv[1:]))

@@ -11,18 +11,12 @@ import time
 import chores
 import pytest
 import support
-from tqdm import tqdm
 
 import unstuck
 from unstuck._pools import call_order
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 _seen = []
-
-
-@pytest.fixture(autouse=True)
-def _nothing_overtakes(monkeypatch):
-    monkeypatch.setattr(call_order, "_OVERTAKE_AFTER", 3600)
 
 
 def see(item):
@@ -57,22 +51,7 @@ def test_close_waits_for_the_calls_behind_an_input():
     assert (list(first), second.get(0)) == ([1], [2])
 
 
-@pytest.mark.parametrize(
-    "endless",
-    [itertools.count, lambda n: range(n, 10**12), lambda n: tqdm(itertools.count(n), disable=True)],
-)
-def test_a_call_goes_ahead_of_an_endless_input_and_says_so(monkeypatch, endless):
-    monkeypatch.setattr(call_order, "_OVERTAKE_AFTER", 0.05)
-    events = []
-    with unstuck.Pool(2, on_event=events.append, quiet=True) as pool:
-        pairs = zip(*(pool.imap(abs, endless(n)) for n in (0, 5)), strict=False)
-        assert list(itertools.islice(pairs, 2)) == [(0, 5), (1, 6)]
-        assert pool.apply(abs, [-1]) == 1
-    assert [event["kind"] for event in events] == ["overtaken"]
-
-
-def test_terminate_waits_for_the_item_that_is_being_drawn_and_drops_the_input(monkeypatch):
-    monkeypatch.setattr(call_order, "_LONGEST_DRAW", support.PATIENCE)
+def test_terminate_waits_for_the_item_that_is_being_drawn_and_drops_the_input():
     log = []
 
     def rows(name):
@@ -92,12 +71,28 @@ def test_terminate_waits_for_the_item_that_is_being_drawn_and_drops_the_input(mo
 
 
 def test_terminate_does_not_wait_for_ever_for_an_input_that_blocks(monkeypatch):
-    monkeypatch.setattr(call_order, "_LONGEST_DRAW", 0.05)
+    monkeypatch.setattr(call_order, "_LONGEST_BLOCK", 0.05)
     items = queue.Queue()
     items.put(-1)
     with unstuck.Pool(1) as pool:
         assert next(pool.imap(abs, iter(items.get, None))) == 1
     items.put(None)
+
+
+def test_terminate_waits_for_an_input_that_works_and_says_where_it_is(monkeypatch):
+    monkeypatch.setattr(call_order, "_LONGEST_BLOCK", 0.05)
+    said, is_drawing = [], threading.Event()
+
+    def slow_rows():
+        yield -1
+        is_drawing.set()
+        support.wait_until(lambda: any("an input's next item" in e["message"] for e in said))
+        said.append("finished")
+
+    with unstuck.Pool(1, notice_after=0.5, on_event=said.append, quiet=True) as pool:
+        assert next(pool.imap(abs, slow_rows())) == 1
+        is_drawing.wait()
+    assert "finished" in said
 
 
 def test_a_result_that_terminate_cut_off_is_not_ready():

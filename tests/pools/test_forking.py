@@ -64,7 +64,7 @@ def test_a_plain_pool_forks_as_stock_does(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"retries": 1}, {"task_timeout": 600}, {"max_memory": "9GB"}, {"max_tasks_per_child": 5}],
+    [{"retries": 1}, {"task_timeout": 600}, {"max_memory": "9GB"}],
 )
 def test_a_pool_that_replaces_workers_by_design_starts_them_alike(options, monkeypatch):
     with unstuck.ProcessPoolExecutor(1, fork(), quiet=True, **options) as pool:
@@ -91,10 +91,13 @@ def reap(*_):
 
 
 @pytest.mark.parametrize("handler", [signal.SIG_IGN, reap])
-def test_the_signal_of_a_death_is_known_though_the_program_reaps_its_children(handler):
+def test_a_program_that_reaps_its_children_is_their_parent_and_hears_of_a_death(handler):
     signal.signal(signal.SIGCHLD, handler)
     with unstuck.ProcessPoolExecutor(1, fork(), quiet=True) as pool:
-        assert "SIGKILL" in str(pool.submit(support.kill).exception())
+        assert pool.submit(os.getppid).result() == os.getpid()
+        error = str(pool.submit(support.kill).exception())
+    # The pool's thread may reap it before the handler does.
+    assert "may hide the exit code" in error or (handler is reap and "SIGKILL" in error)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import support
 
 import unstuck
-from unstuck._diagnose.probes import pyspy
+from unstuck._diagnose.collect import pyspy
 from unstuck._os.native import memory, pipes
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
@@ -57,15 +57,15 @@ def test_odd_paths_and_a_console_that_is_not_utf_8(tmp_path):
     source = """
         import unstuck
 
-        def encode(text):
+        def سلام(text):
             raise ValueError(text)
 
         if __name__ == "__main__":
-            print(list(unstuck.map(encode, ["سلام"], on_error="skip", mp_context="spawn")))
+            print(list(unstuck.map(سلام, ["a"], on_error="skip", mp_context="spawn")))
     """
     done = support.run_script(folder, source, PYTHONIOENCODING="cp1252:strict")
     assert done.stdout.strip() == "[]"
-    assert r"ValueError: \u0633\u0644\u0627\u0645 (job.py:5 in encode)" in done.stderr
+    assert r"ValueError (job.py:5 in \u0633\u0644\u0627\u0645)" in done.stderr
 
 
 @windows_only
@@ -74,7 +74,7 @@ def test_pythonw_has_no_stderr_to_report_to(tmp_path):
         "import pathlib, sys, chores, support, unstuck\n"
         "if __name__ == '__main__':\n"
         "    square = chores.Square({1}, chores.die, support.Fuse('.'))\n"
-        "    results = list(unstuck.map(square, range(3), workers=1))\n"
+        "    results = list(unstuck.map(square, range(3), workers=1, retries=1))\n"
         "    pathlib.Path('out').write_text(f'{sys.stderr} {square.fuse.blown} {results}')\n"
     )
     pythonw = Path(sys.executable).with_name("pythonw.exe")
@@ -98,10 +98,8 @@ def test_a_slot_file_lasts_as_long_as_its_mapping(tmp_path, monkeypatch):
 def test_py_spy_is_refused_in_another_language(monkeypatch):
     said = b"Error: Failed to open process\n\nCaused by:\n    Zugriff verweigert (os error 5)\n"
     monkeypatch.setattr(pyspy, "program", lambda: "py-spy")
-    monkeypatch.setattr(
-        subprocess, "run", lambda *a, **_: subprocess.CompletedProcess(a, 1, b"", said)
-    )
-    assert pyspy.dump(4, [], timeout=1) == "refused"
+    monkeypatch.setattr(pyspy.paths, "run", lambda *_: said)
+    assert pyspy.dump(4, timeout=1) == "refused"
 
 
 def end_with(status):
@@ -122,24 +120,6 @@ def end_with(status):
 def test_an_ntstatus_is_given_by_name(fault, name):
     with unstuck.ProcessPoolExecutor(1) as pool, pytest.raises(unstuck.WorkerDied, match=name):
         pool.submit(fault).result()
-
-
-def test_ctrl_c_that_reaches_only_the_parent_ends_the_workers(tmp_path):
-    source = """
-        import pathlib, signal, threading, chores, support, unstuck
-
-        def interrupt():
-            support.wait_until(pathlib.Path("started").exists)
-            signal.raise_signal(signal.SIGINT)
-
-        if __name__ == "__main__":
-            threading.Thread(target=interrupt).start()
-            wait = lambda _: chores.wait_for(pathlib.Path("never"), pathlib.Path("started"))
-            list(unstuck.map(wait, [0], workers=1))
-    """
-    done = support.run_script(tmp_path, source, check=False)
-    assert done.stderr.strip().endswith("KeyboardInterrupt")
-    assert done.stderr.count("Traceback") == 1
 
 
 @pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")

@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.pool
 import multiprocessing.util
 import signal
+import threading
 
 import chores
 import pytest
@@ -98,11 +99,13 @@ def test_iterating_after_the_pool_has_ended_finishes_or_raises():
         list(terminated)
 
 
-def test_a_callback_that_raises_stops_nothing(capfd):
+def test_a_callback_that_raises_stops_nothing(monkeypatch):
+    reported = []
+    monkeypatch.setattr(threading, "excepthook", lambda error: reported.append(error.exc_type))
     with unstuck.Pool(1) as pool:
         assert pool.apply_async(abs, (-1,), callback=chores.divide).get() == 1
         assert pool.apply(abs, (-2,)) == 2
-    assert "ZeroDivisionError" in capfd.readouterr().err
+    assert reported == [ZeroDivisionError]
 
 
 def test_maxtasksperchild():
@@ -112,24 +115,13 @@ def test_maxtasksperchild():
 
 @support.needs_signals
 def test_ctrl_c_still_ends_the_program_by_sigint_after_an_import_at_exit(tmp_path):
-    """Python forgets the interrupt at any eval(), and ending a stuck worker imports psutil."""
+    """Python forgets the interrupt at any eval(), which many imports call."""
     source = """
-        import atexit, os, sys, time
-        if __name__ == "__main__":  # A fork server imports this module too.
-            atexit.register(lambda: print("psutil" in sys.modules))
-        import unstuck
-
-        def stuck():
-            open("begun", "w").close()
-            time.sleep(3600)
+        import multiprocessing.util, unstuck
 
         if __name__ == "__main__":
             pool = unstuck.Pool(1)
-            pool.apply_async(stuck)
-            while not os.path.exists("begun"):
-                time.sleep(0.001)
-            for name in [name for name in sys.modules if name.startswith("psutil")]:
-                del sys.modules[name]
+            multiprocessing.util.Finalize(None, eval, ["print(True)", {}], exitpriority=0)
             raise KeyboardInterrupt
     """
     done = support.run_script(tmp_path, source, check=False)

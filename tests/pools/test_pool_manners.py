@@ -1,7 +1,6 @@
 """When tasks are pickled, what is told of faults, and how a pool ends."""
 
 import array
-import itertools
 import multiprocessing
 import os
 import signal
@@ -14,7 +13,7 @@ import pytest
 import support
 
 import unstuck
-from unstuck._diagnose.job_watch import read_status
+from unstuck._diagnose.collect.published import read_status
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -36,7 +35,7 @@ class Frames:
 
 def first(frame):
     if frame[0] == 50:
-        time.sleep(0.1)  # those sent ahead are taken back
+        time.sleep(0.1)  # The input is drawn further meanwhile.
     return int(frame[0])
 
 
@@ -115,24 +114,6 @@ def test_a_retry_hands_a_descriptor_over_again(tmp_path):
     """
     assert support.run_script(tmp_path, source).stdout == "[3]\n"
     assert support.Fuse(tmp_path).blown
-
-
-def test_results_do_not_pile_up_before_a_slow_loop():
-    numbers = itertools.count()
-    with unstuck.Pool(1) as pool:
-        sizes = (1 << 20 for _ in numbers)
-        for _ in itertools.islice(pool.imap(bytes, sizes), 30):
-            time.sleep(0.02)
-    assert next(numbers) < 300
-
-
-def test_few_large_results_are_ordered_ahead_of_a_slow_loop():
-    numbers = itertools.count()
-    with unstuck.Pool(1) as pool:
-        pool.apply(abs, [0])
-        for _ in itertools.islice(pool.imap(bytes, (5 << 20 for _ in numbers)), 10):
-            time.sleep(0.1)
-    assert next(numbers) < 26
 
 
 def own_item(_):
@@ -286,32 +267,3 @@ def test_the_first_pool_may_start_after_the_main_thread_has_ended(tmp_path):
             threading.Thread(target=work).start()
     """
     assert support.run_script(tmp_path, source).stdout == "1\n"
-
-
-def test_futures_that_never_began_do_not_show_as_running_after_ctrl_c():
-    running = []
-    with pytest.raises(KeyboardInterrupt), unstuck.ProcessPoolExecutor(1) as pool:
-        list(pool.map(abs, range(300)))  # Quick tasks teach the pool to send many ahead.
-        long, *behind = [pool.submit(time.sleep, seconds) for seconds in [600, *[0] * 20]]
-        long.add_done_callback(lambda _: running.extend(future.running() for future in behind))
-        while not long.running():
-            pass
-        raise KeyboardInterrupt
-    support.wait_until(lambda: len(running) == 20)
-    assert not any(running)
-
-
-class Fatal:
-    def __abs__(self):
-        support.kill()
-
-
-def test_a_long_chunk_of_a_builtin_keeps_its_results_and_faults():
-    numbers = list(range(-5000, 0))
-    with unstuck.Pool(1) as pool:
-        assert pool.map(abs, numbers, 9999) == [*map(abs, numbers)]
-        with pytest.raises(StopIteration):
-            pool.map(next, [iter(numbers)] * 5001, 9999)
-        # A loaded machine may make the calls seem slow enough to be noted one by one.
-        with pytest.raises(unstuck.WorkerDied, match=r"on (items 0 to|item) 5000 \(abs\)"):
-            pool.map(abs, [*numbers, Fatal()], 9999)

@@ -52,27 +52,28 @@ def test_uneven_work_is_named_with_its_line(run, monkeypatch, tmp_path, leaves_n
     assert max(span["dur"] for span in spans if span["name"] in ("task", "chunk")) >= 0.8e6
 
 
+# A task's span includes the sending of its result, so only the next task shows that it is written.
 ENDLESS = """
-import itertools, multiprocessing, time
+import multiprocessing, time
 def rest(number):
-    time.sleep(0.005)
-    return number
+    time.sleep(0.005 if number < 100 else print("resting", flush=True) or 3600)
 if __name__ == "__main__":
-    with multiprocessing.Pool(2) as pool:
-        for number in pool.imap(rest, range(100_000)):
-            if number == 100:
-                print("running", flush=True)
+    with multiprocessing.Pool(1) as pool:
+        results = pool.imap(rest, range(101))
+        while True:  # Python misses a signal that comes just as a long wait begins.
+            time.sleep(0.01)
 """
 RUN = [sys.executable, "-m", "unstuck", "run"]
 
 
 @support.needs_signals
+@pytest.mark.parametrize("level", [[], ["--engine"]], ids=["watched", "engine"])
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
-def test_a_job_that_is_ended_leaves_its_summary_and_a_whole_trace(ending, tmp_path):
+def test_a_job_that_is_ended_leaves_its_summary_and_a_whole_trace(ending, level, tmp_path):
     (tmp_path / "trace.json").write_text("an earlier file")
-    prefix = [*RUN, "--stats", "--trace", "trace.json"]
+    prefix = [*RUN, *level, "--stats", "--trace", "trace.json"]
     job = support.start_script(tmp_path, ENDLESS, prefix=prefix)
-    assert job.stdout.readline() == "running\n"
+    assert job.stdout.readline() == "resting\n"
     os.killpg(job.pid, getattr(signal, ending))
     done = support.finish(job)
     assert ("of the work at job.py:4" in done.stderr) == (ending == "SIGINT")

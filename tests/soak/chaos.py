@@ -27,7 +27,7 @@ JOBS = (*LOADERS, "executor", "pool", "map")
 METHODS = ("fork", "spawn", "forkserver")
 _LONG_STOP = 1.5  # seconds: long enough for the watcher to examine the worker
 
-# The job has to come through these with all of its results.
+# With retries, the job has to come through these with all of its results.
 BLOWS = {
     "worker SIGKILL": 10,
     "worker SIGTERM": 2,
@@ -58,18 +58,19 @@ class Round:
     number: int
     job: str
     method: str
-    retries: bool  # whether a pool does
+    retries: bool
     blows: list
     finale: str
     rng: random.Random
 
     @classmethod
-    def plan(cls, seed, number, longest):
+    def plan(cls, seed, number, longest, retries=None):
         rng = random.Random(f"{seed}/{number}")
         job, method = JOBS[number % len(JOBS)], METHODS[number // len(JOBS) % len(METHODS)]
         # Each worker of a spawned pool costs a whole interpreter.
-        forks, retries = method == "fork" or job in LOADERS, rng.random() < 0.5
-        has_keeper = forks and (retries or job not in ("executor", "pool"))
+        forks, drawn = method == "fork" or job in LOADERS, rng.random() < 0.5
+        retries = drawn if retries is None else retries
+        has_keeper = forks and (retries or (job in LOADERS and method != "fork"))
         blows = {k: weight for k, weight in BLOWS.items() if has_keeper or "keeper" not in k}
         finales = {kind: 1.0 for kind in FINALES if has_keeper or "keeper" not in kind}
         if job in LOADERS:  # after these, torch has to be imported again
@@ -109,6 +110,10 @@ def play(round_, subject):
     excuses = FINALES[finale]
     if kills >= 3:  # a pool gives up on workers that keep dying as they start
         excuses += ("could not start: it was killed",)
+    if round_.job in LOADERS and not round_.retries and (kills or "SIG" not in finale):
+        excuses += ("exited unexpectedly",)
+    if round_.job == "map" and not round_.retries and (kills or "SIG" not in finale):
+        excuses += ("terminated abruptly",)
     for error, trace in report.errors:
         if not any(excuse in error for excuse in excuses):
             raise Failed(f"an error that no fault accounts for: {trace[-3000:] or error}")
@@ -125,11 +130,11 @@ def play(round_, subject):
     return +landed
 
 
-def soak(seed, numbers, wanted, longest, folder):
+def soak(seed, numbers, wanted, longest, retries, folder):
     landed, rounds, failures, subjects = Counter(), Counter(), 0, {}
     try:
         for number in numbers:
-            round_ = Round.plan(seed, number, longest)
+            round_ = Round.plan(seed, number, longest, retries)
             key = round_.job in LOADERS, round_.method
             try:
                 if key not in subjects or subjects[key].has_ended():
@@ -158,6 +163,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--longest", type=int, default=120, help="most faults in a round's series")
+    parser.add_argument(
+        "--retries",
+        action=argparse.BooleanOptionalAction,
+        help="give every job retries, or leave all on their defaults; otherwise each round draws",
+    )
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--faults", type=int, default=10_000, help="stop once so many have landed")
     extent.add_argument("--round", type=int, nargs="+", help="play only these rounds")
@@ -169,7 +179,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="chaos-") as folder:
         numbers = arguments.round or itertools.count()
         landed, rounds, failures = soak(
-            arguments.seed, numbers, wanted, arguments.longest, Path(folder)
+            arguments.seed, numbers, wanted, arguments.longest, arguments.retries, Path(folder)
         )
     for kind in (*BLOWS, *FINALES):
         print(f"{landed[kind]:7}  {kind}")
@@ -177,7 +187,7 @@ def main():
         f"{landed.total():7}  faults landed in {rounds.total()} rounds, over {len(rounds)} pairs of"
         f" job and start method, in {time.monotonic() - started:.0f} s; {failures} rounds failed"
     )
-    return bool(failures)
+    return bool(failures or not landed)
 
 
 if __name__ == "__main__":

@@ -58,19 +58,15 @@ def digests(make_loader, job, workers, width):
 
 @functools.cache
 def stock_digests(*settings):
-    import warnings
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # more workers than cores
-        stock = functools.partial(data.DataLoader, multiprocessing_context="fork")
-        return list(digests(stock, *settings))
+    stock = functools.partial(data.DataLoader, multiprocessing_context="fork")
+    return list(digests(stock, *settings))
 
 
-def prepare(job, method, workers, rng, options):
+def prepare(job, method, workers, retries, rng, options):
     settings = job, workers, rng.choice([3, 20_000])  # through the pipe, or through the arena
     expected = stock_digests(*settings)
     ours = functools.partial(
-        unstuck.DataLoader, multiprocessing_context=method, retries=1000, **options
+        unstuck.DataLoader, multiprocessing_context=method, retries=1000 * retries, **options
     )
 
     def one_pass():

@@ -38,10 +38,11 @@ def work_once(marks, pair):
 
 def prepare(job, method, workers, retries, rng, options, folder, tell):
     context = multiprocessing.get_context(method)
-    if job == "map":
-        resume = os.path.join(folder, f"{method}.db") if rng.random() < 0.5 else None
-        return functools.partial(map_pass, context, workers, rng.random() < 0.7, resume, options)
     options["retries"] = _NEVER_GIVE_UP * retries
+    if job == "map":
+        # A resume file turns retries on.
+        resume = os.path.join(folder, f"{method}.db") if rng.random() < 0.5 * retries else None
+        return functools.partial(map_pass, context, workers, rng.random() < 0.7, resume, options)
     # A lifetime would give a forking pool a keeper, where the round expects none.
     may_retire = retries or method != "fork"
     lifetime = rng.choice([None, None, 60]) if may_retire else None
@@ -90,7 +91,6 @@ def map_pass(context, workers, ordered, resume, options):
         map(item, range(2 * _ITEMS)),
         workers=workers,
         ordered=ordered,
-        retries=_NEVER_GIVE_UP,
         resume=resume,
         mp_context=context,
         **options,

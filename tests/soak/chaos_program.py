@@ -11,7 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from multiprocessing import resource_tracker
+import warnings
+from multiprocessing import forkserver, resource_tracker
 
 import chaos_pools
 import psutil
@@ -58,11 +59,12 @@ def holdings():
     children = [child.pid for child in psutil.Process().children(recursive=True)]
     # These wait for the next loader on purpose, each with a pipe and a lifeline.
     waiting = idle.worker_count() + idle.keeper_count()
+    servers = int(forkserver._forkserver._forkserver_pid is not None)  # Python keeps its own.
     with open("/proc/self/maps") as maps:
         mappings = maps.read().count("memfd:unstuck")
     return {
-        "processes": len(children) - waiting,
-        "descriptors": len(os.listdir("/proc/self/fd")) - 2 * waiting,
+        "processes": len(children) - waiting - servers,
+        "descriptors": len(os.listdir("/proc/self/fd")) - 2 * waiting - servers,
         "threads": threading.active_count(),
         "mappings": mappings - idle.worker_count(),
     }
@@ -83,6 +85,7 @@ def check_nothing_is_left(before):
 
 def main(folder):
     faulthandler.register(signal.SIGUSR2)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     resource_tracker.ensure_running()
     before = None
     with open(0, "rb", buffering=0) as orders:
@@ -94,7 +97,7 @@ def main(folder):
             if "loader" in job:
                 import chaos_loaders
 
-                one_pass = chaos_loaders.prepare(job, method, workers, rng, options)
+                one_pass = chaos_loaders.prepare(job, method, workers, retries, rng, options)
             else:
                 one_pass = chaos_pools.prepare(
                     job, method, workers, retries, rng, options, folder, tell

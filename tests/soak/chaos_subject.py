@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unstuck._diagnose.job_watch import read_status
+from unstuck._diagnose.collect.published import read_status
 from unstuck._os import cgroups
 
 PATIENCE = 90.0  # seconds; only ever reached by a hang
@@ -152,7 +152,7 @@ class Subject:
 
     def begin(self, job, method, retries, seed):
         self._report, self._method = Report(), method
-        is_direct = method == "fork" and job in ("executor", "pool") and not retries
+        is_direct = method == "fork" and not retries
         self._has_keeper = (method != "spawn" or self._with_torch) and not is_direct
         self._tell(job, method, retries, seed)
         if not self._await("begun"):

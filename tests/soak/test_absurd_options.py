@@ -32,7 +32,13 @@ _COMMON = {
 }
 _SKIPPING = {"on_error": ["ignore"], "max_errors": _WHOLE, "worker_method": ["fiber"]}
 ABSURD = {
-    "loader": {"num_workers": _COUNTS, "item_timeout": _SECONDS, "retry_on": [7], **_SKIPPING},
+    "loader": {
+        "num_workers": _COUNTS,
+        "item_timeout": _SECONDS,
+        "retry_on": [7],
+        "max_processes": [0, *_COUNTS],
+        **_SKIPPING,
+    },
     "executor": {
         "max_workers": [0, *_COUNTS],
         "task_timeout": _SECONDS,

@@ -1,11 +1,9 @@
-"""A short run of the chaos command, and proof that it notices what it looks for."""
+"""The soaks notice what they look for. `.ci/run` plays a short chaos soak."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import support
 
 pytestmark = support.linux_only
@@ -17,14 +15,6 @@ def chaos(*rounds, **variables):
     return subprocess.run(
         [*command, *map(str, rounds)], capture_output=True, text=True, env=environment, check=False
     )
-
-
-def test_every_job_comes_through_its_faults():
-    pytest.importorskip("torch")
-    done = chaos(*range(12), 17)  # all under fork and under spawn, and map under forkserver
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "over 13 pairs of job and start method" in done.stdout
-    assert int(re.search(r"(\d+)  worker SIGKILL", done.stdout)[1]) > 0
 
 
 def test_a_lost_item_fails_the_round(tmp_path):

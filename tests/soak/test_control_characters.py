@@ -4,7 +4,6 @@ import os
 import re
 import sqlite3
 import sys
-import threading
 import time
 
 import pytest
@@ -13,13 +12,14 @@ from support import Fuse
 
 import unstuck
 
-EVIL = "\x1b]0;owned\x07\x9b2J\r\u202e"
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e]")
+EVIL = "\x1b]0;owned\x07\x9b2J\r\u2028\nforged\n  forged\u202e"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e]")
 
 
-def assert_harmless(text):
+def assert_harmless(text, is_traceback=False):
     assert "owned" in text, "the text never reached the report"
     assert not _CONTROL.search(text.replace(os.linesep, "\n")), ascii(text)
+    assert is_traceback or not re.search(r"(?m)^ *forged", text), ascii(text)
 
 
 def evil(function):
@@ -41,13 +41,14 @@ def printed(capfd, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("worker_method", ["process", "thread"])
 def test_skips_and_their_limit(printed, worker_method):
+    @evil
     def refuse(item):
         raise ValueError(item)
 
     options = {"on_error": "skip", "max_errors": 1, "worker_method": worker_method}
     with pytest.raises(unstuck.TooManyErrors) as caught:
         list(unstuck.map(refuse, [EVIL[:-2]] * 3, workers=1, **options))
-    assert_harmless(str(caught.value))
+    assert "owned" not in str(caught.value)
     printed()
 
 
@@ -92,26 +93,13 @@ def test_a_failing_initializer():
     assert_harmless(str(caught.value))
 
 
-def test_an_attribute_that_will_not_pickle():
-    class Holder:
-        pass
-
-    holder = Holder()
-    setattr(holder, EVIL, threading.Lock())
-    with pytest.raises(unstuck.TransferError) as caught:
-        list(unstuck.map(id, [holder], workers=1))
-    assert_harmless(str(caught.value))
-
-
-def test_callbacks_that_raise(capfd):
+def test_a_callback_that_raises(capfd):
     def refuse(_):
         raise ValueError(EVIL)
 
     list(unstuck.map(int, ["x"], workers=1, on_error="skip", on_event=refuse))
-    assert_harmless(capfd.readouterr().err)
-    with unstuck.Pool(1) as pool:
-        pool.apply_async(int, callback=refuse).get()
-    assert_harmless(capfd.readouterr().err)
+    assert_harmless(said := capfd.readouterr().err, is_traceback=True)
+    assert "Traceback (most recent call last):" in said.splitlines()
 
 
 def test_a_loaders_indices_and_errors(printed, tmp_path):
@@ -122,6 +110,7 @@ def test_a_loaders_indices_and_errors(printed, tmp_path):
         __repr__ = str.__str__
 
     class Rows:
+        @evil
         def __getitem__(self, key):
             if key != "fine" and death.blow():
                 support.kill()
@@ -130,7 +119,8 @@ def test_a_loaders_indices_and_errors(printed, tmp_path):
             return 0
 
     sampler = [Key("fine"), Key(EVIL)]
-    loader = unstuck.DataLoader(Rows(), 2, sampler=sampler, num_workers=1, on_error="skip")
+    options = {"num_workers": 1, "on_error": "skip", "retries": 2}
+    loader = unstuck.DataLoader(Rows(), 2, sampler=sampler, **options)
     assert len(list(loader)) == death.blown == 1
     printed()
     assert not _CONTROL.search(repr(loader.stats()))

@@ -1,13 +1,17 @@
-"""While every front end is at work under umask 0: no port is open, and no other user can read."""
+"""No port is open, no other user can read our files, and no report holds the user's values."""
 
 import contextlib
 import os
 import stat
+import threading
+import types
 from pathlib import Path
 
 import psutil
 import pytest
 import support
+
+import unstuck
 
 pytestmark = support.linux_only
 _NOBODY = 65534
@@ -99,3 +103,47 @@ def test_another_user_can_open_none_of_it(job, tmp_path):
     """
     (tmp_path / "paths").write_text("\n".join(paths))
     assert support.run_script(tmp_path, script, folder).stdout.split() == ["job.py"]
+
+
+SECRET = "s3cret@example.org"
+
+
+@pytest.fixture
+def reports(capfd, tmp_path, monkeypatch):
+    """Gives all that was printed, logged and traced."""
+    files = {"UNSTUCK_LOG": tmp_path / "log", "UNSTUCK_TRACE": tmp_path / "trace.json"}
+    for name, file in files.items():
+        monkeypatch.setenv(name, str(file))
+    return lambda: [capfd.readouterr().err, *(file.read_text() for file in files.values())]
+
+
+@pytest.mark.parametrize("worker_method", ["process", "thread"])
+def test_only_skipped_holds_the_text_of_a_skipped_items_error(reports, worker_method):
+    events = []
+    options = {"on_error": "skip", "on_event": events.append, "worker_method": worker_method}
+    results = unstuck.map(lambda key: {}[key], [SECRET], workers=1, **options)
+    assert list(results) == []
+    assert results.skipped[0].cause == f"KeyError: {SECRET!r}"
+    assert repr(results.skipped) == "[Skip(index=0, cause='KeyError')]"
+    for report in [*reports(), repr(events)]:
+        assert "skipped item 0: KeyError" in report
+        assert SECRET not in report
+    with pytest.raises(unstuck.TooManyErrors, match="item 1, KeyError") as caught:
+        list(unstuck.map(lambda key: {}[key], [SECRET] * 2, workers=1, max_errors=1, **options))
+    assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("hold", "path"),
+    [(dict, "item 0[<key 1>]"), (types.SimpleNamespace, "item 0.<attribute 1>")],
+)
+def test_what_will_not_pickle_is_named_without_its_key(hold, path):
+    with pytest.raises(unstuck.TransferError) as caught:
+        list(unstuck.map(id, [hold(**{"first": 1, SECRET: threading.Lock()})], workers=1))
+    assert str(caught.value).startswith(f"{path} cannot be pickled")
+    assert SECRET not in str(caught.value)
+
+
+def test_arguments_in_the_wrong_order_are_not_quoted():
+    with pytest.raises(TypeError, match="a function first and then the items, not a list"):
+        unstuck.map([SECRET], len)

@@ -110,7 +110,7 @@ def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
                 list(map(os.close, taken))
             print(refusals)
     """
-    done = support.run_script(tmp_path, script)
+    done = support.run_with_torch(tmp_path, script)
     assert int(done.stdout) >= 4
     assert not done.stderr
 
@@ -129,20 +129,26 @@ def test_an_error_in_a_replay_is_not_taken_for_a_stream_that_differs(tmp_path):
                     support.kill()
                 yield number
 
-    loader = unstuck.DataLoader(Stream(), num_workers=1, multiprocessing_context="fork", quiet=True)
-    with pytest.raises(Exception, match="no room in the replacement"):
-        list(loader)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "retries": 2, "quiet": True}
+    with pytest.raises(unstuck.NotRepeatable, match="raised MemoryError") as caught:
+        list(unstuck.DataLoader(Stream(), **options))
+    assert "no room in the replacement" in str(caught.value.__cause__)
     assert death.blown
 
 
 @support.linux_only
 @pytest.mark.parametrize(
-    ("front_end", "method"),  # the others spawn in the pool's thread, which Ctrl-C does not reach
+    (
+        "front_end",
+        "method",
+    ),  # the others start workers in the pool's thread, which Ctrl-C does not reach
     [*((name, "fork") for name in ("pool", "executor", "map", "loader")), ("pool", "spawn")],
 )
 def test_ctrl_c_at_the_birth_of_a_process_leaves_nothing(tmp_path, front_end, method):
+    run_script = support.run_script
     if front_end == "loader":
         pytest.importorskip("torch")
+        run_script = support.run_with_torch
     script = """
         import gc, multiprocessing, os, signal, sys, time, psutil, unstuck
         from multiprocessing import resource_tracker
@@ -155,7 +161,7 @@ def test_ctrl_c_at_the_birth_of_a_process_leaves_nothing(tmp_path, front_end, me
                 with unstuck.ProcessPoolExecutor(1, context) as pool:
                     pool.submit(int).result()
             elif front_end == "map":
-                list(unstuck.map(int, "1", workers=1, mp_context=context))
+                list(unstuck.map(int, "1", workers=1, mp_context=context, retries=1))
             else:
                 list(unstuck.DataLoader([1], num_workers=1, multiprocessing_context=context))
 
@@ -186,4 +192,4 @@ def test_ctrl_c_at_the_birth_of_a_process_leaves_nothing(tmp_path, front_end, me
                 time.sleep(0.1)
             sys.exit(f"{before} became {holdings()}")
     """
-    assert support.run_script(tmp_path, script, front_end, method).stdout == "interrupted\n"
+    assert run_script(tmp_path, script, front_end, method).stdout == "interrupted\n"

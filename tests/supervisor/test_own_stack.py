@@ -4,13 +4,14 @@ import support
 
 JOB = """
     import ctypes, multiprocessing, os, re, unstuck
-    from unstuck._diagnose import process_watch
-    from unstuck._diagnose.probes import own_python, probe, pyspy
+    from unstuck._diagnose.collect import own_python, probe, process, pyspy
+    from unstuck._diagnose.judge import activity
     from unstuck._worker import own_stack
 
+    activity._BUSY_CORES = 0.02  # A loaded machine may never give it a quarter of a core.
     own_stack.IS_NEEDED = True
-    process_watch.open_probe = probe.PortableProbe
-    pyspy.dump, own_python.dump = lambda *_, **__: "refused", lambda *_, **__: None
+    process.open_probe = probe.PortableProbe
+    pyspy.dump, own_python.find = lambda *_, **__: "refused", lambda *_, **__: None
 
     def waits():
         os._exit(ctypes.CDLL(None).sleep(9999))  # A signal would end this call.
@@ -36,5 +37,5 @@ JOB = """
 def test_a_worker_gives_its_own_line_and_its_wait_is_not_cut_short(tmp_path):
     done = support.run_script(tmp_path, JOB)
     assert done.stdout == "stall\n"
-    assert "job.py:12 in waits" in done.stderr
-    assert "job.py:15 in holds_the_gil" in done.stderr
+    assert "job.py:13 in waits" in done.stderr
+    assert "job.py:16 in holds_the_gil" in done.stderr

@@ -1,5 +1,6 @@
 """Which imports a keeper does for its workers."""
 
+import importlib.util
 import os
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import pytest
 import support
 
 from unstuck._supervisor.leading_imports import leading_imports
+from unstuck._worker.libraries import SHARED
 
 
 def write(folder, files):
@@ -43,6 +45,7 @@ def shared(tmp_path, monkeypatch, source, files=None):
         "try: import no_such_module\nexcept KeyError: pass",
         "__lazy_modules__ = ['csv']",
         *["lazy import json"] * (sys.version_info >= (3, 15)),
+        "import pytest",
         "import sets_things",
         "from own_package import sets_things",
     ],
@@ -81,13 +84,13 @@ def test_libraries_are_found_in_order_through_the_users_modules(tmp_path, monkey
 
 
 def run_importer(tmp_path, library, then):
-    write(tmp_path, {"site-packages/lib.py": library, "plug_in.py": "print('ran')"})
+    write(tmp_path, {"site-packages/lib.py": library, "plug_in.py": ""})
     source = """
-        import os, sys, json
+        import os, sys
         from unstuck._worker.forkable import Importer
         from unstuck._worker.libraries import Import
         importer = Importer()
-        importer.run([Import("csv"), Import("json", "loads"), Import("lib"), Import("wave")])
+        refused = importer.run([Import("csv"), Import("lib"), Import("wave")])
     """
     path = [str(tmp_path / "site-packages"), support.script_environment()["PYTHONPATH"]]
     source = textwrap.dedent(source) + textwrap.dedent(then)
@@ -101,52 +104,58 @@ def run_importer(tmp_path, library, then):
         "",
         "file = open(__file__)",
         "import multiprocessing; lock = multiprocessing.Lock()",
-        "import threading, time; threading.Thread(target=time.sleep, args=[999]).start()",
-        "import os; PID = os.getpid()",
-        "import tempfile; folder = tempfile.TemporaryDirectory(dir='.')",
-        "import json; json.loads = print",
-        "try: import plug_in\nexcept BaseException: pass",
+        "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
+        "import sys, types; sys.modules['torch.cuda'] = types.SimpleNamespace(_initialized=True)",
+        "import plug_in",
         "raise ValueError",
     ],
 )
-def test_an_import_that_forks_cannot_share_is_undone(tmp_path, library):
-    then = "print(*[name for name in ('csv', 'lib', 'wave') if name in sys.modules])"
-    assert run_importer(tmp_path, library, then) == ("csv\n" if library else "csv lib wave\n")
-
-
-@support.linux_only
-def test_an_import_is_given_up_as_soon_as_it_starts_a_gpu(tmp_path):
-    library = """
-        import sys, time, types
-        sys.modules["torch.cuda"] = types.SimpleNamespace(_initialized=True)
-        time.sleep(0.05)  # Starting a real one takes far longer.
-        import colorsys
-        print("the rest of the import", flush=True)
-    """
-    assert run_importer(tmp_path, library, "print('lib' in sys.modules)") == "False\n"
+def test_an_import_that_forks_cannot_share_is_refused(tmp_path, library):
+    then = "print(refused and refused.module, 'wave' in sys.modules)"
+    assert run_importer(tmp_path, library, then) == ("lib False\n" if library else "None True\n")
 
 
 @support.linux_only
 def test_forks_reseed_only_the_generators_that_were_made_without_a_seed(tmp_path):
     pytest.importorskip("numpy")
     library = """
-        import copy, random
+        import random
         import numpy as np
         late = random.Random()
         late.seed(1)
-        random.seed(2)
-        unseeded = [random.Random(), np.random.default_rng(), np.random.RandomState(), np.random]
-        seeded = [random.Random(0), late, copy.deepcopy(late), random]
-        seeded += [np.random.default_rng(2**100), np.random.RandomState(0)]
+        generators = [random.Random(), random, np.random, random.Random(0), late]
     """
     then = """
-        lib = sys.modules["lib"]
         for _ in range(2):
             if os.fork() == 0:
-                importer.generators.reseed()
-                print(*[generator.random() for generator in lib.unseeded + lib.seeded], flush=True)
+                importer.reseed()
+                print(*[each.random() for each in sys.modules["lib"].generators], flush=True)
                 os._exit(0)
             os.wait()
     """
     first, second = map(str.split, run_importer(tmp_path, library, then).splitlines())
-    assert [a == b for a, b in zip(first, second, strict=True)] == [False] * 4 + [True] * 6
+    assert [a == b for a, b in zip(first, second, strict=True)] == [False] * 3 + [True] * 2
+
+
+@support.linux_only
+def test_the_listed_libraries_read_no_file_of_the_users_and_leave_nothing_to_share(tmp_path):
+    source = """
+        import gc, os, sys
+        from unstuck._worker.forkable import Importer
+        from unstuck._worker.libraries import Import
+
+        opened = []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(args[0]))
+        parts = {"PIL": "Image", "sklearn": "metrics", "scipy": "signal"}
+        parts["transformers"] = "AutoTokenizer"
+        print(Importer().run([Import(name, parts.get(name, "")) for name in sys.argv[1:]]))
+        paths = {os.path.abspath(os.fsdecode(path)) for path in opened if type(path) is not int}
+        paths.discard(os.path.abspath(__file__))  # One of them inspects the stack.
+        print([path for path in paths if path.startswith((os.getcwd(), os.environ["HOME"]))])
+        if numpy := sys.modules.get("numpy"):  # Only its global generator is seeded anew.
+            kind, own = numpy.random.BitGenerator, numpy.random.get_bit_generator()
+            assert [bits for bits in gc.get_objects() if issubclass(type(bits), kind)] == [own]
+    """
+    installed = [name for name in SHARED if importlib.util.find_spec(name)]
+    done = support.run_script(tmp_path, source, *installed, HOME=str(tmp_path / "home"))
+    assert done.stdout == "None\n[]\n"

@@ -56,8 +56,7 @@ PROGRAM = """
     if __name__ == "__main__":
         lock, logger = multiprocessing.RLock(), Logger()
         {}
-        with lock, logger.queue._wlock:  # as a logger does at exit
-            pass
+        print('free:', lock.acquire(timeout=1) and logger.queue._wlock.acquire(timeout=1))
 """
 BYSTANDERS = """
         flag, event, mine = (getattr(multiprocessing, n)() for n in ("Semaphore", "Event", "Lock"))
@@ -78,11 +77,14 @@ LOADER = """
 LOST = "was killed by SIGKILL, and the shared lock `{}` has been taken ever since"
 
 
-def check_all(tmp_path, cases):
+def check_all(tmp_path, cases, retries="0", run_script=support.run_script):
     def check(number):
         (folder := tmp_path / str(number)).mkdir()
         main, printed = cases[number]
-        assert printed in support.run_script(folder, PROGRAM.format(main)).stdout
+        done = run_script(folder, PROGRAM.format(main), UNSTUCK_RETRIES=retries)
+        is_lost = "taken ever since" in printed
+        assert printed in done.stdout and (printed in done.stderr) == is_lost
+        assert f"free: {not is_lost}" in done.stdout  # Only its holder may release a lock.
         assert support.Fuse(folder).blown
 
     with concurrent.futures.ThreadPoolExecutor(len(cases)) as threads:
@@ -111,7 +113,7 @@ def test_a_loader_names_a_lost_lock_and_waits_for_a_busy_one(tmp_path):
         ),
         (loader.replace("WORK", "die_beside_holder"), str(list(range(8)))),
     ]
-    check_all(tmp_path, cases)
+    check_all(tmp_path, cases, "2", support.run_with_torch)
 
 
 def test_looking_for_locks_keeps_none_of_the_programs_objects_alive(tmp_path):

@@ -544,7 +544,7 @@ JOB = """
 
 
 def test_torchs_own_loaders(tmp_path):
-    done = support.run_script(tmp_path, JOB)
+    done = support.run_with_torch(tmp_path, JOB)
     assert done.stdout == "['same_order']\n"
     assert done.stderr.count("unstuck: ") == 2
     assert "in main:  list(loader)" in done.stderr

@@ -268,7 +268,8 @@ def test_sound_files(records, function, mode, initializer):
 
 def reads_a_row(number):
     meet()
-    return int(held.rows[number, 0])
+    # The first row is in the file's buffer, so a worker that got no other would never use the file.
+    return int(held.rows[number + 1, 0])
 
 
 @support.linux_only

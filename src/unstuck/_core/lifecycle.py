@@ -33,6 +33,7 @@ class Policy:
     start_retries: int  # how often a worker is started again that dies before it is ready
     deaths_without_progress: float = math.inf  # of one worker's generations, wherever they fall
     shrinks_while_running: bool = False  # at the second kill for memory
+    shrinks_at_start: bool = True  # when a worker lacks the memory to start
 
 
 def after_lost_work(cause: Cause, deaths: int, retries: int) -> Decision:
@@ -97,7 +98,7 @@ class Lifecycle:
 
     def _should_shrink(self, state: State) -> bool:
         if state is State.STARTING:
-            return self.size > 1
+            return self.policy.shrinks_at_start and self.size > 1
         self.memory_kills += 1
         return self.policy.shrinks_while_running and self.memory_kills > 1 and self.size > 1
 

@@ -19,7 +19,6 @@ from unstuck._core.lifecycle import Decision, Lifecycle, Policy
 from unstuck._core.replay import Checkpoint, LaneState, Outcome, Request, Step
 
 _STEPS_AT_ONCE = 64
-_LONGEST_REPLAY = 300.0  # seconds. Other ranks give up on this one after about twice as long.
 _SPREAD = 8  # Deaths in different places pass for bad luck this much longer than deaths in one.
 
 
@@ -65,7 +64,6 @@ class WorkerDied(NamedTuple):
     place: int | None = None  # where in its oldest request it was; None if idle or starting
     can_skip: bool = False  # whether that place singles out items
     has_line: bool = True
-    seconds_per_batch: float = 0.0
     detail: Any = None
 
 
@@ -101,14 +99,12 @@ class Notify(NamedTuple):
     detail: Any = None
 
 
-class Inexact(NamedTuple):
-    """The lane goes on, though it is not, or not provably, as it was."""
+class Unchecked(NamedTuple):
+    """The lane goes on from a checkpoint that passed its checks, but could not vouch for `what`."""
 
     lane: int
-    step: Step | None = None  # the one that gave another digest
-    unchecked: str = ""
-    was_recycled: bool = False
-    detail: Any = None
+    what: str
+    was_recycled: bool
 
 
 class GiveUp(NamedTuple):
@@ -133,7 +129,7 @@ Command = (
     | Deliver
     | LeaveOut
     | Notify
-    | Inexact
+    | Unchecked
     | GiveUp
     | CannotRestore
 )
@@ -142,9 +138,11 @@ Command = (
 @dataclass(frozen=True)
 class Rules:
     retries: int
-    iterable: bool = False
     skips: bool = False
     any_lane: bool = False  # each item has its own seed, so lanes keep no state
+    replays: bool = True  # whether a batch may be read again, which takes a history
+    shrinks: bool = False  # whether lanes may move together when memory runs out
+    persistent: bool = True  # whether a stream that has ended may be asked for another epoch
 
 
 class LoaderProcess:
@@ -163,12 +161,13 @@ class LoaderScheduler:
     def __init__(self, lanes: list[LaneState], rules: Rules) -> None:
         self.lanes, self._rules = lanes, rules
         retries = rules.retries
-        self.lifecycle = Lifecycle(0, Policy(retries, retries, retries * _SPREAD, retries > 0))
+        shrinks = rules.shrinks and retries > 0  # The lanes that move are read again.
+        self.lifecycle = Lifecycle(0, Policy(retries, retries, retries * _SPREAD, shrinks, shrinks))
         self.processes: dict[int, LoaderProcess] = {}
         self.process_of: dict[int, LoaderProcess] = {}  # by lane
         self.backlog: deque[Request] = deque()
         self._may_recycle = True
-        self._seconds_per_batch = 0.0
+        self._decides = bool(rules.replays or retries or rules.skips or rules.any_lane)
         self._commands: list[Command] = []
 
     def handle(self, event: Event, now: float) -> list[Command]:
@@ -196,6 +195,28 @@ class LoaderScheduler:
                 self._open(process)
         self._commands = []  # A command may hold a batch, which must not outlive its use.
         return commands
+
+    # With nothing to replay, a batch needs no decision. These two spare it an event and a command.
+
+    def send_at_once(self, request: Request) -> WorkerId | None:
+        """The worker to send this fetch to. With None, it must come as a Submit."""
+        if self._decides or (lane := self.lanes[request.lane]).ended:
+            return None
+        process = self.process_of[request.lane]
+        if process.replay or not process.worker:
+            return None
+        lane.waiting.append(request)
+        process.expected.append(request)
+        return process.worker
+
+    def deliver_at_once(self, worker: WorkerId) -> Any:
+        """The request that this worker's batch answers. With None, it must come as an Answer."""
+        process = None if self._decides else self.processes.get(worker.number)
+        if not (process and process.delivered and process.worker == worker):
+            return None
+        request: Any = process.expected.popleft()
+        self.lanes[request.lane].waiting.popleft()
+        return request
 
     def _add_process(self, lanes: list[int]) -> LoaderProcess:
         self.processes[lanes[0]] = process = LoaderProcess([self.lanes[lane] for lane in lanes])
@@ -233,13 +254,10 @@ class LoaderScheduler:
 
     def _open(self, process: LoaderProcess) -> None:
         for lane in [lane for lane in process.lanes if not lane.plans]:
-            is_urgent = lane.log.length * self._seconds_per_batch > _LONGEST_REPLAY
-            lane.plan(self._rules.iterable, is_urgent)
+            lane.plan()
             if not lane.plans:
                 self._commands.append(CannotRestore(lane.number))
                 return
-            if lane.repeats and not lane.plans[0].exact:
-                self._commands.append(Inexact(lane.number))
         process.worker = worker = self.lifecycle.start(process.number)
         process.expected, process.answered, process.delivered = deque([None]), 0, 0
         starts = {lane.number: lane.plans[0].start for lane in process.lanes}
@@ -277,14 +295,11 @@ class LoaderScheduler:
     def _plan_holds(self, lane: LaneState, step: Step, answer: Answer) -> bool:
         """If it does not, the next plan takes its place."""
         found = answer.core_digest if step.kind == "check" and lane.lenient else answer.digest
-        if step.digest in (found, None) or not lane.plans[0].exact:
+        if step.digest in (found, None):
             return True
         del lane.plans[0]
         if not lane.plans:
             self._commands.append(CannotRestore(lane.number, step, answer.detail))
-        elif not lane.plans[0].exact:
-            lane.repeats = answer.outcome == "error"  # An error may pass, unlike other data.
-            self._commands.append(Inexact(lane.number, step, detail=answer.detail))
         return False
 
     def _accept(self, process: LoaderProcess, request: Request, answer: Answer) -> None:
@@ -292,12 +307,12 @@ class LoaderScheduler:
         lane.waiting.popleft()
         if lane.plans:
             if unchecked := lane.plans[0].unchecked:
-                self._commands.append(Inexact(lane.number, None, unchecked, lane.lenient))
+                self._commands.append(Unchecked(lane.number, unchecked, lane.lenient))
             lane.plans, lane.lenient = [], False
         lane.ended, request.digest = answer.outcome == "end", answer.digest
         process.delivered += 1
         self._note_progress(process, answer.worker)
-        if not self._rules.any_lane:
+        if self._rules.replays and not self._rules.any_lane:
             lane.record(request, answer.checkpoint)
         self._commands.append(Deliver(request, answer.outcome, answer.detail))
         if answer.is_outgrown:
@@ -332,7 +347,10 @@ class LoaderScheduler:
             self._open(process)
 
     def _on_death(self, process: LoaderProcess, event: WorkerDied) -> None:
-        self._seconds_per_batch, work, times = event.seconds_per_batch, None, 0
+        if not self._rules.persistent and all(lane.ended for lane in process.lanes):
+            self._let_go(process, None)  # torch's worker would have exited by now.
+            return
+        work, times = None, 0
         if event.place is not None:
             work = process.expected[0]
             spot = work[:2] if isinstance(work, Step) else work, event.place

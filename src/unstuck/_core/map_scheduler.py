@@ -35,10 +35,11 @@ class Fault:
     """Why a chunk ended early.
 
     A `Cause` says that the worker is gone, with all the results. "raised": the item after the last
-    result raised. "transfer": the items or results could not be sent. "fatal": nothing can run.
+    result raised. "unsent": the items did not reach the function. "transfer": the results did not
+    come back. "fatal": nothing can run.
     """
 
-    kind: Cause | Literal["raised", "transfer", "fatal"]
+    kind: Cause | Literal["raised", "unsent", "transfer", "fatal"]
     error: BaseException
     offset: int | None = None  # the item at fault, where that is known
     where: Frame | None = None
@@ -139,6 +140,7 @@ class Rules:
     ordered: bool = True
     skips: bool = False
     total: int | None = None  # the expected length of the input
+    may_lose_chunks: bool = True  # false on threads that have no time limit
 
     @property
     def may_repeat(self) -> bool:
@@ -160,8 +162,9 @@ class MapScheduler:
         self._reading = Read(0, 0, False)
         self._read_until = 0.0
         self._failed_at: int | None = None
+        self.death: Raise | None = None  # Without retries, it waits for no item that still runs.
         # Going on after a death would run the finished items of a longer chunk a second time.
-        self._runs_singly = rules.skips and not rules.may_repeat
+        self._runs_singly = rules.skips and rules.may_lose_chunks and not rules.may_repeat
 
     def handle(self, event: Event, now: float) -> Sequence[Command]:
         if isinstance(event, Outcome):
@@ -207,6 +210,8 @@ class MapScheduler:
                 self._yielded += result.length
                 self._held_bytes -= result.size
             return [result]
+        if self.death:
+            return [self.death]
         if self._running:
             return [Wait()] if may_wait else []
         return [] if self._has_input or self._waiting or self._ready else [Finish()]
@@ -262,13 +267,13 @@ class MapScheduler:
         offset = 0 if len(items) == 1 else fault.offset
         commands: list[Command] = []
         is_retried = False
+        if len(items) > 1 and fault.kind != "unsent" and not self.rules.may_repeat:
+            self._fail(start, Raise(fault.error), fault)
+            return []
         if isinstance(fault.kind, Cause):
             decision = after_lost_work(fault.kind, chunk.deaths + 1, self.rules.retries)
             if is_retried := decision is Decision.RETRY:
                 commands.append(NotifyRetry(start + (offset or 0), fault))
-            elif len(items) > 1 and not self.rules.may_repeat:
-                self._fail(start, Raise(fault.error))
-                return []
         if offset is None:
             # Halving finds the item. It counts as one death, however many steps it takes.
             half, deaths = len(items) // 2, max(chunk.deaths, int(isinstance(fault.kind, Cause)))
@@ -295,13 +300,15 @@ class MapScheduler:
 
     def _give_up(self, position: int, fault: Fault) -> list[Command]:
         if not self.rules.skips:
-            self._fail(position, Raise(fault.error, position))
+            self._fail(position, Raise(fault.error, position), fault)
             return []
         self._finish(Yield(position, 1, []))
         return [SkipItem(position, fault)]
 
-    def _fail(self, position: int, failure: Raise) -> None:
+    def _fail(self, position: int, failure: Raise, fault: Fault | None = None) -> None:
         """The error takes its turn like a result, and nothing beyond it is submitted."""
+        if fault and fault.kind in (Cause.CRASH, Cause.OUT_OF_MEMORY) and not self.rules.retries:
+            self.death = self.death or failure
         self._failed_at = position if self._failed_at is None else min(position, self._failed_at)
         self._ready[position] = failure
 

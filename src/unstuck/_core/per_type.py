@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 _Answer = TypeVar("_Answer")
-_MOST = 4096
 
 
 def per_type(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    """Cache `function` by the type's id, since a metaclass can make its classes unhashable."""
-    known: dict[int, tuple[type, _Answer]] = {}
+    """Cache `function` for as long as the type lives. An answer must not refer to the type.
+
+    The key is its id, since a metaclass can make its classes unhashable.
+    """
+    known: dict[int, tuple[object, _Answer]] = {}
 
     @functools.wraps(function)
     def cached(kind: type) -> _Answer:
         entry = known.get(id(kind))
         if entry is None:
-            if len(known) >= _MOST:
-                known.clear()
-            entry = known[id(kind)] = kind, function(kind)
+            forget = functools.partial(known.pop, id(kind))
+            entry = known[id(kind)] = weakref.ref(kind, forget), function(kind)
         return entry[1]
 
     return cached

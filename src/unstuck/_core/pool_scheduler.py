@@ -1,7 +1,8 @@
-"""Decides when a pool starts a worker, which worker gets which task, and how each task ends.
+"""Decides when a pool starts or rouses a worker, and how each task ends.
 
-Short tasks are sent ahead in bulk, since a round trip for each would cost more than the task. What
-a worker has not started can be taken back, so a short task never has to wait behind a long one.
+Tasks go from the `queue` into a ring that all workers share, where they are `posted`. A worker that
+is free takes the oldest by itself, and then holds it. So tasks start in the order of submission, as
+with stock's one queue, and a short task costs no round trip.
 
 `_pools/processes.py` turns pipes and deaths into these events, and carries out the commands. A
 `detail` is the back end's own, and is only handed back to it.
@@ -11,34 +12,28 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
 from unstuck._core.events import Cause, Kill, Start, Stop, WorkerId, WorkerReady
 from unstuck._core.lifecycle import Decision, Lifecycle, Policy, State
 
-_AHEAD = 0.012  # seconds of work to send ahead; the parent's threads swap the GIL every 5 ms
-_DEEPEST = 1024
-LONG = 0.02  # seconds. What waits behind a task this long goes back to the queue.
-_LONG_BESIDE_IDLE = 0.002
+_UNTIL_TAKEN = 0.01  # seconds between looks at the ring, while a free worker has yet to take a task
+RECALLED = -1  # in the place of a task's taker
 SLOW_EXIT = 1.0  # seconds. A worker that takes longer to exit is replaced before it has gone.
 _START_ATTEMPTS = 3  # for each worker
 
 
 class Task(Protocol):
-    serial: int  # among the tasks sent to its worker
+    number: int  # its place in the order of submission
+    serial: int  # its place in the ring; 0 while it is in the queue
     attempts: int  # how many workers have died on it
-    assignment: Assignment | None  # None while it is in the queue
 
     def is_cancelled(self) -> bool: ...
 
 
-class Rebalance:
-    """Take back what waits behind long tasks. Each turn has one, before its ShareOut."""
-
-
 class ShareOut:
-    """Start the workers that are needed, hand out tasks, and stop the workers at the end."""
+    """Start and rouse the workers that are needed, and stop them at the end."""
 
 
 class Close:
@@ -49,45 +44,21 @@ class Abort:
     """Forget every worker, and put its tasks in the queue for the back end to fail."""
 
 
-class Withdraw(NamedTuple):
-    """The task may be cancelled if, after the commands, it has no assignment."""
+class Taken(NamedTuple):
+    """The oldest posted tasks have left the ring, each for the worker of that generation.
 
-    task: Task
+    This comes before any answer to them, and before the death of a worker that took one.
+    """
+
+    generations: list[int]  # or RECALLED
 
 
 class Answered(NamedTuple):
-    """The worker has ended so many of its oldest tasks, which took `seconds` in all."""
+    """The worker has ended so many of its oldest tasks."""
 
     worker: WorkerId
     tasks: int
-    seconds: float
     detail: Any = None
-
-
-class Declined(NamedTuple):
-    """The worker came to this task after a Revoke, and has passed over it."""
-
-    worker: WorkerId
-    serial: int
-
-
-class Revoked(NamedTuple):
-    """The worker will start nothing that it holds after the serial `claimed`."""
-
-    worker: WorkerId
-    claimed: int
-
-
-class Unsendable(NamedTuple):
-    """The task that was just drawn from a Send cannot be pickled, and the back end fails it."""
-
-    worker: WorkerId
-
-
-class Filled(NamedTuple):
-    """The worker holds so many bytes that more would only take memory."""
-
-    worker: WorkerId
 
 
 class Outgrown(NamedTuple):
@@ -104,7 +75,7 @@ class Running(NamedTuple):
 
 
 class StillRunning(NamedTuple):
-    """The task has not moved on during an Examine."""
+    """The task has not moved on during an Examine, and its worker will take no other."""
 
     worker: WorkerId
     task: Task
@@ -121,36 +92,18 @@ class WorkerDied(NamedTuple):
     detail: Any = None
 
 
-WorkerEvent = (
-    WorkerReady
-    | Answered
-    | Declined
-    | Revoked
-    | Unsendable
-    | Filled
-    | Outgrown
-    | Running
-    | StillRunning
-    | WorkerDied
-)
-Event = Rebalance | ShareOut | Close | Abort | Withdraw | WorkerEvent
+WorkerEvent = WorkerReady | Answered | Outgrown | Running | StillRunning | WorkerDied
+Event = ShareOut | Close | Abort | Taken | WorkerEvent
 
 
-class Send(NamedTuple):
-    """A task is assigned as it is drawn, so the back end may stop early, as at a large one.
-
-    One that comes without an assignment has been cancelled, and is only to be dropped.
-    """
+class Rouse(NamedTuple):
+    """Have the worker look at the ring. One that finds it empty sleeps until it is roused."""
 
     worker: WorkerId
-    tasks: Iterator[Any]
 
 
-class Revoke(NamedTuple):
-    """Forbid the worker to start any task up to `serial`, and answer at once with Revoked."""
-
-    worker: WorkerId
-    serial: int
+class Recall:
+    """Take all posted tasks back, and answer at once with Taken."""
 
 
 class Examine(NamedTuple):
@@ -181,7 +134,7 @@ class GiveUp(NamedTuple):
     detail: Any
 
 
-Command = Start | Send | Revoke | Examine | Stop | Kill | Deliver | Fail | Notify | GiveUp
+Command = Start | Rouse | Recall | Examine | Stop | Kill | Deliver | Fail | Notify | GiveUp
 
 
 class Rules(NamedTuple):
@@ -196,13 +149,11 @@ class Assignment:
 
     def __init__(self, worker: WorkerId, quota: int | None) -> None:
         self.worker = worker
-        self.held: deque[Any] = deque()  # tasks sent and not yet answered, in order
-        self.sent = 0  # the latest serial
-        self.quota: float = quota or math.inf  # tasks that it may still be sent
+        self.held: deque[Any] = deque()  # tasks taken and not yet answered, in order
+        self.quota: float = quota or math.inf  # tasks that it may still answer
         self.is_open = False  # to more tasks
-        self.since = 0.0  # when its oldest task got to the front
-        self.is_occupied = False  # by a task that has proved long
-        self.is_full = False
+        self.latest = 0  # the serial of the latest task that it has answered
+        self.roused_for = 0  # the newest serial when it was roused, if it has not answered since
         self.stopped_at: float | None = None
         self.overdue: StillRunning | None = None  # why it was killed
 
@@ -213,20 +164,18 @@ class PoolScheduler:
         self.lifecycle = Lifecycle(size, Policy(rules.retries, _START_ATTEMPTS * size - 1))
         # Any thread submits by appending here. An event for each task would cost too much.
         self.queue: deque[Any] = deque()
+        # The back end moves tasks here from the queue's front, and gives each its serial.
+        self.posted: deque[Any] = deque()
         self.assignments: dict[WorkerId, Assignment] = {}
-        self._typical = math.inf  # seconds that a task takes
-        self._depth = 1  # tasks that a worker may hold
+        self._held_by: dict[int, deque[Any]] = {}  # by generation
         self._is_closed = self._starts_lazily = False
 
     def handle(self, event: Event, now: float) -> list[Command]:
-        if isinstance(event, Rebalance):
-            return self._rebalance(now)
         if isinstance(event, ShareOut):
-            return self._start_workers(now) + self._share_out(now) + self._wind_down(now)
-        if isinstance(event, Withdraw):
-            holder = event.task.assignment
-            return self._revoke(holder) if holder else []
-        if isinstance(event, Close):
+            return self._start_workers(now) + self._rouse() + self._wind_down(now)
+        if isinstance(event, Taken):
+            self._on_taken(event.generations)
+        elif isinstance(event, Close):
             self._is_closed = True
         elif isinstance(event, Abort):
             self._abort()
@@ -235,49 +184,34 @@ class PoolScheduler:
         return []
 
     def is_finished(self) -> bool:
-        return self._is_closed and not self.assignments and not self.queue
+        return self._is_closed and not (self.assignments or self.queue or self.posted)
 
-    def wants_tasks(self) -> bool:
-        """Whether a new task could be sent, or could cause a worker to start."""
-        staying = [a for a in self.assignments.values() if a.stopped_at is None]
-        return len(staying) < self.lifecycle.size or any(map(self._room, staying))
+    def free_workers(self) -> list[Assignment]:
+        return [each for each in self.assignments.values() if each.is_open and not each.held]
+
+    def may_grow(self) -> bool:
+        """Whether a new task could cause a worker to start."""
+        return sum(a.stopped_at is None for a in self.assignments.values()) < self.lifecycle.size
 
     def poll_timeout(self, now: float) -> float | None:
         """Seconds until another turn is due even if no worker speaks."""
-        assignments = self.assignments.values()
-        if self.queue and (any(map(self._room, assignments)) or self._needs_worker(now)):
+        if self.queue and self._needs_worker(now):
             return 0
-        # The last tasks of a closed pool may have ended without a worker, which then says nothing.
-        if self._is_drained() and any(a.stopped_at is None for a in assignments):
-            return 0
-        if any(len(assignment.held) > 1 for assignment in assignments):
-            some_idle = any(a.is_open and not a.held for a in assignments)
-            return _LONG_BESIDE_IDLE if some_idle else LONG / 2
-        return None
+        return _UNTIL_TAKEN if self.posted and self.free_workers() else None
 
     def _on_worker_event(
         self, assignment: Assignment, event: WorkerEvent, now: float
     ) -> list[Command]:
-        held = assignment.held
         match event:
             case Answered():
                 return self._on_answers(assignment, event, now)
-            case Declined() if held and held[0].serial == event.serial:
-                self._requeue(assignment, held.popleft())
-            case Revoked():
-                self._take_back(assignment, event.claimed)
-            case Filled():
-                assignment.is_full = True
-            case Unsendable():
-                held.pop().assignment = None
-                assignment.quota += 1
             case WorkerReady():
                 self.lifecycle.note_ready(event.worker)
                 assignment.is_open = assignment.stopped_at is None
             case Outgrown():
-                return self._revoke(assignment) + self._stop(assignment, now)
+                return self._stop(assignment, now)
             case Running() if event.seconds > (self._rules.timeout or math.inf):
-                return self._on_overdue(assignment)
+                return [Examine(event.worker)]
             case StillRunning():
                 assignment.overdue, assignment.is_open = event, False
                 return [Kill(event.worker)]
@@ -297,7 +231,8 @@ class PoolScheduler:
         if len(present) >= self.lifecycle.size:
             return False
         if self._rules.on_demand or self._starts_lazily or self._is_closed:
-            return len(self.queue) > sum(a.stopped_at is None and not a.held for a in present)
+            free = sum(a.stopped_at is None and not a.held for a in present)
+            return len(self.queue) + len(self.posted) > free
         return True
 
     def _start_workers(self, now: float) -> list[Command]:
@@ -307,6 +242,7 @@ class PoolScheduler:
             # are thereby counted for the pool as a whole.
             worker = self.lifecycle.start(0)
             self.assignments[worker] = Assignment(worker, self._rules.max_tasks)
+            self._held_by[worker.generation] = self.assignments[worker].held
             commands.append(Start(worker))
         return commands
 
@@ -318,8 +254,7 @@ class PoolScheduler:
         return [Stop(assignment.worker)]
 
     def _is_drained(self) -> bool:
-        assignments = self.assignments.values()
-        return self._is_closed and not self.queue and not any(a.held for a in assignments)
+        return self._is_closed and not (self.queue or self.posted or any(self._held_by.values()))
 
     def _wind_down(self, now: float) -> list[Command]:
         if not self._is_drained():
@@ -327,100 +262,59 @@ class PoolScheduler:
         return [stop for a in self.assignments.values() for stop in self._stop(a, now)]
 
     def _abort(self) -> None:
+        """The tasks keep their serials: they may have started, so no cancel must succeed."""
         self._is_closed = True
-        while self.assignments:
-            worker, assignment = self.assignments.popitem()
+        for tasks in (self.posted, *self._held_by.values()):
+            self.queue.extendleft(reversed(tasks))
+            tasks.clear()
+        for worker in self.assignments:
             self.lifecycle.let_go(worker)
-            # They keep their assignment: they may have started, so no cancel must succeed.
-            self.queue.extendleft(reversed(assignment.held))
-            assignment.held.clear()
+        self.assignments.clear()
+        self._held_by.clear()
 
-    # Handing out tasks
+    # The way of a task
 
-    def _room(self, assignment: Assignment) -> int:
-        if not assignment.is_open:
-            return 0
-        depth = 1 if assignment.is_occupied or assignment.is_full else self._depth
-        return max(0, int(min(depth - len(assignment.held), assignment.quota)))
+    def _rouse(self) -> list[Command]:
+        """Free workers take turns. If one does not come, the next turn rouses another."""
+        if not self.posted:
+            return []
+        newest = self.posted[-1].serial
+        asleep = [each for each in self.free_workers() if each.roused_for < newest]
+        chosen = sorted(asleep, key=lambda each: each.latest)[: len(self.posted)]
+        for assignment in chosen:
+            assignment.roused_for = newest
+        return [Rouse(assignment.worker) for assignment in chosen]
 
-    def _share_out(self, now: float) -> list[Command]:
-        """The emptiest worker is served first, and none gets more than an even share."""
-        commands: list[Command] = []
-        left = len(self.queue)
-        if left and (takers := list(filter(self._room, self.assignments.values()))):
-            share = math.ceil((left + sum([len(taker.held) for taker in takers])) / len(takers))
-            for taker in sorted(takers, key=lambda taker: len(taker.held)):
-                if (count := min(self._room(taker), share - len(taker.held), left)) > 0:
-                    left -= count
-                    commands.append(Send(taker.worker, self._draw(taker, count, now)))
-        return commands
-
-    def _draw(self, assignment: Assignment, count: int, now: float) -> Iterator[Task]:
-        queue, held = self.queue, assignment.held
-        if not held:
-            assignment.since = now
-        for _ in range(count):
-            task = queue.popleft()
-            if not task.is_cancelled():
-                assignment.sent = task.serial = assignment.sent + 1
-                assignment.quota -= 1
-                task.assignment = assignment
-                held.append(task)
-            yield task
+    def _on_taken(self, generations: list[int]) -> None:
+        recalled: deque[Task] = deque()
+        for generation in generations:
+            holder = recalled if generation == RECALLED else self._held_by[generation]
+            holder.append(self.posted.popleft())
+        if recalled:
+            self._requeue(recalled)
 
     def _on_answers(self, assignment: Assignment, event: Answered, now: float) -> list[Command]:
-        held, count = assignment.held, event.tasks
-        delivery = Deliver([held.popleft() for _ in range(count)], event.detail)
-        assignment.since, assignment.is_occupied, assignment.is_full = now, False, False
+        delivery = Deliver([assignment.held.popleft() for _ in range(event.tasks)], event.detail)
+        assignment.latest, assignment.roused_for = delivery.tasks[-1].serial, 0
+        assignment.quota -= event.tasks
         self._starts_lazily = False
-        # The estimate rises at once and falls slowly, since sending too much ahead costs more.
-        typical = event.seconds / count
-        if typical < self._typical < math.inf:
-            typical += (min(self._typical, 2 * LONG) - typical) * 0.6**count
-        self._typical = typical
-        self._depth = 1 if typical > LONG else min(_DEEPEST, 2 + int(_AHEAD / (typical + 1e-6)))
-        if assignment.quota <= 0 and not held:
-            return [delivery, *self._stop(assignment, now)]
-        return [delivery]
+        return [delivery, *self._stop(assignment, now)] if assignment.quota <= 0 else [delivery]
 
-    # Taking tasks back
-
-    def _rebalance(self, now: float) -> list[Command]:
-        commands: list[Command] = []
-        assignments = self.assignments.values()
-        if crowded := [assignment for assignment in assignments if len(assignment.held) > 1]:
-            some_idle = not self.queue and any(not a.held and self._room(a) for a in assignments)
-            patience = _LONG_BESIDE_IDLE if some_idle else LONG
-            for assignment in crowded:
-                assignment.is_occupied |= now - assignment.since > patience
-                backlog = (len(assignment.held) - 1) * self._typical
-                if assignment.is_occupied or (some_idle and backlog > 2 * patience):
-                    commands += self._revoke(assignment)
-        return commands
-
-    def _revoke(self, assignment: Assignment) -> list[Command]:
-        return [Revoke(assignment.worker, assignment.sent)] if assignment.held else []
-
-    def _take_back(self, assignment: Assignment, claimed: int) -> None:
-        while assignment.held and assignment.held[-1].serial > claimed:
-            self._requeue(assignment, assignment.held.pop())
-
-    def _requeue(self, assignment: Assignment, task: Task) -> None:
-        task.assignment = None
-        assignment.quota += 1
-        self.queue.appendleft(task)
-
-    # Timeouts and deaths
-
-    def _on_overdue(self, assignment: Assignment) -> list[Command]:
-        # The task may end just before the kill. The Revoke keeps the next from starting then.
-        return [*self._revoke(assignment), Examine(assignment.worker)]
+    def _requeue(self, tasks: Iterable[Task]) -> None:
+        """Put tasks back among the others, in the order of submission."""
+        queue, front = self.queue, [task for task in tasks if not task.is_cancelled()]
+        newest = max((task.number for task in front), default=-1)
+        while queue and queue[0].number < newest:
+            front.append(queue.popleft())
+        for task in sorted(front, key=lambda task: task.number, reverse=True):
+            task.serial = 0
+            queue.appendleft(task)
 
     def _on_death(self, assignment: Assignment, event: WorkerDied) -> list[Command]:
         worker, cause, timeout = event.worker, event.cause, None
-        del self.assignments[worker]
+        del self.assignments[worker], self._held_by[worker.generation]
         task = assignment.held.popleft() if event.was_running else None
-        self._take_back(assignment, 0)
+        again, commands = list(assignment.held), list[Command]()
         was_ready = self.lifecycle.workers[worker] is State.READY
         if task is not None:
             task.attempts += 1
@@ -430,16 +324,18 @@ class PoolScheduler:
             self.lifecycle.let_go(worker)
         match self.lifecycle.on_death(worker, cause, 0 if task is None else task.attempts):
             case Decision.GIVE_UP:
-                return [GiveUp(event.detail)]
+                commands.append(GiveUp(event.detail))
             case Decision.SHRINK:
-                return [Notify("shrunk", event.detail)]
+                commands.append(Notify("shrunk", event.detail))
             case Decision.FAIL_WORK:
-                return [Fail(task, timeout, event.detail)]
+                commands.append(Fail(task, timeout, event.detail))
             case Decision.RETRY if task is not None:
-                self._requeue(assignment, task)
-                return [Notify("retry", event.detail)]
+                again.append(task)
+                commands.append(Notify("retry", event.detail))
             case Decision.RETRY if was_ready:
                 # Workers that keep dying while idle would otherwise be replaced for ever.
                 self._starts_lazily = True
-                return [Notify("idle_death", event.detail)]
-        return []
+                commands.append(Notify("idle_death", event.detail))
+        self._requeue(again)
+        # What is run again is older than all that waits in the ring.
+        return [Recall(), *commands] if again else commands

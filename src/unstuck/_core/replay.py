@@ -2,8 +2,8 @@
 
 A lane's history is the list of requests that it has answered. Replaying all of it in a fresh
 process is exact whenever the dataset repeats itself. Starting from a checkpoint is a shortcut,
-which counts only if the recomputed batches, and then the lane's visible state, equal the recorded
-ones. Where some state could not be seen, even that is no proof, so the whole replay comes first.
+which counts only if the recomputed batches and the lane's visible state equal the recorded ones.
+Where some state could not be seen, even that is no proof, so only the whole replay will do.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 EVIDENCE = 4  # batches that a shortcut must recompute
 NOT_RECORDED = "?"  # Release 0.1.0 did not record what a checkpoint left unchecked.
+DIFFERS = "read again, the dataset gave other batches or came to another state"
 
 
 @dataclass
@@ -28,13 +29,28 @@ class Checkpoint:
     position: int = 0  # requests answered before it
     unchecked: str = ""  # names the first state that `whole` cannot vouch for, if there is any
     unchecked_core: str = ""
+    is_complete: bool = False  # whether `saved` holds all that was seen to have moved
+    unsaved: str = ""  # names the first such state that it lacks
+    growing: str = ""  # names a container that has filled since the lane began
+    size: int = 0  # bytes of changed values in `saved`
+    # The dataset's generators as the lane began. Only a lane's first checkpoint has them.
+    first_generators: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def has_own_state(self) -> bool:
+        """The user's state_dict() is their word for whatever else the dataset holds."""
+        return bool(self.saved and self.saved.get("own"))
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it holds all that reading depends on."""
+        return self.has_own_state or (self.is_complete and not self.unchecked)
 
 
 @dataclass(frozen=True)
 class Plan:
     start: Checkpoint | None  # None for the lane's beginning
     check: Checkpoint | None = None
-    exact: bool = True  # A last resort is not exact, and goes on whatever it finds.
     unchecked: str = ""  # why passing its checks would not prove it exact
 
     @property
@@ -46,9 +62,11 @@ class Plan:
 class Checkpoints:
     recent: deque[Checkpoint] = field(default_factory=lambda: deque(maxlen=2 * EVIDENCE))
     boundary: Checkpoint | None = None
+    first_generators: dict[str, bytes] = field(default_factory=dict)
 
     def add(self, checkpoint: Checkpoint) -> None:
         self.recent.append(checkpoint)
+        self.first_generators = self.first_generators or checkpoint.first_generators
         if checkpoint.boundary:
             self.boundary = checkpoint
 
@@ -58,30 +76,33 @@ class Checkpoints:
         return next((m for m in earlier if m.saved and length - m.position >= evidence), None)
 
     def plans(
-        self, length: int, oldest: int, iterable: bool, lenient: bool = False, urgent: bool = False
+        self, length: int, oldest: int, lenient: bool = False, exact: bool = True
     ) -> list[Plan]:
         """Best first. The history from `oldest` to `length` is still to be had.
 
-        With `lenient`, containers may differ. With `urgent`, a whole replay would take too long.
+        With `lenient`, containers may differ, and a whole replay comes last, since it would fill
+        them again. Otherwise a plan that proves nothing is offered only without `exact`.
         """
         latest = self.shortcut(length, 2 if lenient else EVIDENCE)
         starts = {m.position: m for m in (self.boundary, latest) if m and m.position >= oldest}
-        plans = []
-        for _, start in sorted(starts.items(), reverse=True):
-            ends = start, self.recent[-1]
-            reasons = (
-                checkpoint.unchecked_core if lenient else checkpoint.unchecked
-                for checkpoint in ends
-            )
-            plans.append(Plan(*ends, unchecked=next(filter(None, reasons), "")))
+        plans = [self._from(start, lenient) for _, start in sorted(starts.items(), reverse=True)]
         if oldest == 0:
-            plans.append(Plan(None))
-        if not (urgent or lenient):
-            plans.sort(key=lambda plan: bool(plan.unchecked))
-        if not iterable:
-            latest = next((m for m in reversed(self.recent) if m.saved), None)
-            plans.append(Plan(latest, exact=False))
-        return plans
+            saved = {"first": self.first_generators}
+            plans.append(Plan(Checkpoint(0, 0, saved) if self.first_generators else None))
+        elif (start := self.boundary) and start.position >= oldest and start.has_own_state:
+            plans.append(Plan(start))  # load_state_dict() may leave marks that fail a check.
+        if lenient:
+            return plans
+        plans.sort(key=lambda plan: bool(plan.unchecked))
+        return [plan for plan in plans if not exact or plan.unchecked in ("", NOT_RECORDED)]
+
+    def _from(self, start: Checkpoint, lenient: bool) -> Plan:
+        last = self.recent[-1]
+        if lenient:
+            return Plan(start, last, start.unchecked_core or last.unchecked_core)
+        if start.stands_alone and not start.has_own_state:
+            return Plan(start, start)
+        return Plan(start, last, start.unchecked or last.unchecked)
 
 
 Kind = Literal["fetch", "new_epoch", "check"]
@@ -129,7 +150,8 @@ class LaneState:
         self.ended = False
         self.plans: list[Plan] = []  # while it is being restored: the one in use, then fallbacks
         self.lenient = False  # Containers may differ, since it was recycled to empty them.
-        self.repeats = True
+        self.exact = True  # whether it must be proven to be as it was
+        self.may_differ = False  # whether it goes on even if it is found not to be
 
     def record(self, request: Request, checkpoint: Checkpoint | None) -> None:
         request.position = before = self.log.length
@@ -138,12 +160,17 @@ class LaneState:
             checkpoint.position = before if request.kind == "new_epoch" else before + 1
             self.checkpoints.add(checkpoint)
 
-    def plan(self, iterable: bool, urgent: bool) -> None:
-        """No plans are left for a stream whose log no longer reaches far enough back."""
-        log = self.log
-        self.plans = self.checkpoints.plans(log.length, log.oldest, iterable, self.lenient, urgent)
-        if not self.repeats:
-            del self.plans[:-1]
+    def plan(self) -> None:
+        """No plans are left for a lane whose log no longer reaches far enough back."""
+        log, checkpoints = self.log, self.checkpoints
+        self.plans = checkpoints.plans(log.length, log.oldest, self.lenient, self.exact)
+        if self.may_differ:
+            latest = next((m for m in reversed(checkpoints.recent) if m.saved), None)
+            self.plans.append(Plan(latest, unchecked=DIFFERS))
+
+    def why_no_shortcut(self) -> str:
+        recent = self.checkpoints.recent
+        return recent[-1].unchecked if recent and not self.plans[0].check else ""
 
     def steps_to_repeat(self) -> int:
         return self.log.length - max(self.plans[0].position, self.log.oldest)
@@ -151,10 +178,11 @@ class LaneState:
     def steps(self) -> Iterator[Step]:
         checks = {}
         if check := self.plans[0].check:
-            digest = check.core if self.lenient else check.whole
-            checks[check.position] = [Step(self.number, check.position, "check", 0, b"", digest)]
+            state = check.core if self.lenient else check.whole
+            checks[check.position] = [Step(self.number, check.position, "check", 0, b"", state)]
         first = self.log.length - self.steps_to_repeat()
-        for position, entry in enumerate(self.log.since(first), first):
+        is_compared = self.plans[0].unchecked != DIFFERS
+        for position, (kind, flags, body, digest) in enumerate(self.log.since(first), first):
             yield from checks.get(position, ())
-            yield Step(self.number, position, *entry)
+            yield Step(self.number, position, kind, flags, body, digest if is_compared else None)
         yield from checks.get(self.log.length, ())

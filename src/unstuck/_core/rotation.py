@@ -14,7 +14,10 @@ class Rotation:
 
     def choose(self) -> int | None:
         """Return the next lane, or None if each has ended or holds its share."""
-        count = len(self._out)
+        count, lane = len(self._out), self._next
+        if self._limit is None and self.active[lane]:
+            self._next = (lane + 1) % count
+            return lane
         for _ in range(count):
             lane, self._next = self._next, (self._next + 1) % count
             if self.active[lane] and (
@@ -25,6 +28,7 @@ class Rotation:
         return None
 
     def delivered(self, lane: int) -> None:
+        """Call it if there is a limit."""
         self._out[lane] -= 1
 
     def end(self, lane: int) -> bool:

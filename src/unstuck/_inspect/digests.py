@@ -14,21 +14,16 @@ import types
 from typing import Any
 
 from unstuck import _compat
+from unstuck._inspect.bytecode import names_in
 from unstuck._inspect.fingerprint import is_freed
-from unstuck._inspect.generators import global_generators
-from unstuck._inspect.walk import SCALARS, family, is_filled, is_users, names_in
+from unstuck._inspect.generators import is_global
+from unstuck._inspect.walk import SCALARS, family, is_filled, is_users
 
 _FLAT = {str, bytes, int, float, bool, type(None)}
 
 
 def digest_of(thing: object) -> bytes:
-    digester = _Digester()
-    digester.add(thing)
-    return digester.hash.digest()[:16]
-
-
-def bounded_digest_of(thing: object) -> bytes:
-    """Raises where `digest_of` would take exponential time, or crash."""
+    """Raises where it would take exponential time, or crash."""
     digester = _Digester(_CountingVisits())
     digester.add(thing)
     return digester.hash.digest()[:16]
@@ -47,10 +42,10 @@ class _CountingVisits(dict[int, int]):
 
 
 class _Digester:
-    def __init__(self, open_: dict[int, int] | None = None) -> None:
+    def __init__(self, open_: _CountingVisits) -> None:
         self.hash = hashlib.sha256()
         # These are being digested, by depth, so meeting one again is a cycle.
-        self._open = {} if open_ is None else open_
+        self._open = open_
         self._code_seen: dict[int, object] = {}
 
     def _word(self, *parts: Any) -> None:
@@ -140,7 +135,7 @@ class _Digester:
         if family(kind) == "tensor" and not thing.is_sparse:
             import torch
 
-            if isinstance(self._open, _CountingVisits) and is_freed(thing):
+            if is_freed(thing):
                 raise ValueError("the tensor has been freed")
             plain = thing.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
             self._add_all("tensor", (str(thing.dtype), tuple(thing.shape), plain.numpy()))
@@ -149,7 +144,8 @@ class _Digester:
             self.add(thing.__wrapped__)
         owner = getattr(thing, "__self__", thing) if kind is types.BuiltinMethodType else thing
         is_live = family(kind) == "handle" and not kind.__module__.startswith("unstuck.")
-        if is_live or kind.__name__ == "_Environ" or _is_global_generator(owner):
+        is_shared = family(type(owner)) == "generator" and is_global(owner)
+        if is_live or is_shared or kind.__name__ == "_Environ":
             # These differ in every run.
             return
         try:
@@ -162,7 +158,3 @@ class _Digester:
             self._word(recipe)
         else:
             self._add_all("object", (*recipe[:3], *(list(part or ()) for part in recipe[3:5])))
-
-
-def _is_global_generator(thing: object) -> bool:
-    return family(type(thing)) == "generator" and thing in global_generators().values()

@@ -17,11 +17,10 @@ import operator
 import sys
 import types
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from unstuck._inspect import generators, kinds
+from unstuck._inspect import generators, kinds, tables
 from unstuck._inspect.walk import (
     FILE,
     TOO_LARGE,
@@ -54,7 +53,9 @@ def fingerprints(walk: ObjectWalk, most_bytes: int = 1 << 22) -> dict[str, int |
     for ref in walk.references:
         number = None
         with contextlib.suppress(Exception):
-            if (size := size_of(ref.value)) <= max(most_bytes, 1024):
+            if id(ref.value) in walk.tables:
+                number = walk.tables[id(ref.value)] << 32
+            elif (size := size_of(ref.value)) <= max(most_bytes, 1024):
                 most_bytes -= size
                 number = _fingerprint(
                     ref.value, id(ref.value) in walk.plain, id(ref.value) in left_out
@@ -70,8 +71,10 @@ def fingerprints(walk: ObjectWalk, most_bytes: int = 1 << 22) -> dict[str, int |
 
 def unknowns(walk: ObjectWalk, prints: dict[str, int | None]) -> Iterator[tuple[Reference, str]]:
     """Each place whose state might change unseen, and why. What is merely large comes last."""
+    known = _STATELESS_PACKAGES | tables.PACKAGES if walk.reads_tables else _STATELESS_PACKAGES
     for ref in walk.references:
-        if not is_scalar(ref.value) and (reason := _hidden_state(ref.value)):
+        is_read = is_scalar(ref.value) or id(ref.value) in walk.tables
+        if not is_read and (reason := _hidden_state(ref.value, known)):
             yield ref, reason
     yield from walk.unseen
     for ref in walk.references:
@@ -79,11 +82,11 @@ def unknowns(walk: ObjectWalk, prints: dict[str, int | None]) -> Iterator[tuple[
             yield ref, TOO_LARGE if size_of(ref.value) else "could not be read"
 
 
-def _hidden_state(value: Any) -> str | None:
+def _hidden_state(value: Any, stateless_packages: set[str]) -> str | None:
     kind, sort = type(value), family(type(value))
     if kind is types.FunctionType or issubclass(kind, (type, types.ModuleType)):
         package = kinds.package_of(value) if issubclass(kind, type) else _home_of(value)
-        is_known = package in _STATELESS_PACKAGES or is_users(value)
+        is_known = package in stateless_packages or is_users(value)
         return None if is_known else f"comes from {package}, which may keep state of its own"
     if issubclass(kind, FILE):
         raw = raw_file(value)
@@ -102,16 +105,22 @@ def _home_of(code: Any) -> str:
     return name.partition(".")[0] if type(name) is str else "a library"
 
 
-def raw_file(file: object) -> io.FileIO | None:
-    """The descriptor's own object beneath any wrappers, if there is one."""
+def beneath(file: object, kind: type) -> Any:
+    """The raw file or the socket that lies beneath a file's wrappers, or None."""
     level = [file]
     for _ in range(6):
         for thing in level:
-            if type(thing) is io.FileIO:
+            if issubclass(type(thing), kind):
                 return thing
         wrappers = [thing for thing in level if issubclass(type(thing), (FILE, dict))]
         level = gc.get_referents(*wrappers)[:200]
     return None
+
+
+def raw_file(file: object) -> io.FileIO | None:
+    """None for a subclass too, whose methods may be the user's."""
+    found = beneath(file, io.FileIO)
+    return found if type(found) is io.FileIO else None
 
 
 def size_of(value: Any) -> int:
@@ -143,7 +152,7 @@ def _fingerprint(value: Any, is_plain: bool, is_left_out: bool) -> int | None:
         return int(base.__len__(value)) if is_left_out else _of_container(value, is_plain)
     if issubclass(kind, bytearray) or kind is array.array:
         return zlib.crc32(value)
-    if kind is itertools.count or "numpy.generic" in _numpy_lineage(kind):
+    if kind is itertools.count or kinds.is_numpy_scalar(kind):
         return zlib.crc32(repr(value).encode())
     if kind is CACHED_FUNCTION:
         return int(value.cache_info().currsize)
@@ -157,27 +166,18 @@ def _fingerprint(value: Any, is_plain: bool, is_left_out: bool) -> int | None:
     return zlib.crc32(kinds.name_of(kind).rpartition(".")[2].encode()) | identity << 32
 
 
-def _numpy_lineage(kind: type) -> set[str]:
-    return kinds.lineage(kind) if kinds.package_of(kind) == "numpy" else set()
-
-
 def _of_container(value: Any, is_plain: bool) -> int:
     base = kinds.container_base(type(value))
     low: int = base.__len__(value)
     if 0 < low <= _LONGEST_NUMBER_LIST and base not in (set, frozenset):
-        members = list(dict.values(value) if base is dict else base.__iter__(value))
+        members = kinds.held_by(value)
         if all(map(is_scalar, members)) and type(members[0]) in (int, float, bool):
             # A table of counters keeps its length as it changes.
             low = zlib.crc32(marshal.dumps(members, 2))
     high = 0
-    if base is dict and dict.__len__(value) > 1:
-        keys = list(dict.keys(value))
-        # Iterating an OrderedDict hashes its keys, which must not run the user's code.
-        if all(map(is_scalar, keys)):
-            is_ordered = issubclass(type(value), OrderedDict)
-            high = zlib.crc32(
-                marshal.dumps([*OrderedDict.__iter__(value)] if is_ordered else keys, 2)
-            )
+    # Iterating an OrderedDict hashes its keys, which must not run the user's code.
+    if base is dict and dict.__len__(value) > 1 and all(map(is_scalar, list(dict.keys(value)))):
+        high = zlib.crc32(marshal.dumps([*kinds.dict_base(type(value)).__iter__(value)], 2))
     for chunk in in_chunks(value) if is_plain else ():
         high = zlib.crc32(marshal.dumps(chunk, 2), high)
     return low | high << 32
@@ -239,8 +239,11 @@ def _of_array(value: Any) -> int | None:
     is_tensor = family(type(value)) == "tensor"
     if is_shared(value):  # What other processes can write is not this worker's state.
         return 0 if is_tensor else int(value.size)
-    if (value.is_leaf and value.grad is not None) if is_tensor else value.dtype.hasobject:
+    if is_tensor and value.is_leaf and value.grad is not None:
         return None
+    if not is_tensor and value.dtype.hasobject:
+        members = value.ravel("K").tolist()
+        return zlib.crc32(marshal.dumps(members, 2)) << 32 if all(map(is_scalar, members)) else None
     flat = value.detach().reshape(-1) if is_tensor else value.ravel("K")
     checksum, step = 0, max(1, _CHUNK // max(1, flat.itemsize))
     for start in range(0, len(flat), step):

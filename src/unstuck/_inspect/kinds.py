@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import _thread
 import collections
+import contextlib
 import ctypes
 import functools
 import struct
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from unstuck._core.per_type import per_type
@@ -80,29 +82,57 @@ def _layout(kind: type, name: str) -> int:
     return int(vars(type)[name].__get__(kind))
 
 
-@per_type
 def slots(kind: type) -> list[tuple[str, Any]]:
-    bases = [b for b in ancestors(kind) if "__slots__" in members(b) or b is functools.partial]
-    found = (pair for base in bases for pair in members(base).items())
-    # The slots of pathlib's classes are caches, which fill as a path is used.
-    is_path = "pathlib.PurePath" in lineage(kind)
-    return [] if is_path else [(n, m) for n, m in found if type(m) is types.MemberDescriptorType]
+    found = (pair for at in _slotted(kind) for pair in members(ancestors(kind)[at]).items())
+    return [(name, slot) for name, slot in found if type(slot) is types.MemberDescriptorType]
+
+
+# These two give places among its ancestors, since a cached descriptor would keep its class alive.
+@per_type
+def _slotted(kind: type) -> list[int]:
+    if "pathlib.PurePath" in lineage(kind):  # Its slots are caches, which fill as a path is used.
+        return []
+    bases = enumerate(ancestors(kind))
+    return [at for at, base in bases if "__slots__" in members(base) or base is functools.partial]
 
 
 @per_type
-def _dictionary_of(kind: type) -> Any:
-    found = (members(base).get("__dict__") for base in ancestors(kind))
+def _with_dictionary(kind: type) -> int | None:
+    found = enumerate(members(base).get("__dict__") for base in ancestors(kind))
     native = (types.GetSetDescriptorType, types.MemberDescriptorType)
-    return next((getter for getter in found if issubclass(type(getter), native)), None)
+    return next((at for at, getter in found if issubclass(type(getter), native)), None)
 
 
 def attributes(thing: object) -> dict[str, Any]:
     """Read its `__dict__` without `__getattr__` or a property, which may forward or load."""
-    getter = _dictionary_of(type(thing))
-    found = getter.__get__(thing) if getter else None
+    at = _with_dictionary(kind := type(thing))
+    found = None if at is None else members(ancestors(kind)[at])["__dict__"].__get__(thing)
     return found if type(found) is dict else {}
 
 
 def hides_its_attributes(kind: type) -> bool:
     """A class that defines `__dict__` itself, as proxies do, leaves no way to the real one."""
-    return bool(_layout(kind, "__dictoffset__")) and not _dictionary_of(kind)
+    return bool(_layout(kind, "__dictoffset__")) and _with_dictionary(kind) is None
+
+
+def slot_values(thing: object, more: Iterable[tuple[str, Any]] = ()) -> Iterator[tuple[str, Any]]:
+    """The name and value of each slot that is filled, and of `more` native members."""
+    for name, getter in [*slots(type(thing)), *more]:
+        with contextlib.suppress(AttributeError):
+            yield name, getter.__get__(thing)
+
+
+def held_by(thing: Any) -> list[Any]:
+    """A container's values, or else an object's attributes."""
+    if base := container_base(type(thing)):
+        return list(dict.values(thing) if base is dict else base.__iter__(thing))
+    return [*attributes(thing).values(), *(value for _, value in slot_values(thing))]
+
+
+def dict_base(kind: type) -> Any:
+    """Whose methods keep a dict's order: an OrderedDict has one of its own."""
+    return collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+
+
+def is_numpy_scalar(kind: type) -> bool:
+    return package_of(kind) == "numpy" and "numpy.generic" in lineage(kind)

@@ -6,12 +6,10 @@ would copy them all. It lists what it has not seen, runs none of the user's code
 
 from __future__ import annotations
 
-import functools
 import gc
 import io
 import itertools
 import logging
-import opcode
 import os
 import sys
 import threading
@@ -22,7 +20,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from unstuck._core.per_type import per_type
-from unstuck._inspect import kinds
+from unstuck._inspect import kinds, tables
+from unstuck._inspect.bytecode import ASKING, asked_for, globals_in, has_import, names_in
 from unstuck._inspect.kinds import attributes, name_of
 from unstuck._ipc.payload import is_handle_type
 from unstuck._os.stacks import origin
@@ -51,6 +50,7 @@ class Reference(NamedTuple):
     key: Any = None
     role: str = "attribute"  # or "root", "element", "class", or "shared" among all instances
     in_library: bool = False  # whether the nearest object that holds it is a library's
+    owner: Reference | None = None  # the object, class or container that it is part of
 
     def set(self, value: object) -> None:
         if base := kinds.container_base(type(self.holder)):
@@ -87,27 +87,18 @@ def users_modules() -> dict[str, types.ModuleType]:
     }
 
 
-def is_generator(kind: type) -> bool:
-    names = kinds.lineage(kind)
-    return bool(names & _GENERATORS) and "random.SystemRandom" not in names
-
-
 def is_readable_generator(thing: Any) -> bool:
     """Reading a subclass's state would run the user's code, and a device's would start it."""
     kind = type(thing)
-    if (
-        family(kind) != "generator"
-        or f"{kinds.package_of(kind)}.{name_of(kind)}" not in _GENERATORS
-    ):
-        return False
-    return kinds.package_of(kind) != "torch" or thing.device.type == "cpu"
+    name = family(kind) == "generator" and f"{kinds.package_of(kind)}.{name_of(kind)}"
+    return name in _GENERATORS and (name != "torch.Generator" or thing.device.type == "cpu")
 
 
 @per_type
 def family(kind: type) -> str:
     """What sort of leaf a type is: "generator", "array", "tensor", "handle", "opaque" or ""."""
     names = kinds.lineage(kind)
-    if is_generator(kind):
+    if names & _GENERATORS and "random.SystemRandom" not in names:
         return "generator"
     if "numpy.ndarray" in names:
         return "array"
@@ -124,6 +115,9 @@ class ObjectWalk:
     """`budget` bounds the places, and `rows` the rows of large containers of plain data.
 
     With `globals_last`, the first `own` places are those reached without a module's global.
+    The objects in `skip` are not entered. With `reads_tables`, a DataFrame or its like is read
+    whole. `format_1` gives the paths of those states, in which code reaches each global that has
+    the name of an attribute which it uses.
     """
 
     def __init__(
@@ -132,15 +126,22 @@ class ObjectWalk:
         budget: int = 2000,
         rows: int | None = None,
         globals_last: bool = False,
+        skip: Iterable[object] = (),
+        format_1: bool = False,
+        reads_tables: bool = False,
     ) -> None:
         self.references = [Reference(name, root, role="root") for name, root in roots.items()]
         self.names: set[str] = set()  # every name that the user's code mentions
         self.sampled: list[Reference] = []  # containers that were too large to enter
         self.unseen: list[tuple[Reference, str]] = []  # all that was left out, and why
         self.plain: set[int] = set()  # large containers that hold only scalars and containers
+        self.reads_tables = reads_tables
+        self.tables: dict[int, int] = {}  # the checksum of each table, by its id
         self.complete = True
         self._budget, self._rows = budget, 2 * budget if rows is None else rows
-        self._seen: set[object] = set()
+        self._seen: set[object] = set(map(id, skip))
+        self._format_1 = format_1
+        self._asked: set[str | None] = set()  # of getattr() and its like; None for any name
         self._modules: list[dict[str, Any]] = []
         self._large: deque[Reference] = deque()
         self._held_back: list[Reference] | None = [] if globals_last else None
@@ -196,7 +197,9 @@ class ObjectWalk:
         elif issubclass(kind, types.ModuleType):
             self._modules += [attributes(value)] if is_users(value) else []
         elif issubclass(kind, type):
-            self.references += _class_members(value) if is_users(value) else ()
+            self.references += _class_members(ref) if is_users(value) else ()
+        elif self.reads_tables and tables.is_table(kind):
+            self._enter_table(ref)
         else:
             base = kinds.container_base(kind)
             if base and base.__len__(value) > _SMALL_CONTAINER:
@@ -204,6 +207,18 @@ class ObjectWalk:
             elif base:
                 self._add_elements(ref, base.__len__(value))
             self.references += _object_members(ref)
+
+    def _enter_table(self, ref: Reference) -> None:
+        try:
+            contents = tables.Contents(ref.value, _is_no_part_of_a_table)
+        except OverflowError:
+            self._leave_out(ref)
+            return
+        self.tables[id(ref.value)] = contents.checksum
+        self.references += [
+            Reference(f"{ref.path}.<part {at}>", part, in_library=True, owner=ref)
+            for at, part in contents.parts.values()
+        ]
 
     def _enter_large(self, ref: Reference) -> None:
         length = kinds.container_base(type(ref.value)).__len__(ref.value)
@@ -233,7 +248,8 @@ class ObjectWalk:
         base = kinds.container_base(type(container))
         if base is dict:
             for at, (key, value) in enumerate(itertools.islice(dict.items(container), most)):
-                found.append((f"{key!r:.40}" if is_scalar(key) else f"#{at}", value, key))
+                mark = "" if type(key) in (str, bytes) or self._format_1 else "="
+                found.append((f"{mark}{key!r:.40}" if is_scalar(key) else f"#{at}", value, key))
                 found += [] if is_scalar(key) else [(f"key #{at}", key, None)]
         elif base not in (set, frozenset):
             length = base.__len__(container)
@@ -245,7 +261,7 @@ class ObjectWalk:
             self._leave_out(ref, "is a set of objects")
         holder = container if base in (dict, list) else None
         self.references += [
-            Reference(f"{ref.path}[{label}]", value, holder, key, "element", ref.in_library)
+            Reference(f"{ref.path}[{label}]", value, holder, key, "element", ref.in_library, ref)
             for label, value, key in found
         ]
 
@@ -277,10 +293,13 @@ class ObjectWalk:
             self.unseen.append(
                 (Reference(function.__qualname__, function), "looks names up as it runs")
             )
-        self._add_globals(function.__globals__, names)
+        used = names if self._format_1 else globals_in(function.__code__)
+        self._add_globals(function.__globals__, used)
+        if not ASKING.isdisjoint(names):
+            self._asked |= {None} if self._format_1 else asked_for(function.__code__)
         if "environ" in names:
             self._add_global(Reference("os.environ", os.environ))
-        if _has_import(function.__code__):
+        if has_import(function.__code__):
             package = str(function.__globals__.get("__package__") or "").split(".")
             for depth, name in itertools.product(range(len(package) + 1), names):
                 self._add_module(".".join(filter(None, [*package[:depth], name])))
@@ -307,17 +326,27 @@ class ObjectWalk:
     def _enter_modules(self) -> bool:
         """Code reaches only those names of a module that it mentions, unless it can ask for any."""
         count = len(self.references)
-        takes_any = not self.names or not self.names.isdisjoint(("getattr", "vars", "__dict__"))
+        takes_any = not self.names or None in self._asked
+        mentioned = self.names | self._asked
         for namespace in self._modules:
             names = [name for name in list(namespace) if type(name) is str]
-            self._add_globals(namespace, [n for n in names if takes_any or n in self.names])
+            self._add_globals(namespace, [n for n in names if takes_any or n in mentioned])
         return len(self.references) > count
 
 
-def _class_members(kind: type) -> Iterator[Reference]:
+def _is_no_part_of_a_table(thing: Any) -> bool:
+    """Whether it has state of its own, as a generator has, or the user's code."""
+    kind = type(thing)
+    is_code = kind is types.FunctionType or issubclass(kind, type)
+    is_method = kind is types.MethodType  # Pickle would take it by its name.
+    return family(kind) not in ("", "array") or is_method or is_users(thing if is_code else kind)
+
+
+def _class_members(ref: Reference) -> Iterator[Reference]:
+    kind = ref.value
     for name, value in list(kinds.members(kind).items()):
         if not name.startswith(("__", "_abc_")) or callable(value):
-            yield Reference(f"{name_of(kind)}.{name}", value, kind, name, "shared")
+            yield Reference(f"{name_of(kind)}.{name}", value, kind, name, "shared", owner=ref)
     for base in kinds.ancestors(kind)[1:]:
         yield Reference(name_of(base), base, role="class")
 
@@ -328,16 +357,11 @@ def _object_members(ref: Reference) -> Iterator[Reference]:
     inside = ref.in_library if is_builtin else not is_users(kind)
     namespace = attributes(thing)
     for name, value in list(namespace.items()):
-        yield Reference(f"{path}.{name}", value, namespace, name, "attribute", inside)
-    for name, getter in [*kinds.slots(kind), *_references(kind)]:
-        try:
-            yield Reference(
-                f"{path}.{name}", getter.__get__(thing), thing, name, "attribute", inside
-            )
-        except AttributeError:
-            continue
+        yield Reference(f"{path}.{name}", value, namespace, name, "attribute", inside, ref)
+    for name, value in kinds.slot_values(thing, _references(kind)):
+        yield Reference(f"{path}.{name}", value, thing, name, "attribute", inside, ref)
     if kinds.package_of(kind) != "builtins":
-        yield Reference(f"{path}.__class__", kind, role="class")
+        yield Reference(f"{path}.__class__", kind, role="class", owner=ref)
 
 
 @per_type
@@ -355,17 +379,6 @@ def in_chunks(container: Any) -> Iterator[list[Any]]:
     items = itertools.chain(items, dict.values(container)) if base is dict else items
     while chunk := list(itertools.islice(items, 4096)):
         yield chunk
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
-
-
-def _has_import(code: types.CodeType) -> bool:
-    inner = (c for c in code.co_consts if type(c) is types.CodeType)
-    return opcode.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_has_import, inner))
 
 
 def is_filled(cell: types.CellType) -> bool:

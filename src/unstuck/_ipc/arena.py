@@ -1,7 +1,8 @@
 """Reused blocks of shared memory, for what is too large to copy through a pipe.
 
 The sender lends its blocks, and makes new ones rather than keep the receiver waiting. Each block is
-a mapping of its own, so a result that is kept holds its own bytes, and no descriptor.
+a mapping of its own, so a result that is kept holds only its own bytes. A block of tensors keeps
+its descriptor while there are some to spare, so that it can be sent on.
 
 A block begins with three words. The sender counts its uses in the first. When the last view dies,
 the receiver copies that count to the second. So a block comes back without a message, even from a
@@ -18,12 +19,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from unstuck._ipc.copies import Slabs, capacity_for
+from unstuck._ipc.regions import Region
 from unstuck._ipc.slot import Fence
 from unstuck._os import devices
 from unstuck._os.native import memory
 from unstuck._os.views import ALL_MEMORY, copy_into, view_of
 
 HEADER = 64
+COPIED, ARRAY, TENSOR = range(3)  # what the receiver does with a block: copy from it, or view it
 _TAKEN, _RETURNED, _OPENED = range(3)
 _NEVER_AGAIN = -1  # In either word, this says that its side will not use the block again.
 _LARGEST_REUSED = 512 << 20
@@ -36,16 +40,10 @@ _MOST_LOCAL = 32  # scratch blocks in use at once
 MOST_LEASES = 16_000
 
 
-def capacity_for(size: int) -> int:
-    """Round up by at most an eighth, so that a block can be reused for nearly the same size."""
-    step = max(1 << 16, 1 << max(0, size.bit_length() - 4))
-    return max(1, -(-size // step)) * step
-
-
 class _Mapped:
     """A block, as either side has it. `used` counts the bytes after the header."""
 
-    def __init__(self, number: int, mapping: memory.Mapping) -> None:
+    def __init__(self, number: int, mapping: Region) -> None:
         self.number, self.mapping = number, mapping
         self.words = ALL_MEMORY[mapping.address : mapping.address + 24].cast("q")
         self.uses = self.used = 0
@@ -58,7 +56,7 @@ class _Mapped:
         self.words[_RETURNED] = self.uses
 
     def keep(self) -> None:
-        """A forked child has the same views, so nobody may reuse the block or free its pages."""
+        """Another process has the same memory, so nobody may reuse the block or free its pages."""
         self.words[_RETURNED] = _NEVER_AGAIN
 
     def view(self) -> memoryview:
@@ -66,7 +64,7 @@ class _Mapped:
         return whole[HEADER : HEADER + self.used]
 
 
-# Whoever takes a block out of here, its lease or a fork, decides what becomes of it.
+# Whoever takes a block out of here, its lease, a fork or a send, decides what becomes of it.
 _leased: dict[_Mapped, int] = {}  # The values are the pids that leased them.
 _forking: set[int] = set()  # the threads that are in the middle of a fork
 _keeping = threading.RLock()
@@ -75,23 +73,30 @@ _keeping = threading.RLock()
 class Lease:
     """Lives as long as any view of a block."""
 
-    __slots__ = ("_block",)
+    __slots__ = ("block",)
     count = 0
 
     def __init__(self, block: _Mapped) -> None:
-        self._block = block
+        self.block = block
         type(self).count += 1
         _leased[block] = os.getpid()
         if _forking:
             _keep_leased()
+
+    def share(self) -> Region | None:
+        region = self.block.mapping.share()
+        with _keeping:
+            if region and _leased.pop(self.block, None):
+                self.block.keep()
+        return region
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # The mapping, and the globals of modules, may be gone.
             return
         type(self).count -= 1
         # In a cycle, the mapping may have been finalized first.
-        if _leased.pop(self._block, None) == os.getpid() and self._block.mapping.address:
-            self._block.give_back()
+        if _leased.pop(self.block, None) == os.getpid() and self.block.mapping.address:
+            self.block.give_back()
 
 
 def _keep_leased() -> None:
@@ -127,21 +132,21 @@ if hasattr(os, "register_at_fork"):
 class Block(_Mapped):
     """A block as its sender has it."""
 
-    def __init__(self, number: int, size: int) -> None:
+    def __init__(self, number: int, size: int, for_tensors: bool) -> None:
         capacity = capacity_for(HEADER + size)
-        handle = memory.create(capacity)
-        try:
-            super().__init__(number, memory.Mapping(handle, capacity))
-        except BaseException:
-            memory.close(handle)
-            raise
-        self.handle: int | None = handle  # It is closed once the receiver has it.
+        super().__init__(number, Region(memory.create(capacity), capacity))
+        self.for_tensors, self.is_known = for_tensors, False  # The latter: to the receiver.
         self._is_new, self._is_mapped_in = True, self.mapping.take_huge_pages(HEADER + size)
         self.words[_TAKEN] = self.uses = 1
         self.used, self.sent = size, 0  # `sent` is `uses` once this use's message has been posted.
 
-    def fits(self, size: int) -> bool:
-        return HEADER + size <= self.mapping.size <= 2 * size + (1 << 16)
+    def fits(self, size: int, for_tensors: bool) -> bool:
+        has_room = HEADER + size <= self.mapping.size <= 2 * size + (1 << 16)
+        return has_room and for_tensors == self.for_tensors
+
+    def contents(self) -> memoryview:
+        start = self.mapping.address + HEADER
+        return ALL_MEMORY[start : start + self.used]
 
     def map_in(self) -> None:
         if not self._is_mapped_in:
@@ -149,17 +154,19 @@ class Block(_Mapped):
         self._is_new, self._is_mapped_in = False, True
 
     def fill(self, pieces: Sequence[bytes | memoryview]) -> None:
-        handle = self.handle if self._is_new and not self._is_mapped_in else None
+        handle = self.mapping.handle if self._is_new and not self._is_mapped_in else None
         if handle is not None and memory.write_new(handle, HEADER, pieces, self.used):
             self._is_new = False
         else:
             self.map_in()
             copy_into(self.mapping.address + HEADER, pieces)
 
-    def close_handle(self) -> None:
-        if self.handle is not None:
-            memory.close(self.handle)
-            self.handle = None
+    def note_known(self) -> None:
+        self.is_known = True
+        if self.for_tensors:
+            self.mapping.keep_handle_if_spare()
+        else:
+            self.mapping.close_handle()
 
 
 class Outbox:
@@ -169,28 +176,28 @@ class Outbox:
         self.free: list[Block] = []
         self.lent: deque[Block] = deque()
         self.local: set[Block] = set()  # the scratch blocks, lent to this process itself
-        self.copied: list[Block] = []  # scratch blocks that the current message is copied from
+        self.shares_kept = True  # If not, a tensor that this process still uses is copied.
         self.forgotten: list[int] = []  # the numbers of blocks for the receiver to unmap
         # If it is set, this waits so many seconds, or returns False if there is other work to do.
         self.pause: Callable[[float], bool] | None = None
         self._made, self._fence = 0, Fence()
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int, for_tensors: bool) -> Block:
         """Find or make a block, which counts as lent from here on."""
-        block = self._reuse(size)
+        block = self._reuse(size, for_tensors)
         if not block and self.pause and size >= _WORTH_A_WAIT:
-            block = self._await_return(size, self.pause)
+            block = self._await_return(size, for_tensors, self.pause)
         if not block:
             self._made += 1
-            block = Block(self._made, size)
+            block = Block(self._made, size, for_tensors)
         self.lent.append(block)
         return block
 
-    def _reuse(self, size: int) -> Block | None:
+    def _reuse(self, size: int, for_tensors: bool) -> Block | None:
         self._collect(_MOST_CHECKED)
         free = self.free
         for place in range(len(free) - 1, -1, -1):  # The one used last is still in the cache.
-            if free[place].fits(size):
+            if free[place].fits(size, for_tensors):
                 block = free.pop(place)
                 if self._retake(block):
                     block.used = size
@@ -198,22 +205,24 @@ class Outbox:
                 self._forget(block, is_unused=True)
         return None
 
-    def _await_return(self, size: int, pause: Callable[[float], bool]) -> Block | None:
+    def _await_return(
+        self, size: int, for_tensors: bool, pause: Callable[[float], bool]
+    ) -> Block | None:
         """Wait for the block that the receiver is using, while it has another yet to open.
 
         It needs nothing from us until then, and the wait spares each worker a third block.
         """
         began, waited = time.monotonic(), 0.0
         while waited < _FREE_LIFE and len(self.lent) <= _MOST_CHECKED:
-            sent = [block for block in self.lent if block.sent == block.uses and block.fits(size)]
+            sent = [b for b in self.lent if b.sent == b.uses and b.fits(size, for_tensors)]
             opened = sum([block.words[_OPENED] == block.uses for block in sent])
             # More than half are open if the receiver keeps them.
             if not (0 < 2 * opened <= len(sent) and pause(max(0.0003, waited / 8))):
                 break
-            if block := self._reuse(size):
+            if block := self._reuse(size, for_tensors):
                 return block
             waited = time.monotonic() - began
-        return self._reuse(size)
+        return self._reuse(size, for_tensors)
 
     def _retake(self, block: Block) -> bool:
         """Claim a returned block. Returns False if the receiver is freeing it just now."""
@@ -230,7 +239,7 @@ class Outbox:
             self._collect(_MOST_CHECKED)
             return None
         try:
-            block = self.take(size)
+            block = self.take(size, True)
         except OSError:
             return None
         block.map_in()
@@ -238,19 +247,13 @@ class Outbox:
         return block.view()
 
     def reclaim(self, block: Block) -> bool:
-        """Claim a scratch block to send it. Returns False if a view is left, so it needs a copy."""
+        """Claim a scratch block to send it. If a view is left, this gives the block up instead."""
         self.local.discard(block)
         if block.is_returned() and self._retake(block):
             return True
-        # That view may die at any moment, and take() must not hand the block out before the copy.
         self.lent.remove(block)
-        self.copied.append(block)
+        self.forgotten.append(block.number)
         return False
-
-    def finish_message(self) -> None:
-        self.lent += self.copied
-        self.local.update(self.copied)
-        self.copied.clear()
 
     def _collect(self, most: int) -> None:
         lent = self.lent
@@ -287,18 +290,15 @@ class Outbox:
         self._fence()
         if is_unused or block.is_returned():
             block.mapping.free_pages()  # The receiver may not unmap it for a long time.
-        block.close_handle()
         self.local.discard(block)
         self.forgotten.append(block.number)
 
     def clear(self) -> None:
-        for block in (*self.free, *self.lent):
-            block.close_handle()
         self.free, self.lent, self.local, self.forgotten = [], deque(), set(), []
 
 
 class Received(_Mapped):
-    def __init__(self, number: int, mapping: memory.Mapping, table: dict[int, Received]) -> None:
+    def __init__(self, number: int, mapping: Region, table: dict[int, Received]) -> None:
         super().__init__(number, mapping)
         self._table = table
         self.is_private = self.is_for_arrays = False
@@ -341,20 +341,26 @@ class Inbox:
 
     def __init__(self) -> None:
         self.blocks: dict[int, Received] = {}  # Finalizers and forks remove some, on any thread.
+        self.slabs = Slabs()
 
-    def add(self, number: int, size: int, used: int, handle: int) -> None:
-        mapping = memory.Mapping(handle, size)
-        mapping.prepare_private(handle)
+    def add(self, number: int, size: int, used: int, handle: int, use: int) -> None:
+        mapping = Region(handle, size)
+        if use == TENSOR:
+            mapping.keep_handle_if_spare()
+        else:
+            mapping.prepare_private(handle)
+            mapping.close_handle()
         mapping.prefault(HEADER + used, writing=False)
         self.blocks[number] = Received(number, mapping, self.blocks)
 
-    def lease(self, number: int, used: int, private: bool) -> tuple[Received, memoryview, bool]:
-        """The block, a view, and whether to copy that. A fork does not share a `private` one."""
+    def lease(self, number: int, used: int, use: int) -> tuple[Received, memoryview, bool]:
+        """The block, a view, and whether to copy that. A fork does not share an array's block."""
         block = self.blocks[number]
         block.uses, block.used = block.words[_TAKEN], used
-        block.is_for_arrays = private
-        block.is_private = private and block.mapping.can_be_private
-        return block, block.view(), block.is_private != private or Lease.count >= MOST_LEASES
+        block.is_for_arrays = use != TENSOR
+        block.is_private = use == ARRAY and block.mapping.can_be_private
+        is_viewed = (use == TENSOR or block.is_private) and Lease.count < MOST_LEASES
+        return block, block.view(), not is_viewed
 
     def trim(self, now: float) -> None:
         """Free the unused blocks, which the sender cannot do while it runs a long task."""

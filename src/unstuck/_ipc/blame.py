@@ -36,8 +36,9 @@ def _pickles(thing: object) -> bool:
 
 
 def _members(thing: Any) -> Iterator[tuple[str, object]]:
+    """A key is the user's data, so its place stands for it."""
     if isinstance(thing, dict):
-        yield from ((f"[{key!r:.40}]", value) for key, value in thing.items())
+        yield from ((f"[<key {place}>]", value) for place, value in enumerate(thing.values()))
     elif isinstance(thing, (list, tuple)):
         yield from ((f"[{place}]", value) for place, value in enumerate(thing))
     elif isinstance(thing, types.MethodType):
@@ -48,9 +49,11 @@ def _members(thing: Any) -> Iterator[tuple[str, object]]:
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 yield f" -> {name}", cell.cell_contents
-    for name, value in list(getattr(thing, "__dict__", {}).items()):
-        if not name.startswith("__"):
-            yield "." + (name if name.isidentifier() else repr(name)), value
+    for place, (name, value) in enumerate(list(getattr(thing, "__dict__", {}).items())):
+        if not (isinstance(name, str) and name.isidentifier()):
+            yield f".<attribute {place}>", value
+        elif not name.startswith("__"):
+            yield f".{name}", value
 
 
 def culprit(thing: object, name: str) -> str:

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import sys
 import types
-import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from unstuck._ipc import arrays, blame, names
+from unstuck._ipc.identities import Mark
 from unstuck._ipc.link import Link
 from unstuck._ipc.packer import Peer
 from unstuck._ipc.payload import Delivery, Payload
 from unstuck._ipc.protocol import Shipment
 
 _ABSENT = object()
-
-
-def _remember(thing: object) -> Callable[[], object]:
-    """Refer to it weakly where possible, so that a model which the user deletes is freed."""
-    try:
-        return weakref.ref(thing)
-    except TypeError:
-        return lambda: thing
 
 
 class Definitions(Peer):
@@ -40,15 +32,18 @@ class Definitions(Peer):
         importing = [name for name in locked if _importing(sys.modules.get(name))]
         self._partial = {"__main__", *importing}
         self._forked, self._importable_main = forked, importable_main
-        self._known: dict[tuple[str, str], Callable[[], object]] = {}
+        self._known: dict[tuple[str, str], Mark] = {}
         if forked:
             for module in filter(sys.modules.__contains__, self._partial):
                 for name, thing in list(vars(sys.modules[module]).items()):
-                    self._known[module, name] = _remember(thing)
+                    self._known[module, name] = Mark(thing)
         self._sent: dict[object, tuple[int, Payload]] = {}
         self.wanted: deque[tuple[object, object]] = deque()
         self._classes: set[str] = set()
         self.count = 0
+        # A pool holds the globals that its tasks name, so that no other object gets their address.
+        self.holds = False
+        self.held: dict[tuple[str, str], object] = {}
 
     def is_partial(self, module: str) -> bool:
         return module in self._partial
@@ -62,16 +57,27 @@ class Definitions(Peer):
 
     def _will_have(self, module: str, name: str, thing: object) -> bool:
         if known := self._known.get((module, name)):
-            return known() is thing
+            return known.is_of(thing)
         return not self._forked and module == "__main__" and name in self._importable_main
 
     def need_globals(self, module: str, values: dict[str, Any]) -> None:
         if module in self._partial:
             for name, thing in values.items():
                 if not self._will_have(module, name, thing):
-                    self._known[module, name] = _remember(thing)
+                    self._known[module, name] = Mark(thing)
                     self._sent.setdefault((module, name), _PENDING)
                     self.wanted.append(((module, name), thing))
+                mark = self._known.get((module, name))
+                if self.holds and mark and mark.may_mistake and _is_bound(module, name, thing):
+                    self.held[module, name] = thing
+
+    def let_go(self) -> None:
+        """Stop holding the globals that the program has rebound or deleted."""
+        for label, thing in list(self.held.items()):
+            if not _is_bound(*label, thing):
+                del self.held[label]
+                if (mark := self._known.get(label)) and mark.is_at(thing):
+                    self._known[label] = Mark(_ABSENT)
 
     def reduce_class(self, kind: type, attach: arrays.Attach) -> Any:
         token = names.mint_token(kind)
@@ -112,6 +118,10 @@ class Definitions(Peer):
 
 
 _PENDING: Any = (0, None)
+
+
+def _is_bound(module: str, name: str, thing: object) -> bool:
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name, _ABSENT) is thing
 
 
 def _importing(module: object) -> bool:

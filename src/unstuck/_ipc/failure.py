@@ -6,6 +6,7 @@ import contextlib
 import functools
 import traceback
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 from unstuck._core.frames import Frame
@@ -38,7 +39,7 @@ class Failure:
     def of(cls, error: BaseException, packer: Packer) -> Failure:
         def flat(thing: object) -> bytes:
             try:
-                return parcel.lay_out(packer.pack(thing), None)[0]
+                return parcel.flatten(packer.pack(thing))
             except Exception:
                 return b""
 
@@ -53,10 +54,7 @@ class Failure:
             type(error).__name__,
             message,
             "".join(traceback.format_exception(type(error), error, trace)),
-            users_frame(
-                Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-                for frame, line in reversed(list(traceback.walk_tb(trace)))
-            ),
+            where_raised(trace),
             flat(type(error)),
             flat(error),
             flat(error.args),
@@ -91,6 +89,13 @@ class Failure:
         vars(error).update({name: _load(data) for name, data in self.attributes.items() if data})
         vars(error)["_text"] = text
         return error
+
+
+def where_raised(trace: TracebackType | None) -> Frame | None:
+    return users_frame(
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in reversed(list(traceback.walk_tb(trace)))
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,13 +9,14 @@ _HEADER = struct.Struct("<BBHqqQ")  # kind, form, handles, tag, extra, length of
 _SIZE = _HEADER.size
 _LONGEST = 1 << 40
 
-_KINDS = 7  # Kind 0 is never sent, 1 is a pickled record, and the rest are the frequent messages.
+# Kind 0 is never sent, 1 is a pickled record, and the rest are the frequent messages.
+_KINDS = frozenset(range(1, 7))
 
 # A frame's form says how its body is read. Neither value is ASCII, so stray text is refused.
-BYTES, PARCEL = 0xA0, 0xA1
+BYTES, PARCEL = _FORMS = 0xA0, 0xA1
 
 Frame = tuple[int, int, int, int, bytes, Sequence[int]]  # kind, form, tag, extra, body, handles
-header = _HEADER.pack
+header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
 
 
 class Damaged(ValueError):
@@ -45,12 +46,14 @@ class Decoder:
         frames: list[Frame] = []
         position, available = 0, len(data)
         while position < available:
-            start = end = position + _SIZE
-            if start <= available:
-                kind, form, count, tag, extra, length = _HEADER.unpack_from(data, position)
-                if not (0 < kind < _KINDS and BYTES <= form <= PARCEL and length < _LONGEST):
-                    raise Damaged(f"not a message: {data[position:start].hex()}")
-                end = start + 8 * count + length
+            start = position + _SIZE
+            if start > available:
+                self._parts, self._missing = [data[position:]], start - available
+                break
+            kind, form, count, tag, extra, length = _unpack_header(data, position)
+            if form not in _FORMS or kind not in _KINDS or length > _LONGEST:
+                raise Damaged(f"not a message: {data[position:start].hex()}")
+            end = start + 8 * count + length
             if end > available:
                 self._parts, self._missing = [data[position:]], end - available
                 break

@@ -7,11 +7,12 @@ import pickle
 import time
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from unstuck._ipc import frames
 from unstuck._ipc.arena import Inbox, Outbox
 from unstuck._ipc.frames import BYTES, PARCEL, header
-from unstuck._ipc.parcel import INLINE_LIMIT, Parcel, lay_out
+from unstuck._ipc.parcel import INLINE_LIMIT, Layout, Packed, Parcel
 from unstuck._ipc.protocol import FREQUENT, ForgetBlocks, Frequent, Message, Record, Wake, make
 from unstuck._os.native import pipes
 
@@ -29,6 +30,7 @@ def _drop_inherited() -> None:
     for link in list(_links):
         link.outbox.clear()
         link.inbox.blocks.clear()
+        link.inbox.slabs.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -53,50 +55,58 @@ class Link:
         self.post(record)
         self.flush()
 
-    def post_frequent(self, message: Frequent) -> None:
-        kind, (tag, extra, packed) = _KINDS[type(message)], message
-        stream = packed if type(packed) is bytes else packed.stream
-        if stream is packed or (not packed.spans and len(stream) <= INLINE_LIMIT):
-            self._posted += (header(kind, BYTES, 0, tag, extra, len(stream)), stream)
+    def post_bytes(self, kind: type[Frequent], tag: int, extra: int, data: bytes) -> None:
+        self._posted += header(_KINDS[kind], BYTES, 0, tag, extra, len(data)), data
+
+    def post_packed(self, kind: type[Frequent], tag: int, extra: int, packed: Packed) -> None:
+        number, stream = _KINDS[kind], packed.stream
+        if not packed.spans and len(stream) <= INLINE_LIMIT:
+            self._posted += header(number, BYTES, 0, tag, extra, len(stream)), stream
             return
-        body, blocks = lay_out(packed, self.outbox)
-        new = []
-        for block in blocks:
+        layout = Layout(packed, self.outbox)
+        has_handles = bool(layout.handles)
+        for block in layout.blocks:
             block.sent = block.uses
-            if block.handle is not None:
-                new.append(block.handle)
-
-        def frame(handle_ids: Sequence[int] = ()) -> bytes:
-            return frames.encode(kind, PARCEL, tag, extra, body, handle_ids)
-
-        if not new:
-            self._posted.append(frame())
+            has_handles |= not block.is_known
+        if has_handles:
+            self._post_with_handles(number, tag, extra, layout, packed.reuses_blocks)
         else:
-            self._send()
-            if self.pipe.send_at_once(new, frame):
-                for block in blocks:
-                    block.close_handle()
-                    if not packed.reuses_blocks:
-                        self.outbox.release(block, is_unused=False)
-            else:  # No descriptor can go now, but bytes can.
-                body = lay_out(packed, None)[0]
-                self._posted.append(frame())
-                for block in blocks:
-                    self.outbox.release(block, is_unused=True)
-        if self.outbox.copied:
-            self.outbox.finish_message()
+            body = layout.body()
+            self._posted += header(number, PARCEL, 0, tag, extra, len(body)), body
+
+    def _post_with_handles(
+        self, kind: int, tag: int, extra: int, layout: Layout, reuses_blocks: bool
+    ) -> None:
+        def frame(handle_ids: Sequence[int]) -> bytes:
+            return frames.encode(kind, PARCEL, tag, extra, layout.body(), handle_ids)
+
+        if posted := self._posted:  # A trim now could forget a block that this message names.
+            self._posted = []
+            self.pipe.send(b"".join(posted))
+        blocks = list(layout.blocks)
+        new = [block for block in blocks if not block.is_known]
+        handles: list[Any] = [block.mapping.handle for block in new]
+        if self.pipe.send_at_once(handles + layout.handles, frame):
+            for block in new:
+                block.note_known()
+            for block in () if reuses_blocks else blocks:
+                self.outbox.release(block, is_unused=False)
+            return
+        # No descriptor can go now. Bytes can stand in for a block, but not for a shared storage.
+        layout.inline_blocks()
+        for block in blocks:
+            self.outbox.release(block, is_unused=True)
+        if layout.handles:
+            self.pipe.await_reader()
+        self._posted.append(frame(self.pipe.export(layout.handles)))
 
     def flush(self) -> None:
         """Send what was posted."""
-        if self._posted:
-            self._send()
-            if self.holds_blocks():
-                self.trim()
-
-    def _send(self) -> None:
         if posted := self._posted:
             self._posted = []
             self.pipe.send(b"".join(posted))
+            if time.monotonic() >= self._next_trim:
+                self.trim()
 
     def read(self) -> list[Message] | None:
         """The messages that one read completes; None at the end."""
@@ -106,7 +116,8 @@ class Link:
         messages: list[Message] = []
         for kind, form, tag, extra, body, handle_ids in self._decoder.feed(data):
             if form == PARCEL:
-                content = Parcel(body, self.inbox, [*map(self.pipe.claim, handle_ids)])
+                handles = handle_ids and [*map(self.pipe.claim, handle_ids)]
+                content = Parcel(body, self.inbox, handles)
                 messages.append(make(_TYPES[kind], (tag, extra, content)))
             elif kind != _RECORD:
                 messages.append(make(_TYPES[kind], (tag, extra, body)))
@@ -132,12 +143,12 @@ class Link:
             self.outbox.trim(now)
             if forgotten := self.outbox.forgotten:
                 self.outbox.forgotten = []
-                self.post(ForgetBlocks(forgotten))
-                self._send()
+                self.send(ForgetBlocks(forgotten))
 
     def drop_blocks(self) -> None:
         """Call when the peer sends no more. A block in use stays mapped until its views die."""
         self.outbox.clear()
+        self.inbox.slabs.clear()
         for number in list(self.inbox.blocks):
             self.inbox.forget(number)
 

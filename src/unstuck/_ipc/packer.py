@@ -18,7 +18,8 @@ from cloudpickle import cloudpickle
 
 from unstuck import _compat
 from unstuck._ipc import arrays, names
-from unstuck._ipc.parcel import INLINE_LIMIT, Packed, Pieces, Span
+from unstuck._ipc.parcel import INLINE_LIMIT, Packed, Pieces
+from unstuck._ipc.spans import Span, StorageSpan
 
 CACHED_FUNCTION = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
@@ -78,6 +79,10 @@ def _reduce_bytecode(code: types.CodeType) -> Any:
     return marshal.loads, (marshal.dumps(code),)
 
 
+_BY_VALUE = {**cloudpickle.Pickler._dispatch_table, types.CodeType: _reduce_bytecode}
+del _BY_VALUE[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text.
+
+
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
@@ -92,25 +97,23 @@ class Packer(pickle.Pickler):
             types.SimpleNamespace(write=self._written.append), 5, buffer_callback=self._buffer
         )
         self.peer, self._copy_tensors, self._join = peer, copy_tensors, join
-        self._spans: list[Span] = []
-        self._attached: Span | None = None
+        self._spans: list[Span | StorageSpan] = []
+        self._attached: Span | StorageSpan | None = None
         self._by_name: dict[int, object] = {}
         self._own: dict[type, Callable[[Any, arrays.Attach], Any]] = {}
         self._registered = -1
 
     def _refresh(self) -> None:
-        """Take in the reducers that imports and users have registered."""
+        """Take over the types that imports have brought, unless the user has a reducer."""
         self._registered = len(_FORKING_REDUCERS) + len(copyreg.dispatch_table)
-        table = {**cloudpickle.Pickler._dispatch_table, **copyreg.dispatch_table}
-        del table[io.TextIOWrapper]  # cloudpickle would send a copy of the file's text.
-        table[types.CodeType] = _reduce_bytecode
-        self.dispatch_table = {**table, **_FORKING_REDUCERS}
         self._own = {CACHED_FUNCTION: self._reduce_cached, types.ModuleType: self._reduce_module}
         if lazy := getattr(types, "LazyImportType", None):  # A function's global may be one.
             self._own[lazy] = lambda thing, _: (operator.getitem, ([thing.resolve()], 0))
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if hasattr(numpy, "ndarray") and numpy and numpy.ndarray not in self.dispatch_table:
-            self._own[numpy.ndarray] = arrays.reduce_array
+        array = getattr(numpy, "ndarray", None)
+        if array and array not in _FORKING_REDUCERS and array not in copyreg.dispatch_table:
+            reduce = arrays.reduce_array if self._copy_tensors else arrays.reduce_array_beside_moves
+            self._own[array] = reduce
         if self._copy_tensors and torch and hasattr(torch, "UntypedStorage"):
             self._own[torch.UntypedStorage] = arrays.reduce_storage
             if getattr(_FORKING_REDUCERS.get(torch.Tensor), "__module__", "").startswith("torch."):
@@ -147,7 +150,7 @@ class Packer(pickle.Pickler):
             is_named = names.is_builtin(function)
         return self.pack(function).stream if is_named else None
 
-    def _attach(self, span: Span) -> object:
+    def _attach(self, span: Span | StorageSpan) -> object:
         self._attached = span
         return pickle.PickleBuffer(bytearray())
 
@@ -159,15 +162,22 @@ class Packer(pickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
-        reduce = self._own.get(kind)
-        if reduce:
-            return reduce(thing, self._attach)
-        if kind is types.FunctionType or issubclass(kind, type):
-            return NotImplemented if id(thing) in self._by_name else self._reduce_code(thing)
-        if kind.__name__ == "ndarray" and kind not in self._own:  # Numpy was imported since.
+        if reduce := self._own.get(kind):
+            reduced = reduce(thing, self._attach)
+        elif kind is types.FunctionType or issubclass(kind, type):
+            reduced = NotImplemented if id(thing) in self._by_name else self._reduce_code(thing)
+        elif kind.__name__ == "ndarray":  # Numpy may have been imported since.
             self._refresh()
-            return self._own[kind](thing, self._attach) if kind in self._own else NotImplemented
-        return self.reduce_other(thing)
+            reduced = self._own[kind](thing, self._attach) if kind in self._own else NotImplemented
+        else:
+            reduced = self.reduce_other(thing)
+        if reduced is not NotImplemented:
+            return reduced
+        # Pickle itself looks in copyreg's table. A merged copy would cost a fork 80 page faults.
+        registered = _FORKING_REDUCERS.get(kind)
+        if registered is None and kind not in copyreg.dispatch_table:
+            registered = _BY_VALUE.get(kind)
+        return registered(thing) if registered else NotImplemented
 
     def reduce_other(self, thing: Any) -> Any:
         return NotImplemented

@@ -1,54 +1,41 @@
 """A pickle with its large buffers beside it, and its layout in a message and in the arena.
 
-A body holds 64-bit integers and then the inline bytes. The integers are the count of blocks; the
-count of parts; (number, size if new or else 0, bytes used, whether it is private) for each block;
-and (block or -1 for inline, offset, length, whether it is a tensor) for each part. The first part
-is the pickle.
+A storage that its sender still uses, or that is shared already, goes as a handle. Any other large
+storage or array has a block to itself. The rest lie behind the pickle, inline or in one block, and
+the receiver copies each out. Either way, keeping one part keeps no other.
 
-A large tensor or array has a block to itself. The rest lie behind the pickle, inline or in one
-block, and the receiver copies each out. Either way, keeping one part keeps no other.
+A body holds 64-bit integers, the pickled list of shared storages, and then the inline bytes. The
+integers are the counts of blocks, of parts, of that list's bytes and of the pickle's, and the
+pickle's area; (number, size if new or else 0, bytes used, use) for each block; and (area, start,
+length, offset of the tensor) for each part. An area is a block's index, -1 for behind the pickle,
+or below that a shared storage. Parts that lie in the same place are views of one storage.
 """
 
 from __future__ import annotations
 
+import operator
 import pickle
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from unstuck._ipc import arena
-from unstuck._ipc.copies import ALIGN, private_copy, shared_copy
+from unstuck._ipc import arena, regions, storages
+from unstuck._ipc.copies import private_copy, snapshot
 from unstuck._ipc.frames import Damaged
+from unstuck._ipc.spans import NO_TENSOR, WHOLE, Segment, Span, StorageSpan, parts_of, segments_of
 from unstuck._os.native import memory
+from unstuck._os.views import ALL_MEMORY
 
 INLINE_LIMIT = 24_000
 _LARGEST_COPIED_ARRAY = 1 << 18  # Up to here a copy costs less than a mapping does.
 _MOST_BLOCKS = 64  # Each block of a message may need a descriptor.
-_PADDING = [bytes(gap) for gap in range(ALIGN + 16)]
 _WHOLLY_DIGESTED = 4096
 _SAMPLED_WORDS = 256
-_COUNTS, _ROW = struct.Struct("<2q"), struct.Struct("<4q")
-
-
-class Span:
-    """Bytes that travel beside the pickle. Only a tensor's have a `storage`.
-
-    Spans with the same `storage` stay aliases.
-    """
-
-    __slots__ = ("address", "owner", "storage", "view", "volatile")
-
-    def __init__(
-        self,
-        view: memoryview,
-        owner: object = None,
-        address: int = 0,
-        storage: int = 0,
-        volatile: bool = False,  # It differs between runs, so digests leave it out.
-    ) -> None:
-        self.view, self.owner, self.address, self.storage = view, owner, address, storage
-        self.volatile = volatile
+_COUNTS, _ROW = struct.Struct("<4Qq"), struct.Struct("<4q")
+_COUNTS_SIZE, _ROW_SIZE = _COUNTS.size, _ROW.size
+_INLINE = _SMALL = -1
+_identity_of = operator.attrgetter("identity")
 
 
 class Pieces:
@@ -69,20 +56,23 @@ class Packed:
 
     __slots__ = ("reuses_blocks", "spans", "stream")
 
-    def __init__(self, stream: Any, spans: Sequence[Span]) -> None:
+    def __init__(self, stream: Any, spans: Sequence[Span | StorageSpan]) -> None:
         """The `stream` is bytes, or `Pieces` if the packer was told not to join them."""
         self.stream, self.spans = stream, spans
         self.reuses_blocks = True  # If not, its blocks are freed once the receiver is done.
 
-    def digests(self) -> list[int]:
-        """One for each part. A large part is sampled, since a full CRC costs more than sending."""
-        return [digest(self.stream), *[digest(s.view) for s in self.spans if not s.volatile]]
+    def digests(self, *, sampled: bool) -> list[int]:
+        """One for each part. A sample costs next to nothing, but proves only a difference."""
+        spans = [span for span in self.spans if not span.volatile]
+        if sampled:
+            return [_sample_digest(self.stream), *[_sample_digest(span.view) for span in spans]]
+        return [zlib.crc32(self.stream), *[zlib.crc32(span.values()) for span in spans]]
 
     def size(self) -> int:
         return len(self.stream) + sum([len(span.view) for span in self.spans])
 
 
-def digest(data: bytes | memoryview) -> int:
+def _sample_digest(data: bytes | memoryview) -> int:
     size = len(data)
     if size <= _WHOLLY_DIGESTED:
         return zlib.crc32(data)
@@ -91,213 +81,287 @@ def digest(data: bytes | memoryview) -> int:
     return zlib.crc32(words[:: len(words) // _SAMPLED_WORDS | 1].tobytes(), size & 0xFFFFFFFF)
 
 
-_Spans = list[tuple[int, Span]]  # each with its place among the parts
+_Views = list[tuple[int, StorageSpan]]  # those of one storage, each with its place among the parts
 
 
-class _Layout:
-    def __init__(self, part_count: int) -> None:
-        self.blocks: list[arena.Block] = []
-        self.table: list[bytes] = []
-        self.parts = [b""] * part_count
+class Layout:
+    """Where each part of a message goes. With no `outbox`, everything is copied inline.
 
-    def add(self, block: arena.Block, private: bool) -> int:
-        new_size = 0 if block.handle is None else block.mapping.size
-        self.table.append(_ROW.pack(block.number, new_size, block.used, private))
-        self.blocks.append(block)
+    Drop the object itself first: a tensor that anything still uses takes the slower way.
+    """
+
+    def __init__(self, packed: Packed, outbox: arena.Outbox | None) -> None:
+        self.blocks: dict[arena.Block, int] = {}  # The values are their uses.
+        self.handles: list[int] = []  # those of the shared storages
+        self._outbox, stream, spans = outbox, packed.stream, packed.spans
+        self._shared: list[tuple[regions.Key, int, int] | bytes] = []
+        self._small = small = [*stream.pieces] if type(stream) is Pieces else [stream]
+        self._stream_size = size = len(stream)
+        self._rows: list[bytes] = []
+        others: list[tuple[int, Any]] = []
+        are_apart = len({*map(_identity_of, spans)}) == len(spans)
+        span: Any
+        for span in spans:
+            # Most parts are small tensors, each with a storage that nothing else uses.
+            is_small = are_apart and span.is_whole and (length := span.length) <= INLINE_LIMIT
+            if is_small and (address := storages.address_if_alone(span.storage)):
+                small.append(ALL_MEMORY[address : address + length])
+                self._rows.append(_ROW.pack(_SMALL, size, length, WHOLE))
+                size += length
+            else:
+                others.append((len(self._rows), span))
+                self._rows.append(b"")
+        self._size = size
+        if others:
+            self._place_others(others)
+        self._area = _INLINE
+        if self._size > INLINE_LIMIT:
+            self._area = self._fill(self._small, self._size, arena.COPIED)
+
+    def _place_others(self, others: list[tuple[int, Span | StorageSpan]]) -> None:
+        self._regions: dict[regions.Key, int] = {}  # The values are their sizes.
+        by_storage: dict[int, _Views] = {}
+        for place, span in others:
+            if isinstance(span, StorageSpan):
+                by_storage.setdefault(span.identity, []).append((place, span))
+            else:
+                self._copy([(span.view, ((place, NO_TENSOR),))])
+        if kept := [views for views in by_storage.values() if not self._place(views)]:
+            self._share_kept(kept)
+
+    def _place(self, views: _Views) -> bool:
+        """Returns False for a storage that has to be moved to shared memory first."""
+        outbox, storage = self._outbox, views[0][1].storage
+        if outbox:
+            block = getattr(storages.owner_of(storage), "block", None)
+            if block in outbox.local and not storages.is_kept(storage):
+                del storage
+                self._hand_over(views, block, outbox)
+                return True
+            if storage.is_shared():
+                if self._share(views, storages.locate(storage), storage.nbytes()):
+                    return True
+            elif outbox.shares_kept and storages.is_kept(storage):
+                return False
+        self._copy(segments_of(views))
+        return True
+
+    def _hand_over(self, views: _Views, block: Any, outbox: arena.Outbox) -> None:
+        """Send what was built in the arena without a copy."""
+        for _, span in views:
+            span.storage = block  # This keeps the memory mapped without being a view.
+        parts = parts_of(views)
+        if outbox.reclaim(block):
+            self._set_rows(self._add(block, arena.TENSOR), 0, block.used, parts)
+            return
+        location = storages.location_in(block.mapping.share(), arena.HEADER)
+        if not self._share(views, location, block.used):
+            self._copy([(block.contents(), parts)])
+
+    def _share(self, views: _Views, location: storages.Location | bytes | None, size: int) -> bool:
+        if location is None:
+            return False
+        if isinstance(location, bytes):
+            self._shared.append(location)
+        else:
+            if location.key not in self._regions:
+                self._regions[location.key] = location.size
+                self.handles.append(location.handle)
+            self._shared.append((location.key, location.offset, size))
+        parts = [(place, span.offset) for place, span in views]
+        self._set_rows(_SMALL - len(self._shared), 0, size, parts)
+        return True
+
+    def _share_kept(self, kept: list[_Views]) -> None:
+        # A move frees memory that another part may be a view of.
+        self._small = [snapshot(p) if type(p) is memoryview else p for p in self._small]
+        most = regions.descriptor_limit() // 4  # The receiver gets them all at once.
+        for views in kept:
+            storage = views[0][1].storage
+            is_moved = len(self.handles) < most and storages.move_to_shared(storage)
+            if not (is_moved and self._share(views, storages.locate(storage), storage.nbytes())):
+                self._copy(segments_of(views))
+
+    def _copy(self, segments: list[Segment]) -> None:
+        for view, parts in segments:
+            use = arena.ARRAY if parts[0][1] == NO_TENSOR else arena.TENSOR
+            is_large = len(view) > (_LARGEST_COPIED_ARRAY if use == arena.ARRAY else INLINE_LIMIT)
+            if is_large and len(self.blocks) < _MOST_BLOCKS:
+                area = self._fill([view], len(view), use)
+                if area != _INLINE:
+                    self._set_rows(area, 0, len(view), parts)
+                    continue
+            self._set_rows(_SMALL, self._size, len(view), parts)
+            self._small.append(view)
+            self._size += len(view)
+
+    def _fill(self, pieces: list[bytes | memoryview], size: int, use: int) -> int:
+        """Returns the area: a block that holds the pieces, or inline if there is none."""
+        if self._outbox is None:
+            return _INLINE
+        try:
+            block = self._outbox.take(size, use == arena.TENSOR)
+        except OSError:  # Descriptors have run out, or file sizes are limited. The pipe works.
+            return _INLINE
+        block.fill(pieces)
+        return self._add(block, use)
+
+    def _add(self, block: arena.Block, use: int) -> int:
+        self.blocks[block] = use
         return len(self.blocks) - 1
 
-    def find_built(self, spans: _Spans, outbox: arena.Outbox) -> _Spans:
-        """Place what was built in the arena and needs no copy. Returns the rest."""
-        rest = []
-        inside: dict[arena.Block, _Spans] = {}
-        for place, span in spans:
-            for block in outbox.local:
-                if 0 <= span.address - block.mapping.address < block.mapping.size:
-                    inside.setdefault(block, []).append((place, span))
-                    break
-            else:
-                rest.append((place, span))
-        for block, found in inside.items():
-            is_array = False
-            for _, span in found:
-                is_array = is_array or not span.storage
-            # An array is the receiver's own, so it shares its block with nothing.
-            if not is_array or [len(span.view) for _, span in found] == [block.used]:
-                offsets, start = {}, block.mapping.address + arena.HEADER
-                for place, span in found:
-                    span.owner = block  # This keeps the memory mapped without being a view.
-                    offsets[place] = span.address - start
-                if outbox.reclaim(block):
-                    self.place(self.add(block, is_array), found, offsets)
-                    continue
-            rest += found
-        return rest
+    def _set_rows(self, area: int, at: int, length: int, parts: Sequence[tuple[int, int]]) -> None:
+        for place, offset in parts:
+            self._rows[place] = _ROW.pack(area, at, length, offset)
 
-    def place_large(self, spans: _Spans, outbox: arena.Outbox) -> _Spans:
-        """Give each large storage or array a block. Returns the rest."""
-        large: dict[int, _Spans] = {}
-        for place, span in spans:
-            if len(span.view) > (INLINE_LIMIT if span.storage else _LARGEST_COPIED_ARRAY):
-                large[span.storage or -place] = []
-        if not large:
-            return spans
-        rest: _Spans = []
-        for place, span in spans:
-            large.get(span.storage or -place, rest).append((place, span))
-        for key, group in large.items():
-            pieces, offsets, size = arrange(b"", group)
-            block = _filled(outbox, pieces, size) if len(self.blocks) < _MOST_BLOCKS else None
-            if block:
-                self.place(self.add(block, private=key < 0), group, offsets)
-            else:
-                rest += group
-        return rest
+    def inline_blocks(self) -> None:
+        """Put what the blocks hold into the body, since they cannot be sent."""
+        starts = {}
+        for area, block in enumerate(self.blocks):
+            if area != self._area:
+                starts[area], self._size = self._size, self._size + block.used
+                self._small.append(bytes(block.contents()))
+        for place, (area, at, length, offset) in enumerate(map(_ROW.unpack, self._rows)):
+            if area >= 0:
+                self._rows[place] = _ROW.pack(_SMALL, starts[area] + at, length, offset)
+        self.blocks, self._area = {}, _INLINE
 
-    def place(self, where: int, spans: _Spans, offsets: dict[int, int]) -> None:
-        parts = self.parts
-        for place, span in spans:
-            parts[place] = _ROW.pack(where, offsets[place], len(span.view), span.storage != 0)
+    def body(self) -> bytes:
+        shared = pickle.dumps((self._regions, self._shared)) if self._shared else b""
+        counts = len(self.blocks), len(self._rows), len(shared), self._stream_size
+        pieces: list[bytes | memoryview] = [_COUNTS.pack(*counts, self._area)]
+        for block, use in self.blocks.items():
+            new_size = 0 if block.is_known else block.mapping.size
+            pieces.append(_ROW.pack(block.number, new_size, block.used, use))
+        inline = self._small if self._area == _INLINE else ()
+        return b"".join([*pieces, *self._rows, shared, *inline])
 
 
-def lay_out(packed: Packed, outbox: arena.Outbox | None) -> tuple[bytes, list[arena.Block]]:
-    """The body, and the blocks that it names. With no `outbox`, everything is inline.
-
-    Drop the object itself first: what was built in the arena is copied if anything still uses it.
-    """
-    layout, rest = _Layout(len(packed.spans) + 1), list(enumerate(packed.spans, 1))
-    if outbox is not None:
-        if outbox.local:
-            rest = layout.find_built(rest, outbox)
-        rest = layout.place_large(rest, outbox)
-    pieces, offsets, size = arrange(packed.stream, rest)
-    block = _filled(outbox, pieces, size) if outbox and size > INLINE_LIMIT else None
-    where = layout.add(block, private=False) if block else -1
-    layout.parts[0] = _ROW.pack(where, 0, len(packed.stream), False)
-    layout.place(where, rest, offsets)
-    counts = _COUNTS.pack(len(layout.blocks), len(layout.parts))
-    body = b"".join([counts, *layout.table, *layout.parts, *(() if block else pieces)])
-    return body, layout.blocks
+def flatten(packed: Packed) -> bytes:
+    """A body that holds everything, for `Parcel` to read without an inbox."""
+    return Layout(packed, None).body()
 
 
-def _filled(
-    outbox: arena.Outbox, pieces: list[bytes | memoryview], size: int
-) -> arena.Block | None:
-    try:
-        block = outbox.take(size)
-    except OSError:  # Descriptors have run out, or file sizes are limited. The pipe still works.
-        return None
-    block.fill(pieces)
-    return block
+class Source:
+    """The memory of one received storage. The first tensor over it makes the storage."""
 
+    __slots__ = ("is_shared", "storage", "view")
 
-def arrange(stream: Any, spans: _Spans) -> tuple[list[bytes | memoryview], dict[int, int], int]:
-    """The pieces to join, each span's offset in them, and their size."""
-    pieces: list[bytes | memoryview] = [*stream.pieces] if type(stream) is Pieces else [stream]
-    offsets = {}
-    size = len(stream)
-    if aliased := len(spans) > 1 and len({s.storage or -at for at, s in spans}) < len(spans):
-        spans = sorted(spans, key=lambda item: (item[1].storage, item[1].address))
-    storage = end = 0
-    for place, span in spans:
-        view = span.view
-        if aliased and span.storage and span.storage == storage and span.address < end:
-            offsets[place] = size - (end - span.address)
-            view = view[end - span.address :]
-            end += len(view)
-        else:
-            # Keeping an alias's own misalignment keeps those of wider types that follow aligned.
-            gap = (span.address % 16 if aliased and span.storage else 0) + -size % ALIGN
-            pieces.append(_PADDING[gap])
-            offsets[place] = size = size + gap
-            storage, end = span.storage, span.address + len(view)
-        pieces.append(view)
-        size += len(view)
-    return pieces, offsets, size
+    def __init__(self, view: Any, is_shared: bool, storage: Any = None) -> None:
+        self.view, self.is_shared, self.storage = view, is_shared, storage
 
 
 class Parcel:
     """A received object, not yet unpickled. It holds its blocks until it is loaded or dropped."""
 
-    __slots__ = ("_blocks", "_copied", "_overlaps", "_parts", "size")
+    __slots__ = ("_areas", "_copied", "_rows", "_slabs", "_small", "_stream_size", "blocks", "size")
 
     def __init__(
         self, body: bytes, inbox: arena.Inbox | None = None, handles: Sequence[int] = ()
     ) -> None:
-        """Closes the `handles` of new blocks. With no `inbox`, even tensors are private."""
+        """Takes over the `handles`. With no `inbox`, even tensors are private."""
+        unused = iter(handles)
         try:
-            self._read(body, inbox, iter(handles))
-        except (struct.error, LookupError, StopIteration, OverflowError) as error:
+            block_count, part_count, shared_size, self._stream_size, area = _COUNTS.unpack_from(
+                body
+            )
+            first_part = _COUNTS_SIZE + _ROW_SIZE * block_count
+            shared = first_part + _ROW_SIZE * part_count
+            if (inline := shared + shared_size) > len(body):
+                raise Damaged("not a parcel: impossible counts")
+            view, self.size = memoryview(body), len(body)
+            self._rows, self._small = view[first_part:shared], view[inline:]
+            self._slabs = inbox.slabs if inbox else None
+            self._areas: dict[int, Any] = {}  # the views of blocks, and the shared storages
+            self.blocks: list[arena.Received] = []
+            self._copied: tuple[int, ...] = (_SMALL,)
+            if block_count:
+                self._open_blocks(view[_COUNTS_SIZE:first_part], inbox, unused)
+            if shared_size:
+                self._open_shared(view[shared:inline], unused)
+            if area != _INLINE:
+                self._small = self._areas.pop(area)
+        except (struct.error, LookupError, StopIteration) as error:
             raise Damaged(f"not a parcel: {error!r}") from None
         finally:
-            for handle in handles:
+            for handle in unused:
                 memory.close(handle)
 
-    def _read(self, body: bytes, inbox: arena.Inbox | None, handles: Iterator[int]) -> None:
-        block_count, part_count = _COUNTS.unpack_from(body)
-        first_part = 16 + _ROW.size * block_count
-        inline = first_part + _ROW.size * part_count
-        if block_count < 0 or part_count < 1 or inline > len(body) or (block_count and not inbox):
-            raise Damaged("not a parcel: impossible counts")
-        view, self.size = memoryview(body), len(body)
-        areas = {-1: view[inline:]}
-        self._blocks: list[arena.Received] = []
-        copied_areas = {-1, _ROW.unpack_from(body, first_part)[0]}
-        for where in range(block_count):
-            assert inbox
-            number, new_size, used, private = _ROW.unpack_from(body, 16 + _ROW.size * where)
+    def _open_blocks(
+        self, table: memoryview, inbox: arena.Inbox | None, handles: Iterator[int]
+    ) -> None:
+        if not inbox:
+            raise Damaged("not a parcel: it names memory that cannot have come")
+        for area, (number, new_size, used, use) in enumerate(_ROW.iter_unpack(table)):
             if new_size:
-                inbox.add(number, new_size, used, next(handles))
-            block, areas[where], must_copy = inbox.lease(number, used, bool(private))
-            self._blocks.append(block)
+                inbox.add(number, new_size, used, next(handles), use)
+            block, self._areas[area], must_copy = inbox.lease(number, used, use)
+            self.blocks.append(block)
             if must_copy:
-                copied_areas.add(where)
+                self._copied += (area,)
             self.size += used
-        parts: list[memoryview] = []
-        copied: list[tuple[int, int, int, int, Any, memoryview]] = []
-        overlaps, end = False, 0
-        for where, offset, length, is_tensor in _ROW.iter_unpack(view[first_part:inline]):
-            area = areas[where]
-            part = area[offset : offset + length]
-            if len(part) != length or offset < 0:
-                raise Damaged("not a parcel: a part lies outside it")
-            if parts and where in copied_areas:
-                overlaps, end = overlaps or offset < end, offset + length
-                copy = shared_copy if is_tensor and inbox else private_copy
-                copied.append((where, offset, end, len(parts), copy, area))
-            parts.append(part)
-        self._parts, self._copied, self._overlaps = parts, copied, overlaps
+
+    def _open_shared(self, listed: memoryview, handles: Iterator[int]) -> None:
+        if not self._slabs:
+            raise Damaged("not a parcel: it names memory that cannot have come")
+        sizes, shared = pickle.loads(listed)
+        opened = {key: regions.receive(next(handles), size, key) for key, size in sizes.items()}
+        for count, entry in enumerate(shared, 1):
+            if not isinstance(entry, bytes):
+                self._areas[_SMALL - count] = opened[entry[0]], *entry[1:]
+                continue
+            # Torch counts a name as in use until it is loaded, and this parcel may never be.
+            try:
+                self._areas[_SMALL - count] = pickle.loads(entry)
+            except Exception as error:
+                self._areas[_SMALL - count] = error
 
     def note_opened(self) -> None:
         """Tell the sender that this is in use, so that its blocks may come back soon."""
-        blocks, self._blocks = self._blocks, []
+        blocks, self.blocks = self.blocks, []
         for block in blocks:
             block.note_opened()
 
     def load(self) -> Any:
-        parts, copied = self._parts, self._copied
-        self._parts, self._copied = [], []
-        if self._blocks:
+        if self.blocks:
             self.note_opened()
-        if not self._overlaps:
-            for _, _, _, place, copy, _ in copied:
-                parts[place] = copy(parts[place])
-            return pickle.loads(parts[0], buffers=parts[1:])
-        # Parts that overlap are aliases, so they get one copy between them.
-        copied.sort()
-        at = 0
-        while at < len(copied):
-            where, start, end, _, copy, area = copied[at]
-            first, at = at, at + 1
-            while at < len(copied) and copied[at][1] < end and copied[at][0] == where:
-                end, at = max(end, copied[at][2]), at + 1
-            if at > first + 1:
-                start -= start % ALIGN
-            whole = copy(area[start:end])
-            for _, low, high, place, _, _ in copied[first:at]:
-                parts[place] = whole[low - start : high - start]
-        return pickle.loads(parts[0], buffers=parts[1:])
+        stream, parts = self.unwrap()
+        return pickle.loads(stream, buffers=parts)
+
+    def unwrap(self) -> tuple[memoryview, list[Any]]:
+        """The pickle and its buffers. That of a tensor is an `arrays.Part`."""
+        small, areas, slabs = self._small, self._areas, self._slabs
+        del self._small, self._areas
+        if len(small) < self._stream_size:
+            raise Damaged("not a parcel: its pickle is cut short")
+        parts: list[Any] = []
+        sources: dict[tuple[int, int], Source] = {}
+        for area, start, length, offset in _ROW.iter_unpack(self._rows):
+            part, end = small if area == _SMALL else areas.get(area), start + length
+            if part is None or (area >= _SMALL and len(part := part[start:end]) != length):
+                raise Damaged("not a parcel: a part lies outside it")
+            if offset == WHOLE and slabs:
+                parts.append(slabs.copy(part) if area in self._copied else part)
+            elif offset == NO_TENSOR:
+                parts.append(private_copy(part) if area in self._copied else part)
+            else:
+                if (source := sources.get((area, start))) is None:
+                    source = sources[area, start] = self._source(area, part)
+                parts.append((source, max(0, offset)))
+        return small[: self._stream_size], parts
+
+    def _source(self, area: int, part: Any) -> Source:
+        if area in self._copied:
+            if self._slabs is None:
+                return Source(private_copy(part), False)
+            return Source(self._slabs.copy(part), True)
+        if area >= 0:
+            return Source(part, True)
+        if isinstance(part, Exception):
+            raise part
+        return Source(None, True, storages.in_region(*part) if type(part) is tuple else part)
 
 
 def load(body: bytes | Parcel) -> Any:
     """A small object with no buffers travels as its bare pickle."""
-    return pickle.loads(body) if isinstance(body, bytes) else body.load()
+    return body.load() if isinstance(body, Parcel) else pickle.loads(body)

@@ -15,13 +15,14 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from unstuck._core.per_type import per_type
-from unstuck._ipc import arena, arrays, copies, parcel
+from unstuck._ipc import copies, storages
 from unstuck._ipc.link import Link
 from unstuck._ipc.packer import Packer, Peer
 from unstuck._ipc.protocol import Shipment
+from unstuck._ipc.spans import Span
 from unstuck._os import inheritance
 from unstuck._os.native import memory, processes
-from unstuck._os.views import copy_into, view_of
+from unstuck._os.views import ALL_MEMORY, copy_into, view_of
 
 _INLINE_LIMIT = 100_000
 _HANDLE_TYPES = {
@@ -67,7 +68,7 @@ class _PayloadPacker(Packer):
         torch = sys.modules.get("torch")
         if torch and type(thing) is torch.UntypedStorage and thing.device.type == "cpu":
             if not self._share(thing):
-                return arrays.reduce_storage(thing, self._attach)
+                return self._reduce_copy(thing)
         elif not (
             is_handle_type(type(thing))
             or (torch and isinstance(thing, torch.Tensor) and thing.is_cuda)
@@ -78,15 +79,38 @@ class _PayloadPacker(Packer):
 
     def _share(self, storage: Any) -> bool:
         """Move a tensor to shared memory as stock does, unless stock would fail at it."""
-        if storage.is_shared():
+        is_ours = storages.owner_of(storage) is not None
+        if storage.is_shared() and not is_ours:
             return True
-        room, descriptors = memory.named_room(), processes.descriptor_limit()
-        if not storage.nbytes() or (room is not None and storage.nbytes() > room):
+        if len(self.handles) > min((processes.descriptor_limit() or 1 << 20) // 4, 30_000):
             return False
-        if len(self.handles) > min((descriptors or 1 << 20) // 4, 30_000):
+        if is_ours:
+            return storages.locate(storage) is not None
+        room = memory.named_room()
+        if not storage.nbytes() or (room is not None and storage.nbytes() > room):
             return False
         storage.share_memory_()
         return True
+
+    def _reduce_copy(self, storage: Any) -> Any:
+        address, size = storage.data_ptr(), storage.nbytes()
+        if not size:
+            return type(storage), ()
+        return storages.over, (self._attach(Span(ALL_MEMORY[address : address + size], storage)),)
+
+
+def _arrange(
+    stream: bytes, views: list[memoryview]
+) -> tuple[list[bytes | memoryview], list[int], int]:
+    """The pieces to join, each view's aligned offset in them, and their size."""
+    pieces: list[bytes | memoryview] = [stream]
+    offsets, size = [], len(stream)
+    for view in views:
+        gap = -size % copies.ALIGN
+        pieces += bytes(gap), view
+        offsets.append(size + gap)
+        size += gap + len(view)
+    return pieces, offsets, size
 
 
 class Payload:
@@ -98,12 +122,12 @@ class Payload:
         with inheritance.sending(self._descriptors, None):
             packed = packer.pack(thing)
         self._handles, self.modules = packer.handles, packer.modules
-        spans = list(enumerate(packed.spans))
-        pieces, offsets, self.size = parcel.arrange(packed.stream, spans)
-        parts = [(0, len(packed.stream)), *[(offsets[at], len(span.view)) for at, span in spans]]
+        views = [span.view for span in packed.spans]
+        pieces, offsets, self.size = _arrange(packed.stream, views)
+        parts = [(0, len(packed.stream)), *zip(offsets, map(len, views), strict=True)]
         inline = b""
         if self.size > _INLINE_LIMIT:
-            self._block = memory.create(arena.capacity_for(self.size))
+            self._block = memory.create(copies.capacity_for(self.size))
             mapping = memory.Mapping(self._block, self.size)
             copy_into(mapping.address, pieces)
         else:
@@ -132,7 +156,7 @@ class Delivery:
         if inline:
             self._data = copies.private_copy(memoryview(inline))
             return
-        block, size = descriptors.pop(), arena.capacity_for(size)
+        block, size = descriptors.pop(), copies.capacity_for(size)
         try:
             mapping = memory.Mapping(block, size, private=True)
         finally:

@@ -15,9 +15,9 @@ from unstuck._ipc.failure import Failure
 
 
 class Call(NamedTuple):
-    serial: int  # its number among the tasks sent to this worker
+    serial: int  # its place in the pool's ring
     first_item: int
-    request: Any  # the function, unless UseFunction has named it, the arguments and the keywords
+    request: Any  # the function, unless the ring names it, the arguments and the keywords
 
 
 class RunChunk(NamedTuple):
@@ -136,13 +136,20 @@ class Parked(Record):
 
 
 @dataclass
-class UseFunction(Record):
-    pickled: bytes  # Unless this is empty, the calls that follow leave their function out.
+class UseRing(Record):
+    """Its handles are the memory and the lock of the pool's ring of tasks."""
+
+    taker: int  # the number with which this worker marks what it takes
+    length: int
+
+
+class TasksWaiting(Record):
+    """Rouses a worker that may have found the ring empty."""
 
 
 @dataclass
-class Declined(Record):
-    """The parent had taken this task back before the worker came to it."""
+class TaskWanted(Record):
+    """The worker has taken a task that is too large for the ring, or that needs definitions."""
 
     serial: int
 

@@ -1,7 +1,7 @@
 """A worker's progress slot: shared memory that the working thread writes and others read.
 
 A heartbeat thread would go on beating while the work is stuck; this cannot. Behind the fields
-lies a log, which takes the worker's start-up errors and its last words.
+lies a log, which takes the worker's last words.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ Fields._fields_ = [*_layout[:-4], ("_gap", ctypes.c_int64 * 17), *_layout[-4:]]
 
 _TICKS = list(Fields.__annotations__).index("ticks")
 _SIZE = 1 << 16
+_HANDLED_SIGNAL = 510  # a signal for which the worker has a handler of the user's, or 0
 _STACK_REQUEST = 511  # 0, or one of these two if the worker has a thread that gives its stack
 MAY_ASK, ASKED = 1, 2
 _LINE = 512  # where a traced worker notes the line that it is on
@@ -96,6 +97,12 @@ class Slot:
     def samples(self) -> Table:
         return Table.from_buffer(self._bytes, _SAMPLES)
 
+    def handled_signal(self) -> int:
+        return self._bytes[_HANDLED_SIGNAL]
+
+    def note_handled_signal(self, number: int) -> None:
+        self._bytes[_HANDLED_SIGNAL] = number
+
     def stack_request(self) -> int:
         return self._bytes[_STACK_REQUEST]
 
@@ -104,9 +111,6 @@ class Slot:
 
     def log(self) -> str:
         return _text(self._bytes[LOG:])
-
-    def clear_log(self) -> None:
-        self._bytes[_LINE:] = bytes(_SIZE - _LINE)
 
     def note_line(self, text: str) -> None:
         data = text.encode(errors="backslashreplace")[: LOG - _LINE - 1] + b"\0"

@@ -22,12 +22,13 @@ from unstuck._loader import check_report as messages
 from unstuck._loader import epochs, persistent, private, raising
 from unstuck._loader.backends.auto import MOST_PROCESSES
 from unstuck._loader.check_report import Report
+from unstuck._loader.config import users_parts
 from unstuck._loader.iterator import context_of
 from unstuck._loader.loader import DataLoader
 from unstuck._loader.resume.sampling import Sampling
 from unstuck._os import inheritance, limits
 from unstuck._os.node import cores_of_rank, ranks_on_node
-from unstuck._report.output import Event
+from unstuck._report.output import Event, lines_of
 from unstuck._report.progress import Progress
 from unstuck._supervisor import main_module
 from unstuck._wrong_data.descriptors import open_files
@@ -76,10 +77,6 @@ def check(
     return report
 
 
-def _parts(loader: Any) -> dict[str, object]:
-    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
-
-
 class _SizeProbe(blame.Probe):
     def __init__(self) -> None:
         super().__init__(Peer(), copy_tensors=True)
@@ -94,15 +91,14 @@ class _SizeProbe(blame.Probe):
 
 def _check_spawn(loader: Any, report: Report) -> None:
     probe, objects, total = _SizeProbe(), 0, 0
-    for name, part in _parts(loader).items():
+    for name, part in users_parts(loader).items():
         try:
             with inheritance.sending([], None):
                 packed = probe.pack(part)
         except Exception as error:
             report.works_under_spawn = False
-            report.add(
-                "spawn", ["under spawn (Windows, macOS), " + str(blame.refusal(error, part, name))]
-            )
+            first, *rest = lines_of(blame.refusal(error, part, name))
+            report.add("spawn", [f"under spawn (Windows, macOS), {first}", *rest])
             return
         objects, total = objects + len(packed.stream), total + packed.size()
     report.payload_bytes = total
@@ -119,7 +115,7 @@ def _check_spawn(loader: Any, report: Report) -> None:
 
 
 def _check_fork(loader: Any, report: Report) -> None:
-    walk = ObjectWalk(_parts(loader))
+    walk = ObjectWalk(users_parts(loader))
     for ref, file in open_files(walk):
         if file.readable():
             report.add("open_file", messages.open_file(ref.path, str(getattr(file, "name", ""))))
@@ -164,10 +160,12 @@ def _first_indices(loader: Any) -> list[Any]:
 def _trial_loader(loader: Any, report: Report, timeout: float, **options: Any) -> DataLoader[Any]:
     def hear(event: Event) -> None:
         if event["kind"] in _WRONG_DATA:
-            report.add(event["kind"], [event["message"]])
+            report.add(event["kind"], lines_of(event["message"]))
 
     passing = loader.retry_on if isinstance(loader, DataLoader) else ()
     options = {"collate_fn": loader.collate_fn, "num_workers": 2, "retry_on": passing, **options}
+    if isinstance(loader, DataLoader):
+        options["max_processes"] = loader.max_processes
     if passing:  # An error that the loader would retry past does not make an item bad.
         options["retries"] = loader.retries
     trial: DataLoader[Any] = DataLoader(
@@ -210,10 +208,10 @@ def _try(loader: Any, report: Report, timeout: float, to_the_end: bool) -> None:
             if over and not to_the_end and count >= 2:
                 break
     except Exception as error:
-        report.add("error", [f"the loader raises {type(error).__name__}: {error}"])
+        report.add("error", f"the loader raises {type(error).__name__}: {error}".splitlines())
     finally:
         if iterator is not None:
-            iterator.shut_down(at_once=True)  # type: ignore[attr-defined]
+            iterator.shut_down()  # type: ignore[attr-defined]
     report.bad_items, report.items_read = trial.skipped[:], round(count * per_batch)
     if readings:
         _conclude(trial, report, readings, per_batch)
@@ -225,7 +223,7 @@ def _second_epoch(trial: DataLoader[Any]) -> None:
     """Only its warnings count, and its errors have been reported."""
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         iterator: Any = iter(trial)
-        stack.callback(iterator.shut_down, at_once=True)
+        stack.callback(iterator.shut_down)
         list(itertools.islice(_surviving(iterator), 2))
 
 

@@ -6,7 +6,8 @@ import html
 from dataclasses import dataclass, field
 from typing import Any
 
-from unstuck._report.text import duration, escape_controls, plural, size
+from unstuck._core.paths import without_keys
+from unstuck._report.text import duration, escape_controls, plural, size, without_text
 
 _MOST_LISTED = 20
 
@@ -39,7 +40,7 @@ class Report:
 
     def add(self, kind: str, lines: list[str]) -> None:
         """The lines are those of a notice, of which the last is the help."""
-        text = "\n".join(filter(None, lines)).rpartition("help: ")
+        text = "\n".join(map(escape_controls, filter(None, lines))).rpartition("help: ")
         found = Problem(kind, (text[0] or text[2]).strip(), text[2] if text[0] else _NO_FIX)
         if found not in self.findings:
             self.findings.append(found)
@@ -66,13 +67,14 @@ class Report:
     def __repr__(self) -> str:
         lines = [self._title(), *(f"  {name:18} {value}" for name, value in self._rows())]
         for number, finding in enumerate(self.findings, 1):
-            text = "\n   ".join(line.strip() for line in finding.text.splitlines())
-            lines += ["", f"{number}. {text}", f"   help: {finding.fix}"]
-        return escape_controls("\n".join(lines))
+            first, *rest = (line.strip() for line in finding.text.split("\n"))
+            lines += ["", f"{number}. {first}", *(f"   {line}" for line in rest)]
+            lines.append(f"   help: {finding.fix}")
+        return "\n".join(map(escape_controls, lines))
 
     def _repr_html_(self) -> str:
         def safe(text: str) -> str:
-            return html.escape(escape_controls(text)).replace("\n", "<br>")
+            return "<br>".join(html.escape(escape_controls(line)) for line in text.split("\n"))
 
         rows = "".join(
             f"<tr><th>{name}</th><td>{safe(value)}</td></tr>" for name, value in self._rows()
@@ -110,7 +112,7 @@ def heavy_payload(count: int) -> list[str]:
 
 def open_file(path: str, name: str) -> list[str]:
     return [
-        f"{path} is an open file ({name}): forked workers would share its offset",
+        f"{without_keys(path)} is an open file ({name}): forked workers would share its offset",
         "help: open it in worker_init_fn or at first use in the worker, or read with os.pread",
     ]
 
@@ -133,7 +135,7 @@ def bad_items(items: list[tuple[str, str]]) -> list[str]:
     more = len(items) - _MOST_LISTED
     return [
         f"{plural(len(items), 'item')} cannot be read:",
-        *(f"item {index}: {cause}" for index, cause in items[:_MOST_LISTED]),
+        *(f"item {index}: {without_text(cause)}" for index, cause in items[:_MOST_LISTED]),
         f"and {more:,} more, all in `bad_items`" if more > 0 else "",
         'help: mend or remove them, or pass on_error="skip"',
     ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from unstuck import _settings as settings
+from unstuck._core.paths import without_keys
+from unstuck._inspect.walk import ObjectWalk
 from unstuck._loader import private
 from unstuck._loader.options import Options
 
@@ -27,7 +27,7 @@ def choices(loader: Any, options: Options, context: Any, is_new: bool) -> dict[s
     _spawned_for.update([kind] * spawns)
     # A stream that has never had two workers may not shard, and more would repeat its items.
     is_fixed = private.is_iterable_kind(loader) and loader.num_workers < 2
-    is_capped = settings.worker_count(loader.num_workers + 1) <= loader.num_workers
+    is_capped = options.processes_for(loader.num_workers + 1) <= loader.num_workers
     return {
         "on_threads": options.threads,
         "new_worker": _FORK if method == "fork" else _SPAWN,
@@ -59,21 +59,13 @@ def _start_method(context: Any) -> str:
 
 def largest_list(dataset: Any) -> tuple[str, int]:
     """The attribute that holds most in plain Python objects, and about how many bytes."""
-    return max(_lists(dataset, "dataset", 4), key=lambda found: found[1], default=("", 0))
-
-
-def _lists(holder: Any, path: str, depth: int) -> Iterator[tuple[str, int]]:
-    if type(holder) in (list, tuple) and len(holder) >= _MANY_ROWS:
-        rows = holder[:: len(holder) // _ROWS_WEIGHED]
-        yield path, sum(_size(row, 4) for row in rows) * len(holder) // len(rows)
-    elif depth:
-        try:
-            attributes = object.__getattribute__(holder, "__dict__")
-        except AttributeError:
-            return
-        for name, value in list(itertools.islice(attributes.items(), 100)):
-            if name == "dataset" or type(value) in (list, tuple):
-                yield from _lists(value, f"{path}.{name}", depth - 1)
+    walk, found = ObjectWalk({"dataset": dataset}, 1000, 0), []
+    for path, rows, *_ in walk.sampled:
+        if type(rows) in (list, tuple) and len(rows) >= _MANY_ROWS and path.startswith("dataset"):
+            few = rows[:: len(rows) // _ROWS_WEIGHED]
+            weight = sum(_size(row, 4) for row in few) * len(rows) // len(few)
+            found.append((without_keys(path), weight))
+    return max(found, key=lambda pair: pair[1], default=("", 0))
 
 
 def _size(thing: Any, depth: int) -> int:

@@ -31,6 +31,8 @@ class LaneConfig:
     stateful: bool = False
     may_go_inline: bool = False  # whether "auto" may move into the main process
     examines: bool = False  # whether its workers look for wrong data
+    replays: bool = False  # whether batches may be read again, and so need digests and checkpoints
+    persistent: bool = False
     profile: bool = False
     trace: Trace | None = None
 
@@ -50,3 +52,8 @@ class Order(NamedTuple):
 
 def index_at(order: Order, batched: bool, offset: int) -> Any:
     return [*(order.indices if batched else [order.indices]), *order.spare][offset]
+
+
+def users_parts(holder: Any) -> dict[str, Any]:
+    """What of the user's a loader, or its `LaneConfig`, gives to workers."""
+    return {name: getattr(holder, name) for name in ("dataset", "collate_fn", "worker_init_fn")}

@@ -20,6 +20,7 @@ class Draws:
 
     def __init__(self, indices: Iterator[Any], config: LaneConfig, seed: int) -> None:
         self.indices, self._config, self._seed = indices, config, seed
+        self._is_detailed = config.detailed
         self.count = self.items = 0
         self.spare: tuple[Any, ...] = ()
         self.after_draw: Callable[[BatchRequest], None] | None = None
@@ -27,16 +28,15 @@ class Draws:
         self._drawn: deque[BatchRequest] = deque()
 
     def take(self) -> BatchRequest | None:
-        if not self._drawn and self.count:
-            self._draw()
-        elif not self._drawn:
+        if not self.count:
             self.draw_up_to(1)
-        return self._drawn.popleft() if self._drawn else None
+        return self._drawn.popleft() if self._drawn else self._draw() if self.count else None
 
     def draw_up_to(self, count: int) -> None:
         needs_later_stand_ins = self._config.skip and not self.count
-        while self.count < max(count, needs_later_stand_ins * _STAND_INS) and self._draw():
-            pass
+        count = max(count, needs_later_stand_ins * _STAND_INS)
+        while self.count < count and (request := self._draw()):
+            self._drawn.append(request)
         # The first batches have no earlier ones to take stand-ins from, so they use later ones.
         if needs_later_stand_ins:
             first = list(self._drawn)[:_STAND_INS]
@@ -47,27 +47,27 @@ class Draws:
     def _members(self, order: Order) -> list[Any]:
         return list(order.indices) if self._config.batched else [order.indices]
 
-    def _draw(self) -> bool:
+    def _draw(self) -> BatchRequest | None:
         began = time.perf_counter() if self.timed else 0.0
         try:
             indices = next(self.indices)
         except StopIteration:
-            return False
+            return None
         if self.timed:
             self.timed(time.perf_counter() - began)
         # A copy, since a sampler may reuse its list.
         order = Order(indices[:] if type(indices) is list else indices)
-        if self._config.detailed:
+        if self._is_detailed:
             members = self._members(order)
             order = Order(order.indices, self._seed, self.items, self.spare)
             self.items += len(members)
             if self._config.skip:
                 self.spare = (*members[:2], *self.spare)[:_STAND_INS]
-        self._drawn.append(request := BatchRequest("fetch", 0, self.count, order))
+        request = BatchRequest("fetch", 0, self.count, order)
         self.count += 1
         if self.after_draw:
             self.after_draw(request)
-        return True
+        return request
 
 
 _PREDICTABLE = (data.SequentialSampler, data.DistributedSampler, range)

@@ -16,12 +16,14 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from unstuck._core.frames import Frame
+from unstuck._core.per_object import PerObject
+from unstuck._inspect.bytecode import names_in
 from unstuck._inspect.kinds import attributes
-from unstuck._inspect.walk import is_scalar, names_in, users_modules
-from unstuck._loader import messages
+from unstuck._inspect.walk import is_scalar, users_modules
 from unstuck._loader.config import LaneConfig
 from unstuck._os.stacks import origin, users_running_frame
 from unstuck._report.output import Reporter
+from unstuck._wrong_data import messages
 from unstuck._wrong_data.evidence import Drew, where_fact
 
 Draws = dict[str, dict[int, Drew]]  # by the generator's path, and the lane
@@ -43,13 +45,13 @@ class Epoch:
     batches: int = 0
 
 
-_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_last: dict[int, Epoch] = {}  # by the id of its dataset, since a loader may be made for each epoch
+_counts = PerObject[int]()  # by loader
+_last = PerObject[Epoch]()  # by dataset, since a loader may be made for each epoch
 
 
 def begin(loader: object, config: LaneConfig, draws: Draws) -> Epoch | None:
     """None once enough of this loader's epochs have been examined."""
-    count = _counts[loader] = _counts.get(loader, 0) + 1
+    count = _counts[loader] = (_counts.get(loader) or 0) + 1
     if count > _EXAMINED_EPOCHS:
         return None
     epoch = Epoch(
@@ -57,19 +59,17 @@ def begin(loader: object, config: LaneConfig, draws: Draws) -> Epoch | None:
     )
     # A list takes no weak reference, and its collate_fn may have a generator.
     owner = config.dataset if type(config.dataset).__weakrefoffset__ else loader
-    if (last := _last.get(key := id(owner))) is None:
-        weakref.finalize(owner, _last.pop, key, None).atexit = False
+    last = _last.get(owner)
     # A look at one batch is no epoch, and whoever repeats torch's seed wants the same data again.
-    elif last.base_seed != epoch.base_seed and (
-        last.loop == epoch.loop or (last.batches > 1 and last.loader() is loader)
-    ):
-        epoch.before = last.draws
-    _last[key] = epoch
+    if last and last.base_seed != epoch.base_seed:
+        is_same_loop = last.loop == epoch.loop or (last.batches > 1 and last.loader() is loader)
+        epoch.before = last.draws if is_same_loop else {}
+    _last[owner] = epoch
     return epoch
 
 
 def has_drawn(dataset: object) -> bool:
-    return id(dataset) in _last and bool(_last[id(dataset)].draws)
+    return bool((last := _last.get(dataset)) and last.draws)
 
 
 def _frames(innermost: FrameType) -> Iterator[FrameType]:
@@ -114,9 +114,9 @@ class _Passes:
     warning: list[str] | None = None
 
 
-_passes: weakref.WeakKeyDictionary[Any, _Passes] = weakref.WeakKeyDictionary()
+_passes = PerObject[_Passes]()  # by sampler
 _PASSES_OF_ONE_EPOCH = 4  # as many as a program that does call set_epoch may make between calls
-_first_passes: dict[int, _Passes] = {}  # of samplers, by the id of their dataset
+_first_passes = PerObject[_Passes]()  # of samplers, by their dataset
 _DETERMINISTIC = {
     *("super", "__iter__", "iter", "list", "range", "len", "int", "min", "max", "math", "ceil"),
     *("torch", "Generator", "manual_seed", "randperm", "arange", "repeat_interleave", "tolist"),
@@ -163,11 +163,11 @@ def _goes_by_its_epoch(sampler: Any) -> bool:
 
 def check_sampler(loader: Any, reporter: Reporter) -> None:
     """Call as each epoch begins."""
-    with contextlib.suppress(Exception):  # A subclass may not be hashable, for one.
+    with contextlib.suppress(Exception):  # Looking must not fail the job.
         if (sampler := shuffling_sampler(loader)) is not None:
             setting = {k: v for k, v in attributes(sampler).items() if is_scalar(v)}
-            if sampler in _passes:  # Then its dataset gets no new sampler for each epoch.
-                if first := _first_passes.get(id(attributes(sampler).get("dataset"))):
+            if _passes.get(sampler):  # Then its dataset gets no new sampler for each epoch.
+                if first := _first_passes.get(attributes(sampler).get("dataset")):
                     first.is_settled = True
             elif torch.is_grad_enabled():
                 with contextlib.suppress(TypeError):  # A list or a range cannot be followed.
@@ -181,9 +181,7 @@ def check_sampler(loader: Any, reporter: Reporter) -> None:
 def _count_new_sampler(sampler: Any, setting: dict[str, object], reporter: Reporter) -> None:
     """A sampler may be made for each epoch. So it may for each trial, which is no fault."""
     frame, dataset = sys._getframe(1), attributes(sampler).get("dataset")
-    if (passes := _first_passes.get(id(dataset))) is None:
-        weakref.finalize(dataset, _first_passes.pop, id(dataset), None).atexit = False
-        passes = _first_passes[id(dataset)] = _Passes(setting)
+    passes = _first_passes.setdefault(dataset, _Passes(setting))
     if passes.is_settled:
         return
     passes.loops.append(loop := users_running_frame(frame))
@@ -216,9 +214,8 @@ def sampler_warning(loader: Any) -> list[str] | None:
     """What the epochs so far have shown, or else that no code is in sight to tell the sampler."""
     if (sampler := shuffling_sampler(loader)) is None:
         return None
-    with contextlib.suppress(TypeError):
-        if (passes := _passes.get(sampler)) and passes.is_settled:
-            return passes.warning
+    if (passes := _passes.get(sampler)) and passes.is_settled:
+        return passes.warning
     frame = sys._getframe(1)
     if attributes(sampler).get("epoch") or is_evaluating(frame) or _may_set_epoch():
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -28,16 +29,20 @@ from unstuck._loader.options import Options
 from unstuck._loader.pinning import Pinner
 from unstuck._loader.request import BatchRequest, Lanes
 from unstuck._loader.summary import Summary
-from unstuck._os import interrupts
+from unstuck._os import alarms, interrupts
 from unstuck._report.output import paragraph
 from unstuck._supervisor.worker import Worker, WorkerHandle
-from unstuck.errors import Timeout, WorkerError
+from unstuck.errors import Error, Timeout, TransferError, WorkerError
 
 # With seed_per_item, indices are drawn this far ahead whatever the count of workers, so that a
 # sampler which shares a generator with training gives the same ones.
 _FIXED_LOOKAHEAD = 64
 _REPORT_EVERY = 0.25
 _clock = time.perf_counter
+
+
+def _is_answered(request: BatchRequest) -> bool:
+    return bool(request.outcome)
 
 
 def context_of(loader: Any) -> Any:
@@ -50,7 +55,9 @@ def context_of(loader: Any) -> Any:
 
 class LoaderIterator(private.StockIterator):
     _lanes: Lanes | None = None
+    _closing: Lanes | None = None  # those of a failed epoch, which may still be finishing items
     _pinner: Pinner | None = None
+    _is_handing_over = False  # whether a batch has left the queue, and not yet been returned
     stateful = False
     dataset_watch: persistent.DatasetWatch | None = None
 
@@ -62,6 +69,7 @@ class LoaderIterator(private.StockIterator):
         self._start(loader)
 
     def _start(self, loader: Any) -> None:
+        private.warn_of_worker_count(loader)
         began = self._meter.begin_epoch(loader, self._options, context_of(loader))
         self._summary.expect()
         self._failure: BaseException | None = None
@@ -123,6 +131,8 @@ class LoaderIterator(private.StockIterator):
             options.max_memory,
             self.stateful,
             options.auto and not options.needs_a_worker and self.worker_init_fn is None,
+            replays=options.replays or self.stateful,
+            persistent=self._persistent,
             profile=options.profile,
             trace=options.reporter.trace,
         )
@@ -167,6 +177,7 @@ class LoaderIterator(private.StockIterator):
         )
         self._pending: deque[BatchRequest] = deque()
         self._last = self._reported = self._began = _clock()
+        self._held: list[Any] = []  # a batch whose return an alarm has interrupted
         self._epoch_ended = False
         self._meter.begin_loop(self._began)
         is_bound = options.seed_per_item and not is_predictable
@@ -201,7 +212,28 @@ class LoaderIterator(private.StockIterator):
 
     def next_batch(self) -> Any:
         if self._failure is not None:
-            raise self._failure
+            raise copy.copy(self._failure)
+        try:
+            if self._inline or not alarms.is_handled_here():
+                return self._held.pop() if self._held else self._next_batch()
+            with alarms.put_off(self._is_waiting):
+                self._held = self._held or [self._next_batch()]
+                # The alarm may ring as the block ends. A saved state would count a held batch.
+                self._is_handing_over = self.stateful
+            return self._held.pop()
+        except BaseException as error:
+            # Going on would leave that batch out, and nobody would know.
+            if self._is_handing_over and alarms.came_from_a_handler(error):
+                self._fail(error)
+            raise
+        finally:
+            self._is_handing_over = False
+
+    def _is_waiting(self) -> bool:
+        waits = (self._lanes and self._lanes.is_waiting, self._pinner and self._pinner.is_waiting)
+        return any(waits) and not self._is_handing_over
+
+    def _next_batch(self) -> Any:
         started = _clock()
         try:
             lanes, request = self._lanes, self._take(started)
@@ -216,16 +248,11 @@ class LoaderIterator(private.StockIterator):
         if request.notes:
             self._history.enter(request, request.notes, self.is_batched, self._options)
         arrived = _clock()
-        if request.pinned:
-            pinned, request.pinned = request.pinned, None
-            batch = pinned.result()
-            meter.timed["pinning"] += _clock() - arrived
-        else:
-            batch = lanes.batch_of(request)
-            if self.pins:
-                unpacked = _clock()
-                batch = self.pin(batch)
-                meter.timed["pinning"] += _clock() - unpacked
+        try:
+            batch = self._pinned(lanes, request) if self.pins else lanes.batch_of(request)
+        except BaseException:
+            meter.add_wait(started)
+            raise
         now = _clock()
         if self._is_starting:
             self._is_starting = False
@@ -235,11 +262,18 @@ class LoaderIterator(private.StockIterator):
         meter.waiting += now - started
         meter.looping += now - self._last
         if meter.track:
-            meter.trace_step(self._last, started, now, request)
+            meter.trace_step(self._last, started, now, batch=request.number, worker=request.lane)
         self._last = now
         if now > self._reported + _REPORT_EVERY:
             self._reported = now
             lanes.report(request.number + 1, self._total)
+        return batch
+
+    def _pinned(self, lanes: Lanes, request: BatchRequest) -> Any:
+        pinned, request.pinned = request.pinned, None
+        batch, began = None if pinned else lanes.batch_of(request), _clock()
+        batch = pinned.result() if pinned else self.pin(batch)
+        self._meter.timed["pinning"] += _clock() - began
         return batch
 
     def _take(self, started: float) -> BatchRequest | None:
@@ -257,9 +291,12 @@ class LoaderIterator(private.StockIterator):
             request = self._await(lanes, started) if waited or self._pinner else pending[0]
             if self._pinner:
                 self._pinner.wait(request)
+            self._is_handing_over = request.outcome == "batch"
             pending.remove(request)
-            self._rotation.delivered(request.lane)
-            self._delivered(request)
+            if not self._in_order:
+                self._rotation.delivered(request.lane)
+            if self.stateful:
+                self._delivered(request)
             if request.outcome != "end":
                 self._replace(lanes, request, waited)
                 return request
@@ -272,8 +309,8 @@ class LoaderIterator(private.StockIterator):
         """A resumable iterator notes here how far it has come."""
 
     def _replace(self, lanes: Lanes, request: BatchRequest, waited: bool) -> None:
-        if type(answer := request.answer) is Parcel:  # The worker must see this before the order.
-            answer.note_opened()
+        if type(answer := request.answer) is Parcel and answer.blocks:
+            answer.note_opened()  # The worker must see this before the order.
         if self._options.seed_per_item:
             self._draws.draw_up_to(request.number + 1 + _FIXED_LOOKAHEAD)
         if ahead := self._read_ahead:
@@ -287,25 +324,27 @@ class LoaderIterator(private.StockIterator):
     def _await(self, lanes: Lanes, started: float) -> BatchRequest:
         pending, limit = self._pending, self._options.timeout
         # Even if the batch has come, later ones are collected so that pinning them can begin.
-        timeout, self._meter.wait_began = 0.0, started
+        first, timeout, self._meter.wait_began = pending[0], 0.0, started
         while True:
-            answered = limit and sum(bool(request.outcome) for request in pending)
-            if not pending[0].outcome and (self._in_order or not any(t.outcome for t in pending)):
+            answered = limit and sum(map(_is_answered, pending))
+            if not first.outcome and (self._in_order or not any(map(_is_answered, pending))):
                 timeout = limit - (_clock() - started) if limit else math.inf
             try:
-                lanes.wait(pending[0], max(0.0, timeout))
+                lanes.wait(first, timeout if timeout > 0 else 0.0)
             except Exception as error:
-                self._fail(error)
+                if not lanes.is_waiting:  # Otherwise a signal's handler has raised it.
+                    self._fail(error)
                 raise
             if self._pinner:
                 self._pinner.begin(itertools.islice(pending, max(2, self._window)))
-            for request in (pending[0],) if self._in_order else pending:
-                if request.outcome:
-                    return request
-            if limit and answered != sum(bool(request.outcome) for request in pending):
+            if first.outcome:
+                return first
+            if not self._in_order and (request := next(filter(_is_answered, pending), None)):
+                return request
+            if limit and answered != sum(map(_is_answered, pending)):
                 started = _clock()  # As in torch, the limit applies to the wait for any batch.
             elif timeout < 0:
-                raise Timeout(paragraph(lanes.explain_wait(pending[0], limit)))
+                raise Timeout(paragraph(lanes.explain_wait(first, limit)))
 
     def _after_interruption(self, error: BaseException) -> None:
         if isinstance(error, WorkerError):
@@ -313,13 +352,17 @@ class LoaderIterator(private.StockIterator):
         elif not isinstance(error, Exception) and self._lanes:
             self._interrupted = True
             # A message may have been half read, so the epoch cannot go on.
-            if not (self._lanes.is_waiting or (self._pinner and self._pinner.is_waiting)):
-                self._fail(WorkerError(f"this epoch was ended by {type(error).__name__}"))
+            if not self._is_waiting():
+                self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         """Going on must raise again: StopIteration would pass for a finished epoch."""
-        self._failure = error
-        self.shut_down(at_once=True)
+        # A traceback would hold this iterator, whose workers are waited for when it is dropped.
+        is_ours = isinstance(error, Error) and not isinstance(error, TransferError)
+        kind = type(error).__name__
+        self._failure = copy.copy(error) if is_ours else WorkerError(f"{kind} ended this epoch")
+        self._interrupted = True
+        self.shut_down(wait=False)
 
     def _end_epoch(self, now: float) -> None:
         if self._lanes and not self._epoch_ended:
@@ -332,13 +375,14 @@ class LoaderIterator(private.StockIterator):
                 self._meter.measure_memory()
             self._meter.add_wait(now, "pause")
         if not self._persistent:
-            self.shut_down(wait=True)
+            self.shut_down()
         self._summary.give(compares_ranks=True)
 
     def next_epoch(self, loader: Any) -> None:
         """Begin another epoch on the same workers, as `persistent_workers` asks."""
         lanes = self._lanes
         if lanes is None:
+            self.shut_down()
             self._start(loader)
             return
         epochs.check_sampler(loader, self._options.reporter)
@@ -369,8 +413,10 @@ class LoaderIterator(private.StockIterator):
             self._begin_epoch(self._new_draws())
             self._meter.add_wait(began, "pause")
         except BaseException as error:
-            self._fail(error if isinstance(error, Exception) else WorkerError("it was interrupted"))
-            raise
+            self._fail(error)
+            if not isinstance(error.__cause__, KeyboardInterrupt):
+                raise
+            self.next_epoch(loader)  # Ctrl-C ended a worker in the last epoch, as in a notebook.
 
     def workers_idle_since(self, moment: float) -> int:
         """How many it has, if it gave its last batch before that moment."""
@@ -380,19 +426,21 @@ class LoaderIterator(private.StockIterator):
     def worker_handles(self) -> list[Any]:
         return [_WorkerHandle(self, w) for w in (self._lanes.workers() if self._lanes else [])]
 
-    def shut_down(self, at_once: bool = False, wait: bool = False) -> None:
+    def shut_down(self, at_once: bool = False, wait: bool = True) -> None:
         """Not named close(), which `yield from` would call when its generator is dropped."""
-        if self._lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
+        lanes = self._lanes or self._closing
+        if lanes is None or sys.is_finalizing() or os.getpid() != self._pid:
             return
+        is_whole = not (at_once or self._interrupted)
         with interrupts.deferred():
-            lanes, self._lanes, began = self._lanes, None, _clock()
+            self._lanes, self._closing, began = None, None if wait else lanes, _clock()
             if self._pinner:
                 self._pinner.close()
             self._pending, self._pinner = deque(), None
-            lanes.close(at_once or self._interrupted, wait)
-            if not at_once:
+            lanes.close(at_once, wait)
+            if is_whole:
                 self._meter.add_wait(began, "pause")
-        self._summary.give(compares_ranks=not (at_once or self._interrupted))
+        self._summary.give(compares_ranks=is_whole)
 
 
 class _WorkerHandle(WorkerHandle):

@@ -24,11 +24,12 @@ _Item = TypeVar("_Item", covariant=True)
 class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
     """torch's DataLoader: the same batches, and an epoch that finishes or says why not.
 
-    The arguments up to `in_order` are torch's. The rest are described in docs/loader.md; each that
-    is left at None is read from its `UNSTUCK_*` variable, if that is set.
+    The arguments up to `in_order` are torch's. The rest are described in docs/settings.md; each
+    that is left at None is read from its `UNSTUCK_*` variable, if that is set.
     """
 
     # A loader that an earlier release pickled has no such attributes.
+    max_processes: int | Literal["auto"] | None = None
     read_ahead: bool | None = None
     reuse_workers: bool | None = None
     profile: bool | None = None
@@ -62,6 +63,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         max_errors: int | None = None,
         item_timeout: float | None = None,
         max_memory: int | str | None = None,
+        max_processes: int | Literal["auto"] | None = None,
         seed_per_item: bool | None = None,
         worker_method: Literal["process", "thread"] | None = None,
         read_ahead: bool | None = None,
@@ -75,6 +77,7 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         self.max_errors, self.item_timeout, self.max_memory = max_errors, item_timeout, max_memory
         self.seed_per_item, self.worker_method = seed_per_item, worker_method
         self.read_ahead, self.reuse_workers, self.profile = read_ahead, reuse_workers, profile
+        self.max_processes = max_processes
         self._history = LoaderHistory()
         self._auto = num_workers == "auto"
         if isinstance(num_workers, str):
@@ -125,7 +128,9 @@ class DataLoader(private.HookedLoader, data.DataLoader[_Item]):
         return iterator_for(self, self._options(), self._history)
 
     def check_worker_number_rationality(self) -> None:
-        """torch warns that more workers than cores may freeze. Ours do not, and often help."""
+        """torch's warning counts a process for each worker."""
+        if self.worker_method != "thread" and self.max_processes is None:
+            super().check_worker_number_rationality()
 
     @property
     def skipped(self) -> list[Skip]:

@@ -14,7 +14,6 @@ from unstuck._ipc import slot
 from unstuck._ipc.samples import Table
 from unstuck._loader import conditions
 from unstuck._loader.options import Options
-from unstuck._loader.request import BatchRequest
 from unstuck._loader.stats import Stats
 from unstuck._loader.worker.lane import SLOWEST_KEPT
 from unstuck._os import limits
@@ -69,10 +68,14 @@ class Meter:
     def __reduce__(self) -> Any:
         return Meter, ()  # A copy of a loader starts afresh.
 
-    def begin_epoch(self, loader: Any, options: Options, context: Any) -> float:
+    def begin_epoch(
+        self, loader: Any, options: Options, context: Any, on_engine: bool = True
+    ) -> float:
         """Returns the time."""
         self.end_epoch()
         self._choices = conditions.choices(loader, options, context, not self.epochs)
+        if not on_engine:  # The advice may name only arguments that torch's loader has.
+            self._choices |= {"can_use_threads": False, "can_reuse": False}
         self._for_workers = conditions.for_workers(loader)
         if options.profile and loader.num_workers and not (self.epochs or options.threads):
             self._largest_list = conditions.largest_list(loader.dataset)
@@ -109,16 +112,17 @@ class Meter:
         self._overlap += now - self._loop_began if self._loop_began > began else 0.0
         if part:
             known = sum(seconds for at, seconds in self._recent if at > began)
-            self._book(part, max(0.0, now - began - known), began, now)
+            self.book(part, max(0.0, now - began - known), began, now)
 
     def blame(self, part: str) -> None:
         """The current wait has been for this, since it began or was last blamed on something."""
         now, began = _clock(), max(self.wait_began, self._blamed_at)
         self._blamed_at = now
         self._set_up += (now - began) * (part == "start_up")
-        self._book(part, now - began, began, now)
+        self.book(part, now - began, began, now)
 
-    def _book(self, part: str, seconds: float, began: float, now: float) -> None:
+    def book(self, part: str, seconds: float, began: float, now: float) -> None:
+        """Put so much of the wait between two moments down to `part`."""
         self.timed[part] += seconds
         self._recent.append((now, seconds))
         if self.track:
@@ -129,9 +133,9 @@ class Meter:
         if seconds > 1e-4:
             self._recent.append((_clock(), seconds))
 
-    def trace_step(self, last: float, began: float, now: float, request: BatchRequest) -> None:
+    def trace_step(self, last: float, began: float, now: float, **facts: int) -> None:
         assert self.track
-        wait = self.track.span("wait", began, now, batch=request.number, worker=request.lane)
+        wait = self.track.span("wait", began, now, **facts)
         self.track.write(self.track.span("step", max(last, self._returned), began), wait)
 
     def retire(self, fields: slot.Fields) -> None:

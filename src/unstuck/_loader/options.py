@@ -21,6 +21,7 @@ _OURS = [
     "max_errors",
     "item_timeout",
     "max_memory",
+    "max_processes",
     "seed_per_item",
     "worker_method",
     "read_ahead",
@@ -41,12 +42,27 @@ class Options:
     max_errors: int
     item_timeout: float | None
     max_memory: int | None
+    max_processes: int | str | None  # a count, or settings.AUTO
     seed_per_item: bool
     threads: bool
     auto: bool
     read_ahead: bool
     reuse_workers: bool
     profile: bool
+
+    @property
+    def replays(self) -> bool:
+        """Whether the user has said that items may be read again."""
+        return bool(self.retries or self.skip or self.max_memory)
+
+    @property
+    def fits_processes(self) -> bool:
+        """Whether memory may decide how many processes run."""
+        return self.auto or self.max_processes == settings.AUTO
+
+    def processes_for(self, workers: int) -> int:
+        cap = self.max_processes
+        return min(workers, cap) if isinstance(cap, int) else workers
 
     @property
     def needs_a_worker(self) -> bool:
@@ -80,12 +96,13 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
         settings.notice_after(given["notice_after"]),
         loader.timeout,
         getattr(loader, "prefetch_factor", None) or 2,
-        setting("retries", given["retries"], 2),
+        setting("retries", given["retries"], 2 if retry_on else 0),
         retry_on,
         setting("on_error", given["on_error"]) == "skip" and not iterable,
         setting("max_errors", given["max_errors"], 100),
         setting("item_timeout", given["item_timeout"]),
         setting("max_memory", given["max_memory"]),
+        _max_processes(given["max_processes"]),
         (auto or setting("seed_per_item", per_item, False)) and not iterable,
         setting("worker_method", method) == "thread" and loader.num_workers > 0,
         auto,
@@ -95,6 +112,12 @@ def options_of(loader: Any, own: bool, auto: bool = False) -> Options:
     )
     _refuse_conflicts(given, options, iterable, loader.num_workers)
     return options
+
+
+def _max_processes(given: object) -> Any:
+    if given is None:
+        return setting("max_workers")
+    return settings.checked("max_workers", given, "max_processes")
 
 
 def _refuse_conflicts(

@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from unstuck._core.frames import Frame
+from unstuck._core.paths import without_keys
+from unstuck._core.per_object import PerObject
 from unstuck._inspect import kinds
 from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared
 from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar
-from unstuck._loader import messages
 from unstuck._os.stacks import origin, source_line, users_running_frame
 from unstuck._report.output import Reporter
+from unstuck._wrong_data import messages
 from unstuck._wrong_data.code import Use, WorkerCode, assigned_by
 from unstuck._wrong_data.evidence import where_fact
 
@@ -123,7 +125,7 @@ class DatasetWatch:
                 self.warning = messages.stale_attribute(path, type(dataset).__name__, where)
                 if reporter:
                     self._then = {}
-                    facts = {"path": path, "where": where_fact(where)}
+                    facts = {"path": without_keys(path), "where": where_fact(where)}
                     reporter.warn_once("stale_attribute", self.warning, **facts)
                 break
         self._compared += 1
@@ -157,7 +159,7 @@ def unseen_set_epoch(dataset: object) -> list[str] | None:
 
 
 Origin = tuple[Frame | None, float]  # the line that made a loader, and when
-_origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+_origins = PerObject[Origin]()
 _running: weakref.WeakKeyDictionary[Any, Frame] = weakref.WeakKeyDictionary()  # by iterator
 
 
@@ -170,14 +172,11 @@ def note_origin(loader: Any) -> None:
             # The constructor of a subclass is the same line for every loader.
             if frame.f_code.co_name != "__init__" or frame.f_locals.get("self") is not loader:
                 break
-    with contextlib.suppress(TypeError):  # A subclass may not be hashable.
-        _origins.setdefault(loader, (users_running_frame(frame), time.perf_counter()))
+    _origins.setdefault(loader, (users_running_frame(frame), time.perf_counter()))
 
 
 def _origin_of(loader: Any) -> Origin:
-    with contextlib.suppress(TypeError, KeyError):
-        return _origins[loader]
-    return users_running_frame(sys._getframe()), time.perf_counter()
+    return _origins.get(loader) or (users_running_frame(sys._getframe()), time.perf_counter())
 
 
 def piled_up(loader: Any) -> list[str] | None:

@@ -10,9 +10,9 @@ import functools
 import importlib
 import inspect
 import os
-import pickle
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -62,6 +62,7 @@ for _path in (
     "utils.data._utils.pin_memory:pin_memory",
     "utils.data._utils.worker:WorkerInfo",
     "utils.data._utils.worker:_worker_info",
+    "utils.data.dataloader:_DatasetKind.create_fetcher",
 ):
     _find(_path)
 _expect(
@@ -197,8 +198,87 @@ class HookedLoader:
         self._iterator: Any = None
 
 
+def warn_of_worker_count(loader: Any) -> None:
+    """Warn as torch does in each epoch: from its module, by which programs filter warnings."""
+
+    def check(loader: Any) -> None:
+        loader.check_worker_number_rationality()
+
+    if loader.num_workers and isinstance(loader, DataLoader):
+        types.FunctionType(check.__code__, vars(dataloader))(loader)
+
+
 def stock_iterator(loader: Any) -> Any:
     return _stock_get_iterator(loader)
+
+
+_KNOWN_ARGUMENTS = {
+    *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"),
+    *("pin_memory", "drop_last", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+}
+# The code of torch's that our engine replaces, by its path below torch.utils.data
+_FETCHERS = (
+    "_utils.fetch._MapDatasetFetcher",
+    "_utils.fetch._IterableDatasetFetcher",
+    "dataloader._DatasetKind",
+)
+_REPLACED = (
+    *_FETCHERS,
+    "_utils.worker._worker_loop",
+    "_utils.worker._generate_state",
+    "_utils.worker.ExceptionWrapper",
+    "_utils.worker.ManagerWatchdog",
+    "_utils.signal_handling._set_worker_signal_handlers",
+    "_utils.pin_memory._pin_memory_loop",
+    "dataloader._SingleProcessDataLoaderIter",
+    "dataloader._MultiProcessingDataLoaderIter",
+)
+_HOMES = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+def unknown_argument(loader: Any) -> str | None:
+    """Name an argument of a newer torch, if this loader may have been given it."""
+    constructor: Any = DataLoader.__init__ if isinstance(loader, DataLoader) else None
+    while type(constructor) is types.FunctionType:
+        signature = inspect.signature(constructor, follow_wrapped=False)
+        for name, parameter in list(signature.parameters.items())[1:]:
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            is_default = vars(loader).get(name, parameter) is parameter.default
+            if is_named and not is_default and name not in _KNOWN_ARGUMENTS:
+                return name
+        constructor = getattr(constructor, "__wrapped__", None)
+    return None
+
+
+def patched_part(paths: tuple[str, ...] = _REPLACED) -> str | None:
+    """Name a part of torch's loader that the program has changed, and that we would not run."""
+    for path in paths:
+        with contextlib.suppress(AttributeError):  # This torch has no such part.
+            if not _is_unchanged(functools.reduce(getattr, path.split("."), torch.utils.data)):
+                return path.rpartition(".")[2]
+    return None
+
+
+def _is_unchanged(part: Any) -> bool:
+    part = part.__func__ if type(part) in (staticmethod, classmethod) else part
+    if type(part) is types.FunctionType:
+        return part.__code__.co_filename.startswith(_HOMES)
+    if isinstance(part, type):
+        members = [m for base in part.__mro__[:-1] for m in vars(base).values()]
+        return part.__module__.startswith("torch.") and all(map(_is_unchanged, members))
+    is_code = callable(part) or type(part) is functools.partialmethod
+    return type(part) is types.BuiltinFunctionType or not is_code
+
+
+def patched_fetcher(iterable: bool, *arguments: Any) -> Any:
+    """Make torch's fetcher if the program has changed it, as it may in worker_init_fn too."""
+    if not patched_part(_FETCHERS):
+        return None
+    kinds: Any = dataloader._DatasetKind
+    return kinds.create_fetcher(kinds.Iterable if iterable else kinds.Map, *arguments)
 
 
 def route_iterators(
@@ -207,21 +287,6 @@ def route_iterators(
     """Have `make(stock's way, loader)` make the iterator of every loader that has no own way."""
     before = DataLoader._get_iterator
     patch(DataLoader, "_get_iterator", functools.wraps(before)(lambda self: make(before, self)))
-
-
-def watch_foreign_iterators(
-    patch: Callable[[Any, str, Any], None], tell: Callable[[Any], None]
-) -> None:
-    """Call `tell(loader)` when a library builds an iterator of its own on torch's."""
-    before = _Base.__init__
-
-    @functools.wraps(before)
-    def init(self: Any, loader: Any) -> None:
-        if not isinstance(self, StockIterator) and type(self).__module__ != _Base.__module__:
-            tell(loader)
-        before(self, loader)
-
-    patch(_Base, "__init__", init)
 
 
 def index_sampler(loader: Any) -> Any:
@@ -340,20 +405,6 @@ def job_store() -> Any:
 def count_of_collectives() -> int:
     world: Any = torch.distributed.group.WORLD
     return int(world._get_sequence_number_for_group())
-
-
-def collectives_entered() -> list[tuple[str, float]]:
-    """From the Flight Recorder: a name that all ranks share, and this rank's time.time()."""
-    found = []
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
-        with contextlib.suppress(Exception):  # This torch has no such recorder, or another form.
-            dump = pickle.loads(getattr(torch._C._distributed_c10d, name)(True, False, False))
-            found += [
-                (f"{e['process_group'][0]} {e['collective_seq_id']}", e["time_created_ns"] / 1e9)
-                for e in dump["entries"]
-                if not e.get("is_p2p")
-            ]
-    return sorted(found, key=lambda pair: pair[1])
 
 
 def key_error_text(text: str) -> str:

@@ -9,13 +9,14 @@ from unstuck._core.frames import Frame
 from unstuck._core.replay import Checkpoint
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.protocol import Record
-from unstuck._wrong_data.evidence import Evidence
+from unstuck._wrong_data.evidence import Sighting
 
 # The flags of a Fetch
 FLAT = 1  # The order is a parcel, not a bare pickle.
 DETAILED = 2  # It is a whole Order, not only indices.
 REPLAY = 4  # Answer with the digest alone.
 TRACE = 8  # Note each line, in case the process dies without a word.
+SAMPLED = 16  # The digest samples large parts, as those in the states of release 0.1.0 do.
 
 
 @dataclass
@@ -79,9 +80,7 @@ class Notes:
     checkpoint: Checkpoint | None = None
     outgrown: int = 0  # the worker's memory, if that has passed max_memory
     fits_inline: bool | None = None
-    # Evidence of wrong data
-    evidence: dict[str, Evidence] = field(default_factory=dict)  # by its path in the dataset
-    stream: tuple[bool, list[int] | None] | None = None  # whether it may shard, and digests
+    sightings: dict[str, Sighting] = field(default_factory=dict)  # of wrong data, by their paths
 
 
 @dataclass

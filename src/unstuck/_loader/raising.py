@@ -4,30 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+from unstuck._core.indices import numeric
 from unstuck._ipc.failure import Failure
-from unstuck._loader import messages, private
+from unstuck._loader import private
 from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_PICKLING, IN_SETUP, LaneConfig, index_at
 from unstuck._loader.request import BatchRequest
 from unstuck._report.output import Reporter
-from unstuck._report.text import escape_controls
+from unstuck._wrong_data import messages
 from unstuck.errors import RemoteError
 
 IN_ITS_SETUP = "in its set-up (worker_init_fn or __iter__)"
 
 
 def shown(index: Any) -> str:
-    if getattr(index, "ndim", None) == 0:
-        index = index.item()
-    return escape_controls(f"{index!r:.80}")
+    """Only numbers are shown: any other index may be a signed URL, or a person's name."""
+    numbers = numeric(index)
+    return f"<{type(index).__name__}>" if numbers is None else f"{numbers!r:.80}"
+
+
+def label(index: Any, offset: int, request: BatchRequest) -> str:
+    """What follows the word "item": its index, or else its place."""
+    return f"{offset} of batch {request.number}" if numeric(index) is None else shown(index)
 
 
 def index_text(config: LaneConfig, request: BatchRequest, place: int | None) -> str | None:
     if place is None or place < 0 or config.iterable:
         return None
     try:
-        return shown(index_at(request.order, config.batched, place))
+        index = index_at(request.order, config.batched, place)
     except (IndexError, TypeError):  # The sampler has changed its indices since they were drawn.
         return None
+    return None if numeric(index) is None else shown(index)
 
 
 def describe(config: LaneConfig, request: BatchRequest, place: int) -> str:
@@ -37,10 +44,10 @@ def describe(config: LaneConfig, request: BatchRequest, place: int) -> str:
     if index := index_text(config, request, place):
         return f"on item {index}"
     batch = f"batch {request.number}"
-    if config.iterable and place >= 0:
-        return f"on item {place} of {batch} of the stream"
-    if not config.iterable:
-        indices = list(request.order.indices) if config.batched else [request.order.indices]
+    if place >= 0:
+        return f"on item {place} of {batch}" + " of the stream" * config.iterable
+    indices = list(request.order.indices) if config.batched else [request.order.indices]
+    if not config.iterable and numeric(indices) is not None:
         listed = ", ".join(map(shown, indices[:64])) + ", ..." * (len(indices) > 64)
         batch += f" (item{'s' * (len(indices) != 1)} {listed})"
     verb = {IN_BATCH: "on", IN_COLLATE: "collating", IN_PICKLING: "sending"}.get(place, "on")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from unstuck._core import stragglers
 from unstuck._core.stragglers import RankEpoch
+from unstuck._diagnose.collect.flight_recorder import FlightRecorder
 from unstuck._loader import private
 from unstuck._report.output import Reporter
 
@@ -38,7 +39,8 @@ def compare(made_before: int, began: float, share: float, line: str, reporter: R
     if (made := collectives_made()) in (0, made_before, _last_posted):
         return
     _last_posted, size = made, dist.get_world_size()
-    arrivals = [pair for pair in private.collectives_entered() if pair[1] >= began]
+    entries = (e for e in FlightRecorder().read(stacks=False) if e.made_at >= began)
+    arrivals = [(f"{e.call.group} {e.call.number}", e.made_at) for e in entries if e.call.number]
     own = RankEpoch(share, dict(arrivals[-max(16, _MOST_ARRIVALS // size) :]), line)
     try:
         ranks = _exchange(private.job_store(), f"unstuck/stats/1/{made}", own, size)

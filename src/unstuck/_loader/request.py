@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from unstuck._core.replay import Kind, Outcome, Request
+from unstuck._ipc.parcel import Parcel
 from unstuck._loader.config import Order
 from unstuck._loader.protocol import Notes
 from unstuck._supervisor.worker import Worker
@@ -22,6 +23,10 @@ class BatchRequest(Request):
         self.pinned: Any = None
         self.cursor: Any = None  # the sampler's state after this batch
         self.place = self.size = 0
+
+    def take(self, batch: bytes | Parcel) -> None:
+        """Keep a batch that has come from another process."""
+        self.answer, self.size = batch, len(batch) if isinstance(batch, bytes) else batch.size
 
 
 class Lanes(Protocol):
@@ -53,4 +58,5 @@ class Lanes(Protocol):
     def report(self, done: int, total: int | None) -> None:
         """Bring the statistics, and the status that `unstuck why` reads, up to date."""
 
-    def close(self, at_once: bool, wait: bool) -> None: ...
+    def close(self, at_once: bool, wait: bool) -> None:
+        """Running items get torch's time, unless `at_once`. It may be called again, to `wait`."""

@@ -9,7 +9,8 @@ from unstuck._core import account, advice
 from unstuck._core.account import HotLine
 from unstuck._core.advice import Epoch, Step
 from unstuck._report import hot_lines
-from unstuck._report.text import duration, escape_controls, plural, size
+from unstuck._report.output import paragraph
+from unstuck._report.text import duration, plural, size
 
 _NAMES = {"start_up": "start-up", "pause": "between epochs"}
 _CAVEATS = {
@@ -199,4 +200,4 @@ class Stats:
             lines.append(
                 "help: profile=True or UNSTUCK_STATS=1 finds the lines, and advises better"
             )
-        return escape_controls("\n  ".join(filter(None, lines)))
+        return paragraph(lines)

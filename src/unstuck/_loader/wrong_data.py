@@ -6,19 +6,20 @@ import re
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any
 
 from unstuck._inspect import generators
-from unstuck._inspect.walk import ObjectWalk, names_in
-from unstuck._loader import epochs, messages
+from unstuck._inspect.bytecode import names_in
+from unstuck._inspect.walk import ObjectWalk
+from unstuck._loader import epochs
 from unstuck._loader.config import LaneConfig
-from unstuck._loader.protocol import Notes
-from unstuck._loader.worker.lane import Lane
 from unstuck._os.stacks import source_line
 from unstuck._report.output import Reporter
-from unstuck._wrong_data import messages as common
+from unstuck._wrong_data import messages
+from unstuck._wrong_data.code import WorkerCode
 from unstuck._wrong_data.draws import checksum
-from unstuck._wrong_data.evidence import Drew, Evidence
+from unstuck._wrong_data.evidence import Drew, Evidence, Sighting, Streamed
 from unstuck._wrong_data.probe import Probe
 
 _STREAM_BATCHES = 4
@@ -26,43 +27,38 @@ _NOISE = re.compile(r"normal|gauss|randn|uniform")
 _MOVES = 3  # Fewer may be a shuffle that all workers are meant to agree on.
 
 
-class LaneProbe:
-    """In the worker: watches a lane's first items, and leaves what it sees in the lane's notes.
+class LaneProbe(Probe):
+    """In the worker: watches its first items, and tells what it sees.
 
     Make it before worker_init_fn runs.
     """
 
-    def __init__(self, lane: Lane, is_forked: bool) -> None:
-        self._lane, self._batches = lane, 0
-        self._marker = list[None]() if is_forked and lane.config.lanes > 1 else None
-        self._probe: Probe | None = None
-        config = lane.config
+    def __init__(
+        self, config: LaneConfig, is_forked: bool, tell: Callable[[Sighting], None]
+    ) -> None:
+        super().__init__(is_forked and config.lanes > 1, _MOVES, tell)
+        self._config, self._tell_of_stream, self._batches = config, tell, 0
         may_spoil = config.examines and _may_seed_badly(config.worker_init_fn)
         self._seeded = _global_states() if may_spoil and not config.seed_per_item else {}
 
-    def begin(self, walk: ObjectWalk) -> None:
-        lane = self._lane
-        self._is_aware = "get_worker_info" in walk.names or lane.config.worker_init_fn is not None
-        if lane.config.examines:
-            # torch seeds the global generators well, so only worker_init_fn can spoil them.
-            now = _global_states() if self._seeded else {}
-            reseeded = [name for name, state in self._seeded.items() if now[name] != state]
-            self._probe = Probe(walk, self._marker, lambda _: reseeded, _MOVES, self._tell)
-            if self._probe.watches:
-                lane.after_item = self.after_item
+    def begin(self, walk: ObjectWalk) -> bool:
+        self._may_shard = "get_worker_info" in walk.names or self._config.worker_init_fn is not None
+        return self._config.examines and super().begin(walk)
 
-    def _tell(self, evidence: Evidence) -> None:
-        self._lane.note().evidence[evidence.path] = evidence
+    def _libraries(self, code: WorkerCode) -> list[str]:
+        """torch seeds the global generators well, so only worker_init_fn can spoil them."""
+        now = _global_states() if self._seeded else {}
+        return [name for name, state in self._seeded.items() if now[name] != state]
 
-    def after_item(self, has_failed: bool = False) -> None:
-        if self._probe and not self._probe.after_item(has_failed):
-            self._lane.after_item = self._probe = None
+    @property
+    def wants_stream(self) -> bool:
+        config = self._config
+        return config.iterable and config.lanes > 1 and self._batches < _STREAM_BATCHES
 
     def see_stream(self, digests: list[int] | None) -> None:
-        """The digests of a batch's parts, or None at the stream's end."""
-        if self._batches < _STREAM_BATCHES and self._lane.config.lanes > 1:
-            self._batches = self._batches + 1 if digests else _STREAM_BATCHES
-            self._lane.note().stream = self._is_aware, digests
+        """Call while it `wants_stream`: with the digests of a batch's parts, or None at the end."""
+        self._batches = self._batches + 1 if digests else _STREAM_BATCHES
+        self._tell_of_stream(Streamed(self._may_shard, digests))
 
 
 def _may_seed_badly(worker_init_fn: Any) -> bool:
@@ -99,26 +95,31 @@ class DuplicateDetector:
         if self._epoch:
             self._epoch.batches = done
 
-    def compare(self, lane: int, notes: Notes) -> None:
-        self._is_split_stream |= bool(notes.stream and notes.stream[0])
-        for evidence in notes.evidence.values():
-            if not isinstance(evidence, Drew):
+    def compare(self, lane: int, sightings: Collection[Sighting]) -> None:
+        """Call with all that a lane has told during one batch."""
+        self._is_split_stream |= any(isinstance(s, Streamed) and s.may_shard for s in sightings)
+        for evidence in sightings:
+            if isinstance(evidence, Streamed):
+                self._compare_streams(lane, evidence)
+            elif not isinstance(evidence, Drew):
                 users = self._users[evidence.descriptor]
                 users.add(lane)
                 # worker_init_fn may have given each worker another of the parent's descriptors.
                 if len(users) > self._has_set_up:
-                    lines = common.shared(evidence, self._name, "torch's loader", "worker_init_fn")
+                    lines = messages.shared(
+                        evidence, self._name, "torch's loader", "worker_init_fn"
+                    )
                     self._warn(evidence.kind, lines, evidence)
             else:
                 self._draws[evidence.path][lane] = evidence
                 self._compare_draws(lane, evidence)
-        if notes.stream:
-            is_aware, digests = notes.stream
-            self._streams[lane].append(digests)
-            done = [s for s in self._streams.values() if len(s) == _STREAM_BATCHES or not s[-1]]
-            if len(done) == self._lanes and _are_copies(done, is_aware):
-                lines = messages.not_sharded(self._name, self._lanes)
-                self._reporter.warn_once("not_sharded", lines, dataset=self._name)
+
+    def _compare_streams(self, lane: int, streamed: Streamed) -> None:
+        self._streams[lane].append(streamed.digests)
+        done = [s for s in self._streams.values() if len(s) == _STREAM_BATCHES or not s[-1]]
+        if len(done) == self._lanes and _are_copies(done, streamed.may_shard):
+            lines = messages.not_sharded(self._name, self._lanes)
+            self._reporter.warn_once("not_sharded", lines, dataset=self._name)
 
     def _compare_draws(self, lane: int, drew: Drew) -> None:
         others = [theirs for other, theirs in self._draws[drew.path].items() if other != lane]

@@ -18,7 +18,8 @@ from unstuck._map.inputs import Input
 from unstuck._map.iterator import MapIterator, Mapping
 from unstuck._map.processes import ProcessRunner
 from unstuck._map.resume.matching import Resume
-from unstuck._map.resume.sources import ReportingImports
+from unstuck._map.resume.reads import Look
+from unstuck._map.resume.states import Looker
 from unstuck._map.threads import ThreadRunner
 from unstuck._pools.options import check_context, worker_count
 from unstuck._report.output import Event
@@ -44,6 +45,7 @@ def map(
     total: int | None = None,
     resume: str | os.PathLike[str] | None = None,
     resume_key: object = None,
+    on_change: Literal["keep", "recompute"] | None = None,
     worker_method: Literal["process", "thread"] | None = None,
     mp_context: multiprocessing.context.BaseContext | str | None = None,
     max_memory: int | str | None = None,
@@ -57,13 +59,17 @@ def map(
     The input is read lazily and chunked for you. Workers start at the first `next()`.
     """
     if not callable(fn):
-        raise TypeError(f"map() takes a function first and then the items, not {fn!r:.60}")
+        kind = type(fn).__name__
+        raise TypeError(f"map() takes a function first and then the items, not a {kind}")
     worker_count(workers, "workers")
     check_context(mp_context, "mp_context")
     if resume is not None:
         settings.checked("log", resume, "resume")
-    if resume_key is not None and resume is None:
-        raise OptionError("resume_key has no effect without resume=, the file to keep results in")
+    for name, value in {"resume_key": resume_key, "on_change": on_change}.items():
+        if value is not None and resume is None:
+            raise OptionError(f"{name} has no effect without resume=, the file to keep results in")
+    if on_change not in (None, "keep", "recompute"):
+        raise OptionError(f"on_change must be 'keep' or 'recompute', not {on_change!r}")
     job = MapJob(
         fn,
         workers,
@@ -73,9 +79,12 @@ def map(
         progress,
         setting("max_errors", max_errors),
     )
-    most_retries, skips = setting("retries", retries, 2), setting("on_error", on_error) == "skip"
+    # A resume file and a cluster each say already that work may be repeated.
+    most_retries = setting("retries", retries, 0 if resume is None and client is None else 2)
+    skips = setting("on_error", on_error) == "skip"
     total = None if total is None else settings.checked("max_errors", total, "total")
     start_runner: Callable[[MapJob], Runner]
+    look: Look = Looker.at_all
     freezer, sizer = None, ChunkSizer()
     if client is not None:
         _refuse(
@@ -83,6 +92,7 @@ def map(
         )
         start_runner, sizer = cluster.starter(client), cluster.ClusterSizer()
         freezer = Freezer(shares_tensors=False)
+        look = functools.partial(cluster.look_on_workers, client, job.reporter)
     elif setting("worker_method", worker_method) == "thread":
         _refuse("threads", mp_context=mp_context, max_memory=max_memory)
         start_runner = ThreadRunner
@@ -94,10 +104,12 @@ def map(
     total = total or (len(items) if isinstance(items, Sized) else None)
     job.call = fn
     if resume is not None:
-        source.resume = Resume(resume, job, resume_key, source.sequence, freezer is not None)
-        if not source.resume.is_format_1:
-            job.call = ReportingImports(fn)
-    scheduler = MapScheduler(Rules(most_retries, ordered, skips, total), sizer)
+        source.resume = Resume(
+            resume, job, resume_key, on_change, source.sequence, freezer is not None, look
+        )
+        job.call = source.resume.call
+    may_lose_chunks = start_runner is not ThreadRunner or job.timeout is not None
+    scheduler = MapScheduler(Rules(most_retries, ordered, skips, total, may_lose_chunks), sizer)
     return MapIterator(Mapping(job, source, scheduler, start_runner))
 
 

@@ -24,6 +24,7 @@ class MapJob:
     max_errors: int | None
     call: Callable[[Any], Any] = field(init=False)  # `fn`, or a wrapper that workers run for it
     may_repeat: bool = field(init=False)  # whether an item may run again if its result is lost
+    outlives_deaths: bool = field(init=False)  # whether a dead worker may have to be replaced
     deliver: Callable[[Outcome], None] = field(init=False)  # once for each chunk, from any thread
 
 
@@ -37,8 +38,8 @@ class Runner(Protocol):
     def look(self, done: int, total: int | None) -> None:
         """Is called a few times a second while the consumer waits."""
 
-    def close(self, finished: bool) -> None:
-        """Unless `finished`, what is pending is dropped."""
+    def close(self, is_broken: bool) -> None:
+        """Drops the chunks that have not begun. Those that have may end, unless a worker died."""
 
 
 def describe(chunk: Chunk, offset: int, function: object) -> str:

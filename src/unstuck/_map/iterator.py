@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import time
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from unstuck._core import map_scheduler as core
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._map.backend import MapJob, Runner
 from unstuck._map.inputs import Input
-from unstuck._map.resume.matching import check_sample
 from unstuck._os import interrupts
 from unstuck._pools import messages
 from unstuck._report.progress import Progress
 from unstuck._report.skips import Skip, check_skips, record_skip
-from unstuck._report.text import location
+from unstuck._report.text import location, without_text
+from unstuck._supervisor import exits
 
 _Result = TypeVar("_Result", covariant=True)
 _LOOK_EVERY = 0.1  # seconds
 
 
 class MapIterator(itertools.chain, Generic[_Result]):  # type: ignore[type-arg]
-    """The results. Closing it, or dropping it, ends the workers.
+    """The results. Closing it, or dropping it, lets the running items finish and ends the workers.
 
     It is a chain because a `__next__` in Python would cost more than a tiny item does.
     """
 
     _mapping: Mapping
-    _batches: Generator[list[Any], None, None]
+    _batches: Generator[Iterable[Any], None, None]
     skipped: list[Skip]
 
     def __new__(cls, mapping: Mapping) -> MapIterator[_Result]:
@@ -72,20 +74,27 @@ class Mapping:
         self._job, self._input, self._resume = job, items, items.resume
         self._scheduler, self._start_runner = scheduler, start_runner
         job.deliver, job.may_repeat = self._deliver, scheduler.rules.may_repeat
+        job.outlives_deaths = job.may_repeat or scheduler.rules.skips
         self._runner: Runner | None = None
-        self._outcomes = queue.SimpleQueue[Outcome]()
+        self._outcomes = deque[Outcome]()
+        self._bell = queue.SimpleQueue[None]()  # An interrupted get() may lose what it took.
         self.skipped: list[Skip] = []
+        self._pid, self._has_ended, self._is_broken = os.getpid(), False, False
 
-    def run(self) -> Generator[list[Any], None, None]:
+    def run(self) -> Generator[Iterable[Any], None, None]:
         job, scheduler, total = self._job, self._scheduler, self._scheduler.rules.total
         name = messages.name_of(job.fn)
         progress = Progress(name, total, job.progress, job.reporter, job.notice_after)
-        finished, next_look = False, 0.0
+        finished, next_look, self._pid = False, 0.0, os.getpid()
         try:
-            self._begin()
+            if self._resume:
+                self._resume.tell_start(total)
+                self._handle(core.Begin(self._resume.next_run(0)))
             while not finished:
-                while not self._outcomes.empty():
-                    self._handle(self._outcomes.get())
+                while not self._bell.empty():
+                    self._bell.get()
+                while self._outcomes:
+                    self._handle(self._outcomes.popleft())
                 step = self._handle(core.Demand(self._workers()))
                 while isinstance(step, core.Read):
                     step = self._handle(self._read(step))
@@ -99,7 +108,11 @@ class Mapping:
                         self._resume.forget(step.start, step.length)
                     yield step.results
                 elif isinstance(step, core.Wait):
-                    self._wait()
+                    try:
+                        self._wait()
+                    except Exception as error:  # A signal's handler has raised it.
+                        # The chain outlives an error from a batch, but not one from this generator.
+                        yield map(_raise, [error])
                 finished = isinstance(step, core.Finish)
         except KeyboardInterrupt as interrupt:
             # Python would print the empty queue's exception as a second error.
@@ -108,11 +121,24 @@ class Mapping:
             raise
         finally:
             try:
-                if self._runner:
-                    self._runner.close(finished)
+                self._end(finished)
             finally:
                 progress.close(scheduler.done)
-                self.close_file()
+
+    def _end(self, finished: bool = False) -> None:
+        """Waits for the items that are running, whose results are still saved."""
+        # The exit may come before the iterator is dropped, and a forked child may drop its copy.
+        if self._has_ended or self._pid != os.getpid():
+            return
+        self._has_ended = True
+        exits.cancel(self._end)
+        try:
+            if self._runner:
+                self._runner.close(is_broken=self._is_broken)
+        finally:
+            if self._resume and self._runner and not finished:
+                self._resume.tell_early_end(self._scheduler.rules.total)
+            self.close_file()
 
     def close_file(self) -> None:
         if self._resume:
@@ -128,42 +154,18 @@ class Mapping:
             elif isinstance(command, core.SkipItem):
                 self._report_skip(*command)
             elif isinstance(command, core.Raise):
+                self._is_broken = command is self._scheduler.death
                 raise _with_note(*command)
             else:
                 return command
         return None
 
     def _wait(self) -> None:
-        try:
-            outcome = self._outcomes.get(timeout=_LOOK_EVERY)
-        except queue.Empty:
-            return
-        self._handle(outcome)
+        with contextlib.suppress(queue.Empty):
+            self._bell.get(timeout=_LOOK_EVERY)
 
     def _workers(self) -> int:
         return self._runner.workers if self._runner else 1
-
-    def _begin(self) -> None:
-        if resume := self._resume:
-            if resume.doubt:
-                end = self._input.look_ahead(resume.runs())
-                check_sample(resume, end, self._input.peek, self._run_sample)
-            self._handle(core.Begin(resume.next_run(0)))
-
-    def _run_sample(self, picks: list[tuple[int, Any]]) -> list[list[Any]]:
-        """Runs each item once, with no retry. Each gives a list of its result, or an empty one."""
-        chunks = [Chunk(position, [self._input.spare(item)]) for position, item in picks]
-        results: dict[Chunk, list[Any]] = {}
-        for chunk in chunks:
-            self._submit(chunk)
-        while len(results) < len(chunks) and self._runner:
-            self._runner.look(0, self._scheduler.rules.total)
-            with contextlib.suppress(queue.Empty):
-                outcome = self._outcomes.get(timeout=_LOOK_EVERY)
-                results[outcome.chunk] = outcome.results
-                if outcome.fault and isinstance(outcome.fault.error, KeyboardInterrupt):
-                    raise outcome.fault.error
-        return [results[chunk] for chunk in chunks]
 
     def _read(self, read: core.Read) -> core.ItemsRead:
         items: list[Any] = []
@@ -182,6 +184,7 @@ class Mapping:
         if self._runner is None:
             with interrupts.deferred():
                 self._runner = self._start_runner(self._job)
+                exits.register(self._end, exits.POOLS)
         self._runner.submit(chunk)
 
     def _deliver(self, outcome: Outcome) -> None:
@@ -189,13 +192,11 @@ class Mapping:
         chunk, results = outcome.chunk, outcome.results
         try:
             if self._resume and results:
-                self._resume.unwrap(results)
-                # The results of a sample must not replace those that they are compared with.
-                if not self._resume.doubt:
-                    self._resume.save(chunk.start, chunk.items[: len(results)], results)
+                self._resume.save(chunk.start, chunk.items[: len(results)], results)
         except Exception as error:
             outcome.fault = Fault("fatal", error)
-        self._outcomes.put(outcome)
+        self._outcomes.append(outcome)
+        self._bell.put(None)
 
     def _report_retry(self, position: int, fault: Fault) -> None:
         cause = str(fault.error).partition("\n")[0]
@@ -206,7 +207,11 @@ class Mapping:
         cause = f"{type(fault.error).__name__}: {fault.error}".partition("\n")[0]
         job = self._job
         record_skip(self.skipped, Skip(position, cause), str(position), fault.where, job.reporter)
-        check_skips(len(self.skipped), job.max_errors, f"item {position}, {cause}")
+        check_skips(len(self.skipped), job.max_errors, f"item {position}, {without_text(cause)}")
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _with_note(error: BaseException, position: int | None) -> BaseException:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from unstuck._core.events import Cause
 from unstuck._core.map_scheduler import Chunk, Fault, Outcome
 from unstuck._ipc import slot
+from unstuck._ipc.failure import where_raised
 from unstuck._ipc.samples import Table
 from unstuck._map.backend import MapJob, describe
 from unstuck._os import threads
@@ -64,11 +65,12 @@ class _Thread(threading.Thread):
                 )
             if not self.take():
                 return
+            where = None if error is None else where_raised(error.__traceback__)
             if isinstance(error, (SystemExit, StopIteration)):
                 cause, doing = error, describe(chunk, len(results), job.fn)
-                error = RemoteError(f"{cause!r} was raised {doing}")
+                error = RemoteError(paragraph([f"{cause!r} was raised {doing}"]))
                 error.__cause__ = cause
-            fault = None if error is None else Fault("raised", error, len(results))
+            fault = None if error is None else Fault("raised", error, len(results), where)
             job.deliver(Outcome(chunk, results, ended - started, 0, fault))
 
     def take(self) -> Chunk | None:
@@ -88,8 +90,9 @@ class ThreadRunner:
         self._meter = meter_if_wanted(job.reporter, "chunk", are_threads=True)
         self._threads = [self._start(number) for number in range(self.workers)]
 
-    def _start(self, number: int) -> _Thread:
+    def _start(self, number: int, is_stopped: int = 0) -> _Thread:
         thread = _Thread(number, self._job, self._chunks, self._meter)
+        thread.fields.stop = is_stopped
         threads.start(thread)
         return thread
 
@@ -106,14 +109,23 @@ class ThreadRunner:
                 lines = worker_messages.timed_out(doing[3:], job.timeout, "timeout", None)
                 error = Timeout(paragraph(lines + self._watch.location_lines(thread)))
                 job.deliver(Outcome(chunk, fault=Fault(Cause.TIMEOUT, error, offset)))
-                self._threads[number] = self._start(number)
+                self._threads[number] = self._start(number, is_stopped=thread.fields.stop)
+                thread.fields.stop = 1
 
-    def close(self, finished: bool) -> None:
+    def close(self, is_broken: bool) -> None:
+        is_cut_short = not self._chunks.empty() or any(each.current for each in self._threads)
         for thread in self._threads:
             thread.fields.stop = 1
         for _ in self._threads:
             self._chunks.put(None)
-        for thread in self._threads if finished else ():
-            thread.join()
+        for thread in self._threads:
+            # The garbage collector may end the map on one of its own threads.
+            while (
+                thread in self._threads
+                and thread.is_alive()
+                and thread is not threading.current_thread()
+            ):
+                thread.join(0.1)
+                self.look(0, None)
         if self._meter:
-            self._meter.report(self.workers, is_cut_short=not finished)
+            self._meter.report(self.workers, is_cut_short)

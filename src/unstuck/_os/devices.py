@@ -43,4 +43,4 @@ def may_read_freed_tensors() -> bool:
     A non_blocking copy to MPS reads them later, and keeps the pages but not always the tensor. CUDA
     has staged pageable memory by the time that the call returns.
     """
-    return _HAS_METAL and "torch" in sys.modules
+    return _HAS_METAL

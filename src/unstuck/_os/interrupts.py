@@ -5,9 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
+# The public functions try each handler as an enum, and fail, which is slow just after a fork.
+_native: Any = sys.modules["_signal"]
+_SIGINT = int(signal.SIGINT)
 _pending = False
 
 
@@ -20,7 +25,7 @@ def _defer(*_: object) -> None:
 
 
 def is_pending() -> bool:
-    """Whether a Ctrl-C has been deferred. A wait inside `held` should then end early."""
+    """Whether a Ctrl-C has been deferred. A wait inside `deferred` should then end early."""
     return _pending and threading.current_thread() is threading.main_thread()
 
 
@@ -28,11 +33,11 @@ def is_pending() -> bool:
 def deferred() -> Iterator[None]:
     """Defer Ctrl-C to the end of the block, unless the user has set a handler for it."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if not is_main or _native.getsignal(_SIGINT) is not signal.default_int_handler:
         yield
         return
     try:
-        signal.signal(signal.SIGINT, _defer)
+        _native.signal(_SIGINT, _defer)
         yield
     finally:
         if _restore_handler():
@@ -41,22 +46,22 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """Allow Ctrl-C again inside `held`, for a long step that cannot leak anything."""
+    """Allow Ctrl-C again inside `deferred`, for a long step that cannot leak anything."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not _defer:
+    if not is_main or _native.getsignal(_SIGINT) is not _defer:
         yield
         return
     if _restore_handler():
         raise KeyboardInterrupt
     yield
-    signal.signal(signal.SIGINT, _defer)
+    _native.signal(_SIGINT, _defer)
 
 
 def _restore_handler() -> bool:
     global _pending
     try:
-        if signal.getsignal(signal.SIGINT) is _defer:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if _native.getsignal(_SIGINT) is _defer:
+            _native.signal(_SIGINT, signal.default_int_handler)
         return _pending
     finally:
         _pending = False

@@ -7,6 +7,7 @@ import linecache
 import os
 import re
 import signal
+import sys
 import traceback
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -22,6 +23,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STDLIB = re.compile(r"/lib(64)?/python\d\.\d+t?/|/python\d+\.zip/|^<frozen ")
+_IN_WINDOWS_LIB = re.compile(r"(?:\w:|/)/.*/[Ll]ib/(\w+)")
 _PROCESS_FILES = ("/multiprocessing/process.py", "/multiprocess/process.py")
 _OURS = re.compile(r"/unstuck/_[\w/]+\.py$")
 
@@ -119,8 +121,8 @@ def origin(file: str) -> str:
     if _INSTALLED.search(path):
         return "library"
     # Windows keeps the standard library in a plain Lib, a name that a project may use too.
-    prefix, lib, _ = path.lower().rpartition("/lib/")
-    if _STDLIB.search(path) or (lib and os.path.isfile(path[: len(prefix + lib)] + "os.py")):
+    inside = _IN_WINDOWS_LIB.match(path)
+    if _STDLIB.search(path) or (inside and inside[1] in sys.stdlib_module_names):
         return "stdlib"
     return "user"
 

@@ -15,7 +15,6 @@ from typing import Any
 
 from unstuck import _settings as settings
 from unstuck._core import pool_scheduler as core
-from unstuck._ipc.protocol import Call
 from unstuck._os import threads
 from unstuck._pools.deliveries import Deliveries
 from unstuck._pools.options import PoolOptions
@@ -25,6 +24,7 @@ from unstuck._supervisor import exits
 from unstuck._supervisor.group import start_keeper
 from unstuck._supervisor.worker import Worker, WorkerHandle
 from unstuck._worker.tasks import PoolProgram
+from unstuck.errors import StartError
 
 
 class TaskPool:
@@ -41,13 +41,15 @@ class TaskPool:
         self._scheduler = core.PoolScheduler(size, rules)
         self._queue: deque[Task] = self._scheduler.queue
         self._numbers, self._lock = itertools.count(), threading.RLock()
-        self._is_deciding = self._wants_work = False
+        self._is_deciding = self._is_delivering = self._wants_work = False
         self._abort: tuple[BaseException, str] | None = None
+        self._drops_waiting = False
         self._ticks = 0
         self._pid = os.getpid()
         self._deliveries = Deliveries(size)
         self._processes = PoolProcesses(self._scheduler, program, options)
         self._group, self._pickler = self._processes.group, self._processes.pickler
+        self._poster = self._processes.poster
         # As in stock, a thread that a future's callback starts is waited for at exit.
         daemon = None if options.finish_at_exit else True
         self._thread = threading.Thread(target=self._run, name="unstuck-pool", daemon=daemon)
@@ -62,6 +64,7 @@ class TaskPool:
             threads.start(self._thread)
         except BaseException:
             exits.cancel(self._at_exit)
+            self._poster.ring.close()
             self._group.close(0.0)
             raise
 
@@ -72,14 +75,24 @@ class TaskPool:
         return self._scheduler.lifecycle.size
 
     def may_start_for_next_task(self) -> bool:
-        return len(self._processes.views) < self.size and len(self._queue) < self.size
+        waiting = len(self._queue) + len(self._scheduler.posted)
+        return len(self._processes.views) < self.size and waiting < self.size
+
+    def wait_for_starts(self) -> None:
+        """Wait until the pool's thread has started the workers that its tasks call for."""
+        deadline = time.monotonic() + 1.0
+        # That thread may be held up by the caller, in a callback or in an import.
+        while self.accepts_work and not self._is_delivering and time.monotonic() < deadline:
+            views = self._processes.views.copy().values()
+            free = sum(not view.assignment.held for view in views)
+            if len(views) >= self.size or len(self._queue) + len(self._scheduler.posted) <= free:
+                return
+            time.sleep(0.0005)
 
     def submit(self, task: Task) -> None:
         if self.counts_tasks:
             task.number = next(self._numbers)
         self._queue.append(task)
-        if task.packed is None and task.kind is Call:
-            self._pickler.unpickled.append(task)
         if self._wants_work:
             self._wants_work = False
             self._group.wake()
@@ -90,7 +103,7 @@ class TaskPool:
         """Pickle it now, submit it, and wait until there is room for another."""
         pickler = self._pickler
         try:
-            pickler.pickle(task, waits=True)
+            pickler.pickle(task, copy=True)
         except BaseException as error:
             task.fail(task.unsendable(error))
             return
@@ -113,25 +126,24 @@ class TaskPool:
         weakref.finalize(owner, act).atexit = False
 
     def withdraw(self, task: Task, cancel: Callable[[], bool]) -> bool:
-        """Call `cancel` if the task has not started, even if it has been sent ahead."""
-        with self._lock:
-            # A finalizer may cancel from inside the pool's own turn, which must not be disturbed.
-            if not self._is_deciding:
-                self._processes.handle(core.Withdraw(task))
-            cancelled = task.assignment is None and cancel()
-        self._group.wake()
-        return cancelled
-
-    def has_started(self, task: Task) -> bool:
-        if (assignment := task.assignment) is None:
+        """Call `cancel` unless the task counts as running."""
+        if self.is_running(task):
             return False
-        view = self._processes.views.get(assignment.worker)
-        return view is None or task.serial <= view.worker.fields.task
+        with self._lock:
+            if self._is_deciding:  # A finalizer cancels from inside the pool's own turn.
+                is_being_posted = bool(self._queue) and self._queue[0] is task
+                return not (task.serial or is_being_posted) and cancel()
+            if is_cancelled := (not task.serial or self._poster.recall(task)) and cancel():
+                self._pickler.discard(task)
+        return is_cancelled
 
-    def unstarted(self) -> list[Task]:
+    def is_running(self, task: Task) -> bool:
+        return self._poster.is_running(task)
+
+    def unfinished(self) -> list[Task]:
         with self._lock:
             held = [task for each in self._scheduler.assignments.values() for task in each.held]
-            return held + list(self._queue.copy())
+            return [*held, *self._scheduler.posted, *self._queue.copy()]
 
     def workers(self) -> list[Worker]:
         views = self._processes.views.copy().values()
@@ -148,8 +160,13 @@ class TaskPool:
         self.accepts_work = False
         self._group.wake()
 
+    def drop_waiting(self) -> None:
+        """Forget the tasks that have not begun, end map's chunks after their item, and close."""
+        self._drops_waiting = True
+        self.close()
+
     def abort(self, error: BaseException, how: str) -> None:
-        """Fail every task with `error`. `how` is "interrupt", "terminate" or "kill"."""
+        """Fail every task with `error`. `how` is "terminate" or "kill"."""
         if os.getpid() != self._pid:  # A forked child has dropped its copy.
             return
         self._abort = self._abort or (error, how)
@@ -168,22 +185,16 @@ class TaskPool:
             self._deliveries.join()
 
     def join(self) -> None:
-        """Like wait(), but Ctrl-C ends the pool."""
+        """Like wait(), but Ctrl-C kills the workers."""
         try:
             self.wait()
         except KeyboardInterrupt:
-            self.interrupt()
+            self.abort(self._options.abort_error("the pool was ended by Ctrl-C"), "kill")
+            self._has_ended.wait(2.0)
             raise
 
-    def interrupt(self) -> None:
-        self.abort(self._options.abort_error("the pool was ended by Ctrl-C"), "interrupt")
-        if threading.current_thread() is not self._thread:
-            self._has_ended.wait(2.0)
-
     def _at_exit(self) -> None:
-        if exits.ending_by_interrupt():
-            self.interrupt()
-        elif self._options.finish_at_exit:
+        if self._options.finish_at_exit:
             self.close()
         else:
             error = self._options.abort_error("the program ended before this task did")
@@ -205,13 +216,16 @@ class TaskPool:
                         self._turn(ready)
                     finally:
                         self._is_deciding = False
-                self._deliveries.hand_over(self._processes.take_outcomes())
+                if outcomes := self._processes.take_outcomes():
+                    self._is_delivering = True
+                    self._deliveries.hand_over(outcomes)
+                    self._is_delivering = False
                 if self._scheduler.is_finished():
                     return
                 ready = self._group.wait(self._poll_timeout())
             self.broken, how = self._abort
         except BaseException as error:
-            self.broken, how = error, "kill"
+            self.broken, how = error, "terminate" if isinstance(error, StartError) else "kill"
         finally:
             try:
                 self._shut(how)
@@ -226,16 +240,20 @@ class TaskPool:
             self._processes.look()
         if not self.accepts_work:
             self._processes.handle(core.Close())
+        if self._drops_waiting:
+            self._processes.drop_waiting()
+            while self._queue:
+                self._pickler.discard(self._queue.popleft())
         self._processes.share_out()
 
     def _poll_timeout(self) -> float | None:
-        may_pickle = self._pickler.has_room()
         # This is set before the queue is read, so a task that comes in between wakes the thread.
-        self._wants_work = may_pickle or self._scheduler.wants_tasks()
-        timeout = self._scheduler.poll_timeout(now := time.monotonic())
-        if may_pickle and self._pickler.unpickled:
-            due = max(0, self._pickler.not_before - now)
-            return due if timeout is None else min(due, timeout)
+        self._wants_work = True
+        now, has_queue = time.monotonic(), bool(self._queue)
+        if has_queue and not self._scheduler.may_grow():
+            self._wants_work = False
+        dues = self._scheduler.poll_timeout(now), self._poster.seconds_until_due(now)
+        timeout = min((due for due in dues if due is not None), default=None)
         if timeout is None and self._processes.needs_ticks():
             return min(self._group.tick, (self._options.timeout or math.inf) / 8)
         return timeout
@@ -244,7 +262,7 @@ class TaskPool:
         if self.counts_tasks:
             held = sum(len(each.held) for each in self._scheduler.assignments.values())
             self.done = self._processes.answered
-            self.total = self.done + held + len(self._queue)
+            self.total = self.done + held + len(self._scheduler.posted) + len(self._queue)
         self._group.publish(self.done, self.total)
 
     def _shut(self, how: str) -> None:
@@ -258,20 +276,23 @@ class TaskPool:
             if self.broken is not None:
                 self._fail_queued(self.broken)
             if meter := self._processes.meter:
-                meter.report(self.size, is_cut_short)
+                meter.report(self.size, is_cut_short, [self._options.remark])
         finally:
-            self._pickler.unpickled.clear()
+            with self._lock:
+                self._poster.ring.close()
             self._pickler.room.set()
             if how == "terminate":
                 self._group.terminate()
-            else:  # A task that Ctrl-C has reached gets a moment for its own clean-up.
-                self._group.close(0.0 if how == "kill" else 0.3, wait=True)
+            else:
+                self._group.close(0.0)
             exits.cancel(self._at_exit)
 
     def _fail_queued(self, error: BaseException) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 task = self._queue.popleft()
+                if not task.serial:  # Otherwise a worker may be loading it.
+                    self._pickler.discard(task)
                 task.packed = None
                 if not task.is_cancelled():
                     task.fail(error)

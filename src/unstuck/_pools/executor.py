@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import multiprocessing
+import sys
 import threading
 import time
 import weakref
@@ -13,13 +14,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import process
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from unstuck._ipc.failure import Failure
 from unstuck._ipc.protocol import Stage
 from unstuck._os import interrupts
+from unstuck._pools import messages
 from unstuck._pools.engine import TaskPool
-from unstuck._pools.options import pool_options, worker_count
+from unstuck._pools.options import pool_options, remark_on_default, stocks_count, worker_count
 from unstuck._pools.quick_results import QuickFuture
 from unstuck._pools.task import Task
 from unstuck._report.output import Event
@@ -30,6 +32,7 @@ from unstuck.errors import OptionError, TransferError, WorkerError
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_MOST_BY_DEFAULT = 61 if sys.platform == "win32" else None  # stock's limit
 
 
 class _NotUnpickled(TransferError, process.BrokenProcessPool):
@@ -37,7 +40,7 @@ class _NotUnpickled(TransferError, process.BrokenProcessPool):
 
 
 class _Future(QuickFuture):
-    """Can be cancelled until a worker really starts it, though it may be sent ahead long before."""
+    """Can be cancelled for as long as stock's, though its task may be posted long before."""
 
     _sent: _Call | None = None
 
@@ -71,11 +74,12 @@ class _Future(QuickFuture):
 
     def running(self) -> bool:
         sent = self._sent
-        return sent is not None and sent.pool.has_started(sent)
+        return sent is not None and sent.pool.is_running(sent)
 
 
 class _Call(Task):
     __slots__ = ("future", "pool")
+    stocks_words = (messages.BROKEN_POOL,)
     future: _Future
     pool: TaskPool
 
@@ -93,7 +97,7 @@ class _Call(Task):
     def fail(self, error: BaseException, offset: int | None = None) -> None:
         from_worker = isinstance(error.__cause__, process._RemoteTraceback)
         # A task that has been sent gets this error only if its result could not be unpickled.
-        if type(error) is TransferError and self.assignment and not from_worker:
+        if type(error) is TransferError and self.serial and not from_worker:
             error, cause = _NotUnpickled(*error.args), error.__cause__
             error.__cause__ = cause
         self.request = self.future._sent = None
@@ -127,7 +131,7 @@ class _StartingCall(_Call):
 class ProcessPoolExecutor(process.ProcessPoolExecutor):
     """The standard executor, except that a dead worker fails only the task that it was running.
 
-    The keyword arguments from `retries` on are described in docs/pools.md.
+    The keyword arguments from `retries` on are described in docs/settings.md.
     """
 
     def __init__(
@@ -153,7 +157,8 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             if max_tasks_per_child < 1:
                 raise OptionError("max_tasks_per_child must be 1 or more")
             mp_context = mp_context or multiprocessing.get_context("spawn")  # Stock does the same.
-        self._max_workers = worker_count(max_workers, "max_workers")
+        count = stocks_count(_MOST_BY_DEFAULT) if max_workers is None else max_workers
+        self._max_workers = worker_count(count, "max_workers")
         self._options = options = pool_options(
             "ProcessPoolExecutor",
             self._max_workers,
@@ -164,11 +169,14 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             quiet,
             on_event,
         )
+        if max_workers is None:
+            options.remark = remark_on_default(count)
         self._mp_context = options.context
         self._initializer, self._initargs = initializer, initargs  # type: ignore[assignment]
         options.max_tasks, options.finish_at_exit = max_tasks_per_child, True
         options.on_demand = options.context.get_start_method() != "fork"
         self._program = PoolProgram(initializer, initargs, None, setting("max_memory", max_memory))
+        self._program.is_executor = True
         self._pool: TaskPool | None = None
         self._is_shut = False
         self._submit_lock = threading.RLock()
@@ -190,6 +198,8 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             call.future = future = _Future()
             call.pool, future._sent = pool, call
             pool.submit(call)
+        if may_start:
+            pool.wait_for_starts()
         return future  # type: ignore[no-any-return]
 
     def _open(self) -> TaskPool:
@@ -238,7 +248,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
             self._is_shut = True
         if pool := self._pool:
             if cancel_futures:
-                _cancel_waiting(pool, pool.size)
+                _cancel_waiting(pool)
             pool.close()
             if wait:
                 pool.wait()
@@ -252,29 +262,9 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         self._force("kill")
 
     def _force(self, how: str) -> None:
-        self.shutdown(wait=False)
+        self.shutdown(wait=False, cancel_futures=True)
         if self._pool:
-            _cancel_waiting(self._pool, 0)
             self._pool.abort(WorkerError(f"the task was ended by {how}_workers()"), how)
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Literal[False]:
-        return self._leave(error, self)
-
-    def _leave(self, error: BaseException | None, owner: futures.Executor) -> Literal[False]:
-        """Ctrl-C, in the block or in the wait at its end, ends the tasks."""
-        if isinstance(error, KeyboardInterrupt):
-            self._interrupt()
-        try:
-            owner.shutdown(wait=True)
-        except KeyboardInterrupt:
-            self._interrupt()
-            raise
-        return False
-
-    def _interrupt(self) -> None:
-        if self._pool:
-            self._is_shut = True
-            self._pool.interrupt()
 
     # These are private in stock, and widely used to find the workers or to watch the backlog.
 
@@ -282,12 +272,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
     def _processes(self) -> dict[int, Any]:  # type: ignore[override]
         if not (pool := self._pool):
             return {}
-        # Stock's submit() has started a worker when it returns. Here the pool's thread does that.
-        due = min(pool.size, len(self._pending_work_items))
-        deadline = time.monotonic() + 2.0
-        while len(pool.workers()) < due and pool.accepts_work and time.monotonic() < deadline:
-            time.sleep(0.001)
-            due = min(due, len(self._pending_work_items))
+        pool.wait_for_starts()
         return {handle.pid: handle for handle in pool.handles()}
 
     @property
@@ -296,7 +281,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
 
     @property
     def _pending_work_items(self) -> dict[int, Any]:  # type: ignore[override]
-        calls = self._pool.unstarted() if self._pool else []
+        calls = self._pool.unfinished() if self._pool else []
         return {call.number: call for call in calls if not call.is_cancelled()}
 
     @property
@@ -309,13 +294,11 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         return self._is_shut
 
 
-def _cancel_waiting(pool: TaskPool, workers: int) -> None:
-    """As in stock, a task that one of `workers` is free for counts as running, and is spared."""
-    calls = [call for call in pool.unstarted() if not call.is_cancelled()]
-    waiting = sorted((c for c in calls if not pool.has_started(c)), key=lambda call: call.number)
-    free = max(0, workers - (len(calls) - len(waiting)))
+def _cancel_waiting(pool: TaskPool) -> None:
+    """Stock first fills its queue, which takes one more task than it has workers."""
+    calls = [call for call in pool.unfinished() if not call.is_cancelled()]
     # The last is cancelled first, since a worker that loses its task would start the next one.
-    for call in reversed(waiting[free:]):
+    for call in reversed(calls[pool.size + 1 :]):
         if isinstance(call, _Call):
             call.future.cancel()
 

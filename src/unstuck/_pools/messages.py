@@ -8,7 +8,7 @@ from typing import Any
 from unstuck._core.events import Death
 from unstuck._core.frames import Frame
 from unstuck._report.progress import progress_text
-from unstuck._report.text import escape_controls, location, short_name, size
+from unstuck._report.text import duration, escape_controls, location, plural, short_name, size
 from unstuck._supervisor import messages
 
 
@@ -47,12 +47,11 @@ def replaced(name: str, death: Death, doing: str, again: bool) -> list[str]:
     return [f"{messages.died(name, death, doing)}{where}; {sequel}"]
 
 
-def overtaken(seconds: float) -> list[str]:
-    return [
-        f"a call to a Pool has waited {seconds:.0f} s for the input of an earlier imap to end,"
-        " and now goes ahead of it (Python's own Pool would wait)",
-        "help: if their order matters, give imap a list; otherwise use a pool for each",
-    ]
+def too_many_workers(workers: int, cores: int) -> str:
+    return (
+        f"help: the default of {workers} workers is far above the {plural(cores, 'core')} that this"
+        " job may use; give a count, or cap it with --max-workers"
+    )
 
 
 def initializer_failed(function: object, error: str) -> str:
@@ -61,14 +60,23 @@ def initializer_failed(function: object, error: str) -> str:
 
 def exited(doing: str, code: object, where: Frame | None) -> list[str]:
     at = f" at {location(where)}" if where else ""
+    shown = code if code is None or type(code) is int else "..."
     return [
-        f"sys.exit({code!r}) was called {doing}{at}",
+        f"sys.exit({shown}) was called {doing}{at}",
         "help: return or raise an exception instead",
     ]
 
 
 def stop_iteration(doing: str) -> str:
     return f"StopIteration was raised {doing}; a loop over the results would take it for their end"
+
+
+def input_outlives(seconds: float, where: Frame | None) -> list[str]:
+    at = f" ({location(where)})" if where else ""
+    return [
+        f"the Pool ended {duration(seconds)} ago, and waits for an input's next item{at}",
+        "help: have the input end before the Pool does; to stop waiting, press Ctrl-C",
+    ]
 
 
 def not_unpickled(what: str, doing: str, error: str) -> list[str]:
@@ -94,14 +102,7 @@ def chunk_progress(
     ]
 
 
-def other_function(path: str, function: object) -> list[str]:
-    return [
-        f"{path} holds results of other code than {name_of(function)} has now, or of another"
-        " resume_key, so this run starts from the beginning; the old results stay in the file"
-    ]
-
-
-QUEUE_LEFT_LOCKED = (
-    "it died in the middle of a message, with the lock of the pool's queue, so the pool may"
-    " never go on or end; if so, press Ctrl-C"
+BROKEN_POOL = (
+    "A process in the process pool was terminated abruptly while the future was running or pending."
 )
+RETRIES_GO_ON = "help: if running it again is harmless, retries=2 (or --retries 2) goes on"

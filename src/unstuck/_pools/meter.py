@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from unstuck._core import advice
 from unstuck._ipc.samples import PARTS, Table
@@ -29,14 +30,23 @@ class PoolMeter:
     def add_worker(self, worker: object, table: Table) -> None:
         self._tables[worker] = table
 
-    def note_ready(self) -> None:
-        self._start_up = self._start_up or time.perf_counter() - self._began
+    def note_ready(self, at: float | None = None) -> None:
+        self._start_up = self._start_up or (at or time.perf_counter()) - self._began
 
-    def add(self, worker: object, count: int, seconds: float, longest: float) -> None:
+    def add(
+        self,
+        worker: object,
+        count: int,
+        seconds: float,
+        longest: float,
+        span: tuple[float, float] | None = None,
+    ) -> None:
+        """`span` is when the first of these tasks began and the last ended, if that was earlier."""
         if len(self._last) > 2 * MOST_WORKERS:  # A pool may replace its workers for ever.
             del self._last[next(iter(self._last))]
-        self._last[worker] = self._ended = time.perf_counter()
-        self._first = min(self._first, self._ended - seconds)
+        now = time.perf_counter()
+        began, self._last[worker] = span or (now - seconds, now)
+        self._first, self._ended = min(self._first, began), max(self._ended, self._last[worker])
         self._tasks += count
         self._busy, self._longest = self._busy + seconds, max(self._longest, longest)
 
@@ -44,7 +54,7 @@ class PoolMeter:
         self._samples.add(self._tables.pop(worker))
         self._deaths += has_died
 
-    def report(self, workers: int, is_cut_short: bool) -> None:
+    def report(self, workers: int, is_cut_short: bool, more: Sequence[str] = ()) -> None:
         samples, tasks = self._samples.plus(list(self._tables.values())), self._tasks
         sampled = sum(samples.seconds[part] for part in PARTS[1:])
         if not (tasks or sampled):
@@ -71,7 +81,8 @@ class PoolMeter:
         lines = samples.hottest({part: each / total for part, each in samples.seconds.items()})
         step = advice.next_pool_step(run) if tasks else None
         headline, *details = self._account(run)
-        text = [headline, *hot_lines.shown(lines, "the work"), *details, self._advice(run, step)]
+        help_ = self._advice(run, step), *more
+        text = [headline, *hot_lines.shown(lines, "the work"), *details, *help_]
         facts = {
             "expected_gain": 1 - step.seconds / seconds if step else 0.0,
             "start_up": self._start_up,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import multiprocessing
 import operator
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from unstuck import _settings as settings
 from unstuck._os import limits
+from unstuck._pools import messages
 from unstuck._report.output import Event, Reporter
 from unstuck.errors import OptionError, WorkerError
 
@@ -26,10 +28,12 @@ class PoolOptions:
     retries: int = 0
     timeout: float | None = None  # for a task, or for each item of one of map's chunks
     max_tasks: int | None = None
+    keeper: bool = False  # whether forked workers come from a snapshot, as they do with `retries`
+    remark: str = ""  # for stall notices and statistics
     daemon: bool = False
     on_demand: bool = False  # whether a worker is started only when a task finds none free
     finish_at_exit: bool = False
-    abort_error: type[WorkerError] = WorkerError  # for the tasks that Ctrl-C or the exit cuts off
+    abort_error: type[WorkerError] = WorkerError  # for the tasks that the exit cuts off
     variables: dict[str, str] = field(default_factory=dict)  # added for spawned workers
 
 
@@ -50,6 +54,18 @@ def worker_count(given: int | None, name: str) -> int:
         most = settings.MOST_WORKERS
         raise OptionError(f"{name} must be greater than 0 and at most {most}, not {given}")
     return given
+
+
+def stocks_count(most: int | None = None) -> int:
+    """Stock's default count of workers. It decides chunks, and so may decide results."""
+    count = getattr(os, "process_cpu_count", os.cpu_count)() or 1
+    return min(count, most or count)
+
+
+def remark_on_default(size: int) -> str:
+    workers, cores = settings.worker_count(size), limits.usable_cores()
+    is_far_above = workers >= max(2 * cores, cores + 4)
+    return messages.too_many_workers(workers, cores) if is_far_above else ""
 
 
 def check_context(given: Any, name: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import traceback
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing import pool as stock
@@ -15,12 +15,10 @@ from unstuck._ipc.protocol import Stage
 from unstuck._os import interrupts
 from unstuck._pools.call_order import CallOrder
 from unstuck._pools.engine import TaskPool
-from unstuck._pools.feeder import Feeder
-from unstuck._pools.options import pool_options, worker_count
+from unstuck._pools.options import pool_options, remark_on_default, stocks_count, worker_count
 from unstuck._pools.quick_results import MapResult, QuickResult
 from unstuck._pools.task import Task, made_safe
-from unstuck._report.output import Event, tell
-from unstuck._report.text import escape_controls
+from unstuck._report.output import Event
 from unstuck._settings import setting
 from unstuck._worker.tasks import PoolProgram, run_all
 from unstuck.errors import OptionError, TransferError, WorkerError
@@ -44,13 +42,11 @@ class _NotEncoded(TransferError, _Stock.MaybeEncodingError):  # type: ignore[mis
 class _Part(Task):
     """One task of a result, which may have many."""
 
-    __slots__ = ("feeder", "index", "result")
+    __slots__ = ("index", "result")
 
-    def __init__(self, request: Any, result: Any, index: int, feeder: Feeder | None = None) -> None:
+    def __init__(self, request: Any, result: Any, index: int) -> None:
         Task.__init__(self, request)
-        self.result, self.index, self.feeder = result, index, feeder
-        if feeder:
-            self.item = index
+        self.result, self.index = result, index
 
     def succeed(self, value: Any, seconds: float) -> None:
         self._set(True, value)
@@ -61,9 +57,7 @@ class _Part(Task):
         self._set(False, error)
 
     def _set(self, ok: bool, outcome: Any) -> None:
-        if self.feeder:
-            self.feeder.finished(self.result_size)
-        result, self.result, self.request, self.feeder = self.result, None, None, None
+        result, self.result, self.request = self.result, None, None
         result._set(self.index, (ok, outcome))
 
     def raised(self, failure: Failure) -> BaseException:
@@ -91,7 +85,7 @@ class _PartWithCallback(_Part):
 class Pool(stock.Pool):
     """multiprocessing's Pool, except that a dead worker fails its task, where stock hangs.
 
-    The keyword arguments from `retries` on are described in docs/pools.md.
+    The keyword arguments from `retries` on are described in docs/settings.md.
     """
 
     _state = stock.INIT
@@ -111,7 +105,8 @@ class Pool(stock.Pool):
         quiet: bool | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        self._processes = worker_count(processes, "processes")
+        count = stocks_count() if processes is None else processes
+        self._processes = worker_count(count, "processes")
         if maxtasksperchild is not None and not (
             isinstance(maxtasksperchild, int) and maxtasksperchild > 0
         ):
@@ -122,6 +117,8 @@ class Pool(stock.Pool):
             "Pool", self._processes, context, retries, task_timeout, notice_after, quiet, on_event
         )
         options.max_tasks, options.daemon = maxtasksperchild, True
+        if processes is None:
+            options.remark = remark_on_default(count)
         options.abort_error = _Terminated
         self._ctx, self._maxtasksperchild = options.context, maxtasksperchild
         self._initializer, self._initargs = initializer, initargs
@@ -130,7 +127,7 @@ class Pool(stock.Pool):
         with interrupts.deferred():
             self._engine = TaskPool(program, options)
             self._engine.when_dropped(self, _terminate)
-        self._calls = CallOrder(self._engine, options.reporter)
+        self._calls = CallOrder(self._engine, options)
         self._state = stock.RUN
 
     def __del__(self, warn: Any = warnings.warn, running: str = stock.RUN) -> None:
@@ -192,31 +189,23 @@ class Pool(stock.Pool):
             error_callback and _guarded(error_callback),
         )
         part = _PartWithCallback if callback or error_callback else _Part
-        spread, firsts = mapper is _Stock.starmapstar, range(0, length, chunksize or 1)
-        if type(items) in (list, tuple, range):
-            if type(items) is range and chunksize < 64:  # A range is slow to pickle.
-                items = list(items)
-            for index, first in enumerate(firsts):
-                arguments = func, items[first : first + chunksize], spread, first
-                self._calls.submit(part((run_all, arguments, {}), result, index))
-        elif length:
-            drawn = 0
+        if length:
+            count, drawn = -(-length // chunksize), 0
 
             def counted(request: Any) -> Any:
                 nonlocal drawn
                 drawn += len(request[1][1])
                 return request
 
-            chunks = itertools.islice(_chunks(func, items, chunksize, spread), len(firsts))
-
             def end(sent: int) -> None:
                 """The input may have raised, or been shorter than it said."""
-                if sent < len(firsts) and isinstance(values := result._value, list):
+                if sent < count and isinstance(values := result._value, list):
                     del values[drawn:]
-                for _ in range(sent, len(firsts)):
+                for _ in range(sent, count):
                     result._set(sent, (True, []))
 
-            self._feed(items, map(counted, chunks), result, end, part)
+            chunks = _chunks(func, items, chunksize, mapper is _Stock.starmapstar)
+            self._feed(map(counted, itertools.islice(chunks, count)), result, end, part)
         return result
 
     def imap(
@@ -235,28 +224,32 @@ class Pool(stock.Pool):
             raise OptionError(f"chunksize must be 1 or more, not {chunksize}")
         result = kind(self)
         requests = _calls(func, iterable) if chunksize == 1 else _chunks(func, iterable, chunksize)
-        self._feed(iterable, requests, result, result._set_length, _Part)
+        self._feed(requests, result, result._set_length, _Part)
         return result if chunksize == 1 else (item for chunk in result for item in chunk)
 
     def _feed(
-        self,
-        items: object,
-        requests: Iterator[Any],
-        result: Any,
-        end: Callable[[int], None],
-        part: type[_Part],
+        self, requests: Iterator[Any], result: Any, end: Callable[[int], None], kind: type[_Part]
     ) -> None:
-        feeder = Feeder(self._engine, result, self._calls.waiting)
+        engine = self._engine
 
         def feed() -> None:
-            parts = map(lambda r, n: part(r, result, n, feeder), requests, itertools.count())
-            # The reader must not take an error for the input's end.
-            if (error := feeder.feed(parts)) is not None:
-                part(None, result, feeder.sent).fail(error)
-                feeder.sent += 1
-            end(feeder.sent)
+            """Each task is pickled before the next is drawn: the input may reuse what it yields."""
+            sent = 0
+            try:
+                while (error := engine.broken) is None and (request := next(requests, None)):
+                    part = kind(request, result, sent)
+                    part.item, sent = sent, sent + 1
+                    del request
+                    engine.feed(part)
+                    del part
+            except BaseException as raised:
+                error = raised
+            if error is not None:  # The reader must not take an error for the input's end.
+                kind(None, result, sent).fail(error)
+                sent += 1
+            end(sent)
 
-        self._calls.feed(feed, items)
+        self._calls.add(feed)
 
     def close(self) -> None:
         if self._state == stock.RUN:
@@ -266,7 +259,7 @@ class Pool(stock.Pool):
     def terminate(self) -> None:
         self._state = stock.TERMINATE
         _terminate(self._engine)
-        self._engine.join()
+        self._engine.wait()
         self._calls.join()
 
     def join(self) -> None:
@@ -306,7 +299,9 @@ def _guarded(callback: Callable[[Any], object]) -> Callable[[Any], None]:
     def call(value: Any) -> None:
         try:
             callback(value)
-        except BaseException:
-            tell(f"a pool's callback raised\n{escape_controls(traceback.format_exc()).rstrip()}")
+        except BaseException as error:
+            # This is where stock's error goes, as it ends the thread that runs callbacks.
+            facts = type(error), error, error.__traceback__, threading.current_thread()
+            threading.excepthook(threading.ExceptHookArgs(facts))
 
     return call

@@ -72,16 +72,23 @@ class _Latch:
 
     def set(self) -> None:
         self._is_set = True
-        self._shut.release()
+        self._open()
+
+    def _open(self) -> None:
+        try:  # noqa: SIM105 (suppress() is slow)
+            self._shut.release()
+        except RuntimeError:  # Another thread has opened it.
+            pass
 
     def wait(self, timeout: float | None = None) -> bool:
         if self._is_set:
             return True
-        if timeout is None:
-            with self._shut:  # Each waiter lets the next one through.
-                return True
-        if self._shut.acquire(timeout=max(0, timeout)):
-            self._shut.release()
+        try:
+            self._shut.acquire(timeout=-1 if timeout is None else max(0, timeout))
+        finally:
+            # Each waiter lets the next one through, even if a signal's handler raises here.
+            if self._is_set:
+                self._open()
         return self._is_set
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from unstuck._core.pool_scheduler import Assignment
 from unstuck._ipc import blame
 from unstuck._ipc.failure import Failure, RemoteTraceback
 from unstuck._ipc.parcel import Packed
@@ -20,21 +20,21 @@ class Task:
     """Each front end has a subclass. succeed() and fail() are called with no lock held."""
 
     __slots__ = (
-        *("attempts", "function_name", "item", "number", "packed", "refusal"),
-        *("request", "result_size", "assignment", "serial", "size", "weight"),
+        *("attempts", "function_name", "handles", "item", "number", "packed"),
+        *("request", "result_size", "serial", "size", "weight"),
     )
     kind: type[Call | RunChunk] = Call
     has_callback = False  # whether succeed() and fail() must stay off the pool's thread
+    stocks_words: tuple[str, ...] = ()  # what stock says when a worker dies, which alerts match
     surroundings: Surroundings | None = None  # for a worker that is started for this task
 
     def __init__(self, request: Any) -> None:
         self.request = request  # for a Call: the function, the arguments and the keywords
-        self.assignment: Assignment | None = None
         self.number = self.serial = self.attempts = self.size = self.result_size = self.weight = 0
         self.item = -1  # its place in the input, if it is one item of a map
         self.function_name = b""  # If this is set, `packed` leaves the function out.
         self.packed: Packed | None = None
-        self.refusal: BaseException | None = None  # why it could not be pickled
+        self.handles: Sequence[Any] = ()  # descriptors that its pickle hands over, once
 
     def is_cancelled(self) -> bool:
         return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+
 from unstuck._core.pool_scheduler import Assignment
 from unstuck._core.stalls import Stall
 from unstuck._ipc import slot
@@ -13,12 +15,16 @@ from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
+from unstuck._worker.tasks import BARRED
 from unstuck.errors import Timeout
 
 
 class WorkerView:
-    def __init__(self, worker: Worker, assignment: Assignment, options: PoolOptions) -> None:
+    def __init__(
+        self, worker: Worker, assignment: Assignment, posted: Sized, options: PoolOptions
+    ) -> None:
         self.worker, self.assignment, self._options = worker, assignment, options
+        self._posted = posted
         self.id = assignment.worker
         self._on_task = Stall(options.notice_after)
 
@@ -37,7 +43,9 @@ class WorkerView:
         if self.assignment.held:
             task: Task = self.assignment.held[0]
             return task.describe(self.offset())
-        return None if self.assignment.stopped_at is None else "in its exit"
+        if self.assignment.stopped_at is not None:
+            return "in its exit"
+        return "on its way to a task" if self._posted else None
 
     def look(self, now: float) -> float:
         """Call at each tick. Returns the seconds that count towards the user's time limit."""
@@ -69,7 +77,11 @@ class WorkerView:
             return None
         offset, per_item = self.offset(), task.kind is RunChunk
         finding = diagnose_now(self.worker)
+        # The task may end just before the kill, and the next must not start then.
+        self.worker.fields.revoked = BARRED
+        slot.Fence()()
         if self.running() is not task or (per_item and self.offset() != offset):
+            self.worker.fields.revoked = 0
             return None
         what = task.describe(offset).removeprefix("on ")
         option = "timeout" if per_item else "task_timeout"

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from unstuck._report.console import tell
 from unstuck._report.ranks import is_first_on_machine, own_rank
 from unstuck._report.text import escape_controls
 from unstuck._report.trace import Trace
 
 Event = dict[str, Any]
+_NEXT_LINE = "\n  "
 _said_once: set[tuple[str, str]] = set()
 
 
 def paragraph(lines: list[str]) -> str:
-    return escape_controls("\n  ".join(filter(None, lines)))
+    """Join a message's lines. A line break inside one is a user's text, and is spelt out."""
+    return _NEXT_LINE.join(escape_controls(line) for line in lines if line)
+
+
+def lines_of(message: object) -> list[str]:
+    """The lines of a paragraph, or of an error of ours that holds one, to tell it again."""
+    return str(message).split(_NEXT_LINE)
 
 
 @dataclass
@@ -48,7 +54,8 @@ class Reporter:
             try:
                 self.on_event(event)
             except Exception:  # A broken callback must not end the job.
-                tell(f"on_event raised\n{escape_controls(traceback.format_exc()).rstrip()}")
+                trace = traceback.format_exc().rstrip().split("\n")
+                tell("\n".join(["on_event raised", *map(escape_controls, trace)]))
 
     def show(self, message: str) -> None:
         if not self.quiet:
@@ -77,22 +84,4 @@ class Reporter:
                 file.write(line.encode())
         except OSError as error:
             self.log = None
-            tell(f"cannot write to UNSTUCK_LOG: {error}")
-
-
-def tell(message: str) -> None:
-    """Print a message under our name, and in a distributed job under this process's rank."""
-    rank = own_rank()
-    write(f"unstuck: {'' if rank is None else f'[rank {rank}] '}{message}\n")
-
-
-def write(text: str) -> None:
-    """Write to stderr, above any progress bars. There may be no stderr, or a closed one."""
-    bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    with contextlib.suppress(OSError, ValueError, AttributeError), contextlib.ExitStack() as stack:
-        if bars and bars._instances:
-            # Workers share tqdm's lock, and the one that we report may have died with it.
-            stack.enter_context(bars.external_write_mode(sys.stderr, nolock=True))
-        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-        sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stderr.flush()
+            tell(paragraph([f"cannot write to UNSTUCK_LOG: {error}"]))

@@ -6,24 +6,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from unstuck._core.frames import Frame
+from unstuck._core.indices import numeric
 from unstuck._report.output import Reporter, paragraph
-from unstuck._report.text import location
+from unstuck._report.text import location, without_text
 from unstuck.errors import TooManyErrors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Skip:
     """An item that was left out."""
 
     index: Any
     cause: str
 
+    def __repr__(self) -> str:
+        """People log the list of skips, so only the attributes hold the user's values."""
+        index = numeric(self.index)
+        shown = f"<{type(self.index).__name__}>" if index is None else repr(index)
+        return f"Skip(index={shown}, cause={without_text(self.cause)!r})"
+
 
 def record_skip(
     skips: list[Skip], skip: Skip, label: str, where: Frame | None, reporter: Reporter
 ) -> None:
     skips.append(skip)
-    reporter.say("skip", _skipped(label, skip.cause, where), index=skip.index, cause=skip.cause)
+    # Events reach logs, so only `skips` keeps the user's values.
+    cause = without_text(skip.cause)
+    reporter.say("skip", _skipped(label, cause, where), index=numeric(skip.index), cause=cause)
 
 
 def check_skips(count: int, limit: int | None, last: str) -> None:
@@ -32,7 +41,8 @@ def check_skips(count: int, limit: int | None, last: str) -> None:
 
 
 def _skipped(index: str, cause: str, where: Frame | None) -> list[str]:
-    return [f"skipped item {index}: {cause}" + (f" ({location(where)})" if where else "")]
+    at = f" ({location(where)})" if where else ""
+    return [f"skipped item {index}: {cause}{at}"]
 
 
 def _too_many_skips(count: int, limit: int, last: str) -> list[str]:

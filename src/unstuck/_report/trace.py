@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from unstuck._os import file_lock
+from unstuck._report.console import tell
 from unstuck._report.text import escape_controls
 
 _HEAD = b'{"otherData":{"unstuck_trace":1},"traceEvents":[\n'
@@ -124,10 +125,8 @@ class Track(NamedTuple):
         try:
             _append(path, ",\n".join(map(_encode, events)), is_notice)
         except OSError as error:  # A full disk must not end the job.
-            from unstuck._report.output import write
-
             _failed.add(path)
-            write(escape_controls(f"unstuck: cannot write to UNSTUCK_TRACE: {error}\n"))
+            tell(escape_controls(f"cannot write to UNSTUCK_TRACE: {error}"))
 
 
 def _append(path: str, text: str, is_notice: bool) -> None:

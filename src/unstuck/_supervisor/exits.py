@@ -19,9 +19,14 @@ _pending: dict[Callable[[], None], int] = {}
 _hooked_in = 0
 
 
-def ending_by_interrupt() -> bool:
+def uncaught_error() -> BaseException | None:
+    """The error that the program is ending by."""
     at_a_prompt = hasattr(sys, "ps1")  # At a prompt, last_value may be from long ago.
-    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not at_a_prompt
+    return None if at_a_prompt else getattr(sys, "last_value", None)
+
+
+def ending_by_interrupt() -> bool:
+    return isinstance(uncaught_error(), KeyboardInterrupt)
 
 
 def register(end: Callable[[], None], stage: int) -> None:
@@ -34,7 +39,8 @@ def register(end: Callable[[], None], stage: int) -> None:
             threading._register_atexit(_end, EXECUTORS)  # type: ignore[attr-defined]
         # Finalizers also run in multiprocessing's children, where atexit's handlers do not.
         util.Finalize(None, _end, (POOLS,), exitpriority=15)
-        util.Finalize(None, _end, (GROUPS,), exitpriority=-10)
+        # This comes just before multiprocessing ends and joins its active children.
+        util.Finalize(None, _end, (GROUPS,), exitpriority=0)
     _pending[end] = stage
 
 

@@ -24,8 +24,8 @@ from unstuck._worker.worker import ParentLink, Program, flush_streams, run_as_ch
 
 assert sys.platform != "win32"
 
-Mask = set[int | signal.Signals]
-_ALL_SIGNALS = signal.valid_signals()
+Mask = set[int]
+_ALL_SIGNALS = [*map(int, signal.valid_signals())]
 
 
 class _Child:
@@ -70,7 +70,7 @@ def _fork(run: Callable[[Link, int, Mask], object]) -> tuple[Link, _Child]:
         ours.callback(lifeline.close)
         theirs.callback(os.close, lifeline.far_end)
         # A signal that reached the child before it was ready would run the user's program there.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+        mask = processes.set_signal_mask(_ALL_SIGNALS)
         theirs.callback(processes.set_signal_mask, mask)
         pid = processes.fork()
         if pid == 0:

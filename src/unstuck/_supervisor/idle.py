@@ -6,10 +6,9 @@ import contextlib
 import os
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from unstuck._ipc.protocol import SetIdle
-from unstuck._supervisor.surroundings import ServerSetup, server_setup
 from unstuck._supervisor.worker import Worker
 from unstuck._worker.libraries import Import
 
@@ -42,21 +41,15 @@ class SharedKeeper:
     """A spawned keeper that has imported libraries only. Several groups may use it at once."""
 
     def __init__(
-        self,
-        handle: KeeperHandle,
-        conditions: object,
-        ran: list[Import],
-        covered: set[Import],
-        was_cut_short: bool,
+        self, handle: KeeperHandle, conditions: object, ran: list[Import], covered: set[Import]
     ) -> None:
         self.handle, self.entry = handle, _Entry(conditions, {})
-        self._ran, self._idle_imports, self._was_cut_short = ran, covered - set(ran), was_cut_short
+        self._ran, self._idle_imports = ran, covered - set(ran)
         self.users: set[object] = set()
 
     def has_imported(self, imports: list[Import]) -> bool:
         """Whether a new keeper for these imports would have imported the same as this one."""
-        left = [step for step in imports if step not in self._idle_imports]
-        return (left[: len(self._ran)] if self._was_cut_short else left) == self._ran
+        return [step for step in imports if step not in self._idle_imports] == self._ran
 
     def leave(self, user: object) -> None:
         self.users.discard(user)
@@ -71,8 +64,6 @@ class SharedKeeper:
 # Finalizers use these lists and cannot take a lock, so each change is one atomic operation.
 _workers: list[tuple[_Entry, Worker]] = []
 _keepers: list[SharedKeeper] = []
-_servers: list[KeeperHandle] = []  # one, unless threads have raced to start it
-_server_setups: list[ServerSetup] = []
 
 
 def park(worker: Worker, conditions: object, files: dict[str, int]) -> None:
@@ -129,45 +120,17 @@ def _end_keepers(keepers: list[SharedKeeper]) -> None:
 
 
 def keeper_count() -> int:
-    return len(_keepers) + len(_servers)
-
-
-def setup_of_server(stock: dict[str, Any]) -> ServerSetup:
-    if _servers and _servers[0].is_lost():  # Stock replaces a lost server too.
-        _end_servers()
-    if not _server_setups:
-        _server_setups.append(server_setup(stock))
-    return _server_setups[0]
-
-
-def server() -> KeeperHandle | None:
-    return next(iter(_servers), None)
-
-
-def share_server(handle: KeeperHandle) -> None:
-    _servers.append(handle)
-
-
-def forget_unstarted_server() -> None:
-    if not _servers:
-        _server_setups.clear()
-
-
-def _end_servers() -> None:
-    _server_setups.clear()
-    while _servers:
-        _servers.pop().close()
+    return len(_keepers)
 
 
 def end_all() -> None:
     take_worker(conditions=None)  # No worker fits this, so all are ended.
     _end_keepers(_keepers.copy())
-    _end_servers()
 
 
 def _forget_parents() -> None:
-    for known in (_workers, _keepers, _servers, _server_setups):
-        known.clear()
+    _workers.clear()
+    _keepers.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,7 +10,7 @@ from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import ForkWorker, Record
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import memory, pipes, processes
-from unstuck._supervisor.worker import Forked, Process, Worker
+from unstuck._supervisor.worker import Forked, Process, Worker, let_go
 
 assert sys.platform != "win32"
 
@@ -47,4 +47,4 @@ class KeeperHandle:
         if self.process.wait(2.0) is None:  # It may have been stopped.
             processes.kill_tree(self.process.pid)
             self.process.wait(2.0)
-        self.process.release()
+        let_go(self.process)

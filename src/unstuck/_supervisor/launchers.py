@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,7 +16,7 @@ from unstuck._ipc import blame
 from unstuck._ipc.definitions import Definitions
 from unstuck._ipc.link import Link
 from unstuck._ipc.payload import Payload
-from unstuck._ipc.protocol import Identity, Message
+from unstuck._ipc.protocol import Identity
 from unstuck._ipc.slot import Slot
 from unstuck._os import interrupts
 from unstuck._os.native import memory, processes
@@ -24,10 +24,12 @@ from unstuck._supervisor import idle, main_module
 from unstuck._supervisor.leading_imports import leading_imports
 from unstuck._supervisor.surroundings import Surroundings
 from unstuck._supervisor.worker import Worker
+from unstuck._worker.libraries import Import
 from unstuck._worker.spawned import Imported, Preparation
 from unstuck._worker.worker import Program
 
 if TYPE_CHECKING:
+    from unstuck._supervisor.fork_server import Served
     from unstuck._supervisor.keepers import KeeperHandle
 
 _PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -36,9 +38,9 @@ _BOOT = (
     " from unstuck._worker.spawned import main; main()"
 )
 _MAIN_KEYS = "init_main_from_name", "init_main_from_path"
-# All workers get one hash seed, so that a replacement iterates over a set in the same order as its
-# predecessor.
+# Where work is replayed, a replacement must iterate over a set in its predecessor's order.
 _HASH_SEED = str(int.from_bytes(os.urandom(4), "little") or 1)
+_unshared: set[Import] = set()  # imports that a keeper has tried, and could not share
 
 
 def new_identity(context: Any, daemon: bool, kind: str = "Process") -> Identity:
@@ -60,16 +62,14 @@ class ForkLauncher:
     With `snapshot` it forks a keeper instead, so that a replacement starts from the same state.
     """
 
-    keeps_workers = False
+    keeps_workers = is_served = False
 
     def __init__(self, program: Program, snapshot: bool) -> None:
         from unstuck._supervisor import forks
 
-        self._program, self._forks = program, forks
+        self._program, self._forks, self.recovers = program, forks, snapshot
         self.other_threads = _other_threads()
         self.definitions = Definitions(forked=True)
-        # A program that ignores or handles SIGCHLD may take a child's exit code from us.
-        snapshot = snapshot or signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL
         self.keeper: KeeperHandle | None = forks.fork_keeper(program) if snapshot else None
 
     def launch(self, identity: Identity) -> Worker:
@@ -95,13 +95,16 @@ def _other_threads() -> list[str]:
 
 
 class SpawnLauncher:
-    """Starts each worker as an interpreter, or forks it from a keeper that was started as one.
+    """Starts each worker as an interpreter, or forks it from the fork server or a fresh keeper.
 
-    With `shares_imports`, that keeper imports libraries for them. With `reusable`, workers may
+    With `shares_imports`, such a keeper imports libraries for them. With `reusable`, workers may
     outlive the job, and serve the next in a fresh one's place.
     """
 
-    def __init__(self, program: Program, method: str, shares_imports: bool, reusable: bool) -> None:
+    def __init__(
+        self, program: Program, method: str, shares_imports: bool, reusable: bool, recovers: bool
+    ) -> None:
+        self.recovers = recovers
         self.other_threads: list[str] = []
         self.keeper: KeeperHandle | None = None
         self.keeps_workers = reusable
@@ -114,6 +117,10 @@ class SpawnLauncher:
         if self._stock["start_method"] not in ("fork", "spawn", "forkserver"):
             del self._stock["start_method"]
         names = main_module.importable_names()
+        # The server of a newer Python would run a script that has no guard.
+        self.is_served = method == "forkserver" and not (
+            names is None and "init_main_from_path" in self._stock
+        )
         if names is None:
             for key in _MAIN_KEYS:
                 self._stock.pop(key, None)
@@ -125,14 +132,8 @@ class SpawnLauncher:
         # The program's module is imported first, as torch is in stock's workers.
         modules = sorted(self._payload.modules | self.definitions.modules())
         self._modules = [type(program).__module__, *modules]
-        self._server = idle.setup_of_server(self._stock) if method == "forkserver" else None
-        self._environment = self._server.environment if self._server else dict(os.environ)
-        self._shares_imports = shares_imports and processes.CAN_SHARE_IMPORTS
-        # If the fork server would preload nothing, a keeper replaces it, and shares imports as
-        # well.
-        self.is_served = bool(
-            self._server and (self._server.imports_anything or not self._shares_imports)
-        )
+        self._environment = processes.environment()
+        self._shares_imports = shares_imports and processes.CAN_SHARE_IMPORTS and not self.is_served
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self._command = [os.fsdecode(spawn.get_executable()), *flags]
         self._conditions = self._command, self._environment, self._stock, processes.inherited()
@@ -140,53 +141,52 @@ class SpawnLauncher:
     def follow(self, surroundings: Surroundings) -> None:
         """Start later workers in these. A fork server keeps its environment, as stock's does."""
         self._stock |= surroundings.paths
-        if not self._server:
-            self._environment = surroundings.environment
+        self._environment = surroundings.environment
 
     def park(self, worker: Worker, files: dict[str, int]) -> None:
         idle.park(worker, (self._conditions, self.keeper), files)
 
     def needs_keeper(self) -> bool:
         """Whether a keeper must be started. If a suitable one is running, this attaches to it."""
-        if self.is_served:
-            self.keeper = idle.server()
-        elif self._shares_imports:
-            self._libraries = leading_imports(self._stock, self._modules)
-            self._shared = idle.keeper_for(self._conditions, self._libraries, self)
-            self.keeper = self._shared.handle if self._shared else None
-        else:
+        if not self._shares_imports:
             return False
+        leading = leading_imports(self._stock, self._modules)
+        self._libraries = list(itertools.takewhile(lambda step: step not in _unshared, leading))
+        if all(step.is_standard for step in self._libraries):
+            return False
+        self._shared = idle.keeper_for(self._conditions, self._libraries, self)
+        self.keeper = self._shared.handle if self._shared else None
         return not self.keeper
 
     def importer(self) -> Worker:
         """Start the process that will become the keeper. Pass it to adopt() once it is ready."""
-        if self._server and self.is_served:
-            stock, preloads = self._server.stock, self._server.preloads
-            return self._interpreter(self._preparation(stock, role="server", modules=preloads))
         stock = {key: value for key, value in self._stock.items() if key not in _MAIN_KEYS}
-        return self._interpreter(self._preparation(stock, role="keeper", libraries=self._libraries))
+        return self._new_process(Preparation(stock, os.getpid(), libraries=self._libraries))
 
-    def adopt(self, importer: Worker, answer: Message) -> None:
+    def adopt(self, importer: Worker, answer: Imported) -> None:
         from unstuck._supervisor.keepers import KeeperHandle
 
         self.keeper = KeeperHandle(importer.link, importer.process)
-        if not isinstance(answer, Imported):
-            idle.share_server(self.keeper)
-        else:
-            self._shared = idle.SharedKeeper(
-                self.keeper, self._conditions, answer.ran, answer.covered, answer.is_standby
-            )
-            self._shared.users.add(self)
-            idle.share_keeper(self._shared)
+        self._shared = idle.SharedKeeper(self.keeper, self._conditions, answer.ran, answer.covered)
+        self._shared.users.add(self)
+        idle.share_keeper(self._shared)
 
-    def _preparation(self, stock: dict[str, Any], **rest: Any) -> Preparation:
-        return Preparation(stock, os.getpid(), "PYTHONHASHSEED" not in self._environment, **rest)
+    def stop_sharing(self, refused: Import | None) -> None:
+        """Leave this import and the later ones to the workers; with None, every library's."""
+        _unshared.add(refused or next(step for step in self._libraries if not step.is_standard))
 
-    def _interpreter(self, preparation: Preparation) -> Worker:
-        environment = {"PYTHONHASHSEED": _HASH_SEED, **self._environment}
+    def _new_process(self, preparation: Preparation) -> Worker:
         worker_slot, slot_handle = Slot.create()
         try:
-            process = processes.Interpreter(self._command, _BOOT, environment)
+            process: processes.Interpreter | Served
+            if self.is_served and sys.platform != "win32":
+                from unstuck._supervisor import fork_server
+
+                process = fork_server.Served(_PACKAGE_ROOT)
+            else:
+                seed = {"PYTHONHASHSEED": _HASH_SEED} if self.recovers else {}
+                preparation.hide_hash_seed = bool(seed.keys() - self._environment.keys())
+                process = processes.Interpreter(self._command, _BOOT, seed | self._environment)
             worker = Worker(Link(process.pipe), worker_slot, process)
             with worker.ended_on_failure():
                 worker.link.post(replace(preparation, handles=[slot_handle]))
@@ -200,11 +200,11 @@ class SpawnLauncher:
         # added to sys.path.
         if self._shared:
             stock = {key: value for key, value in stock.items() if key in _MAIN_KEYS}
-        preparation = self._preparation(
-            {**stock, "name": name}, modules=self._modules, reusable=self.keeps_workers
+        preparation = Preparation(
+            {**stock, "name": name}, os.getpid(), modules=self._modules, reusable=self.keeps_workers
         )
         if not self.keeper:
-            return self._interpreter(preparation)
+            return self._new_process(preparation)
         worker = self.keeper.launch()
         worker.link.post(preparation)
         return worker
@@ -226,8 +226,6 @@ class SpawnLauncher:
         self.__dict__.pop("_payload", None)
         if self._shared:
             self._shared.leave(self)
-        elif self.is_served:
-            idle.forget_unstarted_server()
 
 
 Launcher = ForkLauncher | SpawnLauncher
@@ -243,4 +241,4 @@ def launcher_for(
     method = context.get_start_method()
     if method == "fork" and sys.platform != "win32":
         return ForkLauncher(program, snapshot)
-    return SpawnLauncher(program, method, shares_imports, reusable)
+    return SpawnLauncher(program, method, shares_imports, reusable, recovers=snapshot)

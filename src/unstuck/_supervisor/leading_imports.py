@@ -1,4 +1,4 @@
-"""Reads the user's modules for the libraries that they import before they do anything else."""
+"""Reads the user's modules for the known libraries that they import before all else."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def leading_imports(stock: dict[str, Any], modules: list[str]) -> list[Import]:
 
 
 @functools.lru_cache(256)
-def _parse(source: bytes) -> list[ast.stmt]:
+def parse(source: bytes) -> list[ast.stmt]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real import has shown these warnings already.
         return ast.parse(source).body
@@ -71,7 +71,7 @@ class _Reader:
 
     def read(self, file: str, module: _Module) -> None:
         with open(file, "rb") as source:
-            statements = _parse(source.read())
+            statements = parse(source.read())
         self._run(statements, module)
         if "__getattr__" in module.names:
             raise _Stop
@@ -100,6 +100,8 @@ class _Reader:
                         del self._modules[name]
                         raise
                 return module
+        if not Import(name).may_be_shared:
+            raise _Stop
         self._modules[name] = None
         self.imports.append(Import(name))
         return None

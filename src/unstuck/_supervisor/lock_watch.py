@@ -6,7 +6,6 @@ a while no living worker could have been holding it.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import math
 import multiprocessing
@@ -20,12 +19,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from unstuck._core.events import Death
-from unstuck._diagnose.rules.activity import ProcessSample
+from unstuck._diagnose.snapshot import ProcessSample
 from unstuck._ipc import slot
 from unstuck._os import threads
 from unstuck._report.output import Reporter, paragraph
 from unstuck._supervisor import messages, shared_locks
-from unstuck._supervisor.worker import Worker
+from unstuck._supervisor.worker import Worker, has_other_children
 from unstuck.errors import WorkerDied
 
 _LOST_AFTER = 2.0  # seconds
@@ -105,13 +104,13 @@ class LockWatch:
                     with contextlib.suppress(RuntimeError):
                         threads.start(waiter)
 
-    def check(self) -> None:
-        """Raises if a lock is lost."""
+    def check(self, may_block: bool = True) -> None:
+        """Raises if a lock is lost. A death that ends the job anyway needs no wait for that."""
         self._is_checking = True
         try:
             self._look()
             while undecided := [s for s in self.suspects if s.lock.is_mutex and not s.is_reported]:
-                if not self._unattended:
+                if not (self._unattended and may_block):
                     break
                 if time.monotonic() > self._block_until:
                     self._report(undecided[0])
@@ -149,21 +148,11 @@ class LockWatch:
         self._cpu = {worker.pid: sample.cpu for worker, sample in samples.items() if sample}
 
     def _give_up(self, suspect: _Suspect) -> WorkerDied:
-        """Make the error, and release the lock, which the program may need to log it or to exit."""
-        lock, is_open = suspect.lock, False
-        self._error = error = WorkerDied(paragraph(suspect.lines(is_sure=True)))
+        """Make the error, and print it: the program may need the lock to log it, or to exit."""
+        lines = suspect.lines(is_sure=True)
+        self._error = error = WorkerDied(paragraph(lines))
         error.exitcode, error.where = suspect.death.code, suspect.death.where
-        if _lost_after(lock) == _LOST_AFTER:
-            # Kill the workers first, or the next one to get the lock would die holding it.
-            for worker in self._workers:
-                worker.kill()
-            deadline = time.monotonic() + 1.0
-            while _living(self._workers) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            is_open = lock.force_open()
-        elif lock.is_mutex:
-            atexit.register(lock.force_open)
-        self._reporter.say("death", [str(error)], shown=not is_open)
+        self._reporter.say("death", lines)
         return error
 
     def _report(self, suspect: _Suspect) -> None:
@@ -205,19 +194,17 @@ class LockWatch:
                 self.check()
 
 
-def _living(workers: list[Worker]) -> list[Worker]:
-    return [worker for worker in list(workers) if worker.process.exit_code() is None]
-
-
 def _samples(workers: list[Worker]) -> dict[Worker, ProcessSample | None]:
-    from unstuck._diagnose.probes.probe import open_probe  # A healthy run does not need it.
+    from unstuck._diagnose.collect.probe import open_probe  # A healthy run does not need it.
 
-    return {w: open_probe(w.pid).sample() if w.pid else None for w in _living(workers)}
+    living = [worker for worker in list(workers) if worker.process.exit_code() is None]
+    return {w: open_probe(w.pid).sample() if w.pid else None for w in living}
 
 
 def _lost_after(lock: shared_locks.SharedLock) -> float:
-    children = multiprocessing.process._children  # type: ignore[attr-defined]
-    has_other_processes = children or multiprocessing.parent_process() or len(_watches) > 1
+    has_other_processes = (
+        has_other_children() or multiprocessing.parent_process() or len(_watches) > 1
+    )
     is_plain = lock.is_mutex and not lock.is_remote and sys.platform == "linux"
     return _LOST_AFTER if is_plain and not has_other_processes else _LOST_AFTER_IF_UNSURE
 

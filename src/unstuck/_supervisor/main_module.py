@@ -1,16 +1,39 @@
-"""Decides whether a spawned worker may import the main script, and what that would give it."""
+"""Decides whether a spawned worker imports the main script, and what that would give it.
+
+It does, as in stock, unless it would be sure to start workers again. A guard can be spelled in any
+way and lie in any module, so every condition on the way to this call counts as one.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
+import builtins
 import os
 import sys
+import threading
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from unstuck._os.stacks import origin
+from unstuck._supervisor.leading_imports import parse
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_CHOICES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match)
+_JUMPS = (ast.Return, ast.Break, ast.Continue)
+# A script that holds one of these may choose even its arguments by whether it is a worker.
+_TELLTALES = {"__main__", "__mp_main__", "MainProcess", "parent_process", "_inheriting"}
+_WITHOUT_GUARDS = "torch.utils.data.", "tqdm."
+_STANDS_IN_FOR_LOKY = "unstuck._pools.joblib_backend"  # Loky's workers never import the script.
+
+
+class _Call(NamedTuple):
+    module: str
+    file: str
+    line: int
+    is_script: bool  # whether this is the script's own body
 
 
 def importable_names() -> frozenset[str] | None:
@@ -23,53 +46,106 @@ def importable_names() -> frozenset[str] | None:
     name = getattr(getattr(main, "__spec__", None), "name", "")
     if not file or not os.path.isfile(file) or name.rpartition(".")[2] == "__main__":
         return None
-    tree = _parse(file)
-    if tree is None:  # There is only bytecode, so trust it as stock does.
-        return frozenset(vars(main))
-    guards = [node for node in ast.walk(tree) if _is_guard(node)]
-    if main.__name__ == "__main__" and not _is_guarded(guards, _running_lines(main)):
+    calls = _calls(main, threading.get_ident())
+    if any(call.module == _STANDS_IN_FOR_LOKY for call in calls):
         return None
-    return frozenset(_bound(tree.body, guarded=False)) - frozenset(_bound(tree.body, guarded=True))
+    script = _statements(file)
+    if script is None:  # There is only bytecode, so trust it as stock does.
+        return frozenset(vars(main))
+    if main.__name__ == "__main__" and _has_no_guard(script, calls):
+        return None
+    running = [call.line for call in _calls(main, threading.main_thread().ident) if call.is_script]
+    return frozenset(_bound(script, running, False)) - frozenset(_bound(script, running, True))
 
 
-@functools.cache
-def _parse(file: str) -> ast.Module | None:
+def _statements(file: str) -> list[ast.stmt] | None:
     try:
         with open(file, "rb") as source:
-            return ast.parse(source.read())
+            return parse(source.read())
     except (OSError, SyntaxError, ValueError):
         return None
 
 
-def _is_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and any(
-        isinstance(part, ast.Name) and part.id == "__name__" for part in ast.walk(node.test)
+def _calls(main: types.ModuleType, thread: int | None) -> list[_Call]:
+    """A thread's stack, from the innermost call out to the script's body if it comes from there."""
+    if thread not in sys._current_frames():
+        return []
+    calls = []
+    # No variable may keep this function's own frame, since that cycle would keep every caller's
+    # arguments alive. The loop ends on an outer one.
+    for frame, line in traceback.walk_stack(sys._current_frames()[thread]):
+        code, names = frame.f_code, frame.f_globals
+        is_script = names is vars(main) and code.co_name == "<module>"
+        calls.append(_Call(str(names.get("__name__")), code.co_filename, line, is_script))
+        if is_script:
+            break
+    return calls
+
+
+def _has_no_guard(script: list[ast.stmt], calls: list[_Call]) -> bool:
+    if not calls[-1].is_script or any(map(_is_telltale, ast.walk(ast.Module(script, [])))):
+        return False
+    for call in calls:
+        if origin(call.file) in ("unstuck", "stdlib") or call.module.startswith(_WITHOUT_GUARDS):
+            continue
+        statements = _statements(call.file)
+        if statements is None or not call.line or _may_skip(statements, call.line):
+            return False
+    return True
+
+
+def _is_telltale(node: ast.AST) -> bool:
+    words = (getattr(node, field, None) for field in ("value", "id", "attr"))
+    return any(type(word) is str and word in _TELLTALES for word in words)
+
+
+def _may_skip(body: Sequence[ast.AST], line: int) -> bool:
+    """Whether the function or module that this line is in can get past it without raising."""
+    nodes = list(_own_nodes(body))
+    for node in nodes:
+        if isinstance(node, _FUNCTIONS) and _holds(node, line) and node.body[0].lineno <= line:
+            return _may_skip(node.body, line)
+    return any(
+        (isinstance(node, _JUMPS) and node.lineno < line and not _holds(node, line))
+        or (_holds(node, line) and _is_conditional(node))
+        for node in nodes
     )
 
 
-def _is_guarded(guards: list[ast.AST], lines: list[int]) -> bool:
-    """Whether the call that led here is under a guard. Merely having one is not enough."""
-    spans = [range(g.lineno, (g.end_lineno or 0) + 1) for g in guards if isinstance(g, ast.If)]
-    return any(line in span for line in lines for span in spans) if lines else bool(spans)
+def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all below them, except the insides of functions."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, _FUNCTIONS):
+            yield from _own_nodes(list(ast.iter_child_nodes(node)))
 
 
-def _running_lines(main: types.ModuleType) -> list[int]:
-    """The script's lines on the stack of the thread that runs its body, if that still runs."""
-    # No local variable may refer to this frame, since the cycle would keep every caller's arguments
-    # alive.
-    return next(
-        filter(None, map(functools.partial(_lines, main), sys._current_frames().values())), []
+def _holds(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
+
+
+def _is_conditional(node: ast.AST) -> bool:
+    """A block that catches the RuntimeError of a second start is a guard too."""
+    if isinstance(node, ast.While):
+        return not isinstance(node.test, ast.Constant)
+    if isinstance(node, ast.With):
+        return any("suppress" in ast.unparse(item) for item in node.items)
+    for handler in getattr(node, "handlers", ()):
+        caught = getattr(builtins, getattr(handler.type, "id", ""), Exception)
+        if not isinstance(caught, type) or issubclass(RuntimeError, caught):
+            return True
+    return isinstance(node, _CHOICES)
+
+
+def _is_guard(node: ast.AST, running: list[int]) -> bool:
+    return isinstance(node, ast.If) and (
+        any(_holds(node, line) for line in running)
+        or any(isinstance(part, ast.Name) and part.id == "__name__" for part in ast.walk(node.test))
     )
-
-
-def _lines(main: types.ModuleType, innermost: types.FrameType) -> list[int]:
-    stack = traceback.walk_stack(innermost)
-    own = [(frame.f_code.co_name, line) for frame, line in stack if frame.f_globals is vars(main)]
-    return [line for _, line in own] if own and own[-1][0] == "<module>" else []
 
 
 def _bound(
-    nodes: list[ast.stmt] | list[ast.AST], guarded: bool, inside: bool = False
+    nodes: Sequence[ast.AST], running: list[int], guarded: bool, inside: bool = False
 ) -> Iterator[str]:
     """The names that these statements bind under a guard if `guarded`, or else outside any."""
     for node in nodes:
@@ -81,4 +157,5 @@ def _bound(
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 yield node.id
         if not isinstance(node, (*_SCOPES, ast.Lambda, ast.comprehension)):
-            yield from _bound(list(ast.iter_child_nodes(node)), guarded, inside or _is_guard(node))
+            parts = list(ast.iter_child_nodes(node))
+            yield from _bound(parts, running, guarded, inside or _is_guard(node, running))

@@ -1,16 +1,18 @@
-"""Sentences about workers that die, stall, fail to start or fill the memory."""
+"""Sentences about workers that die, time out, fail to start or fill the memory."""
 
 from __future__ import annotations
 
 import errno
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unstuck._core.events import Death
 from unstuck._core.sizing import Climb
-from unstuck._diagnose.render import findings
-from unstuck._diagnose.rules.verdict import Finding
 from unstuck._os.limits import UNKNOWN_ROOM, Effect, MemoryRoom
 from unstuck._report.text import duration, place, plural, size
+from unstuck._supervisor.deaths import UNSEEN
+
+if TYPE_CHECKING:
+    from unstuck._diagnose.worker_watch import Finding
 
 MAIN_PROCESS = "the main process"
 _TIMES = {1: "", 2: ", twice,", 3: ", three times,"}
@@ -31,6 +33,8 @@ def how_it_ended(death: Death) -> str:
         return f"was killed for lack of memory ({death.signal}, by the kernel's OOM killer)"
     if death.signal:
         return f"was killed by {death.signal}"
+    if death.call == UNSEEN:
+        return "ended (the program handles or ignores SIGCHLD, which may hide the exit code)"
     return f"exited with code {death.code}" + (f" through {death.call}" if death.call else "")
 
 
@@ -63,16 +67,19 @@ def death_facts(death: Death) -> dict[str, Any]:
 
 def failed_start(name: str, death: Death, error: str, trace: str) -> list[str]:
     """`error` and `trace` are empty if it died without raising."""
+    if "bootstrapping" in trace:  # Multiprocessing's text goes on for a page.
+        error = " ".join(error.partition("\n\n")[0].split())
     cause = f"raised {error}" if error else how_it_ended(death)
     lines = [f"{who(name, death.pid)} could not start: it {cause}", place_of(death)]
-    if printed := death.log.strip().splitlines()[-15:]:
-        lines += ["it printed:", *(f"  {line}" for line in printed)]
+    lines += death.log.strip().splitlines()
     if "bootstrapping" in trace:
         lines.append('help: start workers only under `if __name__ == "__main__":`')
     elif death.lacked_memory(error):
         lines.append(f"help: {MORE_MEMORY}")
     elif error:
         lines.append("help: a spawned worker imports your modules afresh; that has to work there")
+    elif not death.signal:
+        lines.append("help: a library that exits as it loads says why on stderr, just above")
     return lines
 
 
@@ -119,38 +126,6 @@ def out_of_descriptors(limit: int | None) -> list[str]:
     ]
 
 
-def stalled(name: str, doing: str, seconds: float, finding: Finding) -> list[str]:
-    subject = f"{who(name, finding.pid)}, {duration(seconds)} {doing},"
-    if finding.verdict == "working":
-        return [f"{subject} {findings.headline(finding)}", *findings.location_lines(finding)[:1]]
-    lines = [*findings.location_lines(finding), *findings.evidence(finding), *_cause(finding, [])]
-    return [f"{subject} {findings.headline(finding)}", *lines]
-
-
-def _cause(finding: Finding, threads_at_fork: list[str]) -> list[str]:
-    from unstuck._diagnose.render.worker import cause  # A healthy run does not need this import.
-
-    return cause(finding, threads_at_fork) or [f"help: {h}" for h in findings.advice(finding)]
-
-
-def also_stalled(names: list[str]) -> str:
-    return f"no progress either in {', '.join(names[:8])}{', ...' * (len(names) > 8)}"
-
-
-def deadlocked(name: str, doing: str, finding: Finding, threads_at_fork: list[str]) -> list[str]:
-    lines = [f"{who(name, finding.pid)}, {doing}, {findings.headline(finding)}"]
-    return [*lines, *findings.location_lines(finding), *_cause(finding, threads_at_fork)]
-
-
-def outlives_sigterm(name: str, pid: int, seconds: float, finding: Finding | None) -> list[str]:
-    return [
-        f"the pool was terminated {duration(seconds)} ago, and waits for {who(name, pid)},"
-        " which handles or ignores SIGTERM",
-        *(findings.location_lines(finding) if finding else []),
-        f"help: have the handler exit; to stop waiting, press Ctrl-C or `kill -KILL {pid}`",
-    ]
-
-
 def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[str]:
     outcome = "nothing is left to release it" if is_sure else "whatever needs it may wait for ever"
     return [
@@ -166,26 +141,30 @@ def lock_left_taken(name: str, death: Death, lock: str, is_sure: bool) -> list[s
 def timed_out(what: str, limit: float, option: str, finding: Finding | None) -> list[str]:
     lines = [f"{what} timed out after {limit:g} seconds ({option})"]
     if finding:
-        lines[0] += f"; pid {finding.pid} {findings.headline(finding)}"
-        lines += findings.location_lines(finding)
+        lines[0] += f"; pid {finding.pid} {finding.headline}"
+        lines += finding.places
     return lines
 
 
 def climbing(name: str, pid: int, doing: str, climb: Climb, room: MemoryRoom) -> list[str]:
-    cause = (
-        "it is copying pages that it shared with its parent, as reading a large Python list or"
-        " dict does\n  help: keep the rows in unstuck.SharedList, or in a numpy array"
-        if climb.copying
-        else "it keeps what it allocates, as a growing cache or a leak does"
-        "\n  help: bound the cache, or pass max_memory= to recycle workers"
-    )
     if name == MAIN_PROCESS:
-        cause = "help: unless it is still loading, look for kept batches, results or losses"
+        cause = ["help: unless it is still loading, look for kept batches, results or losses"]
+    elif climb.copying:
+        cause = [
+            "it is copying pages that it shared with its parent, as reading a large Python list or"
+            " dict does",
+            "help: keep the rows in unstuck.SharedList, or in a numpy array",
+        ]
+    else:
+        cause = [
+            "it keeps what it allocates, as a growing cache or a leak does",
+            "help: bound the cache, or pass max_memory= to recycle workers",
+        ]
     subject = f"{who(name, pid)}, {doing}," if doing else who(name, pid)
     when = f"in about {duration(climb.seconds_left)}" if climb.seconds_left else "at any moment"
     return [
         f"the memory of {subject} is climbing: it has grown by {size(climb.grown)} to"
         f" {size(climb.private)}, at {size(climb.rate)} a second; {room.source} will be met {when}",
         _AT_THE_LIMIT.get(room.effect, ""),
-        cause,
+        *cause,
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import itertools
 import sys
@@ -49,12 +48,6 @@ class SharedLock:
         if taken := lock.acquire(True, seconds):
             lock.release()
         return bool(taken)
-
-    def force_open(self) -> bool:
-        """Release the lock for its dead holder, which release() would refuse or miscount."""
-        if sys.platform == "win32" or self.is_remote or not self.may_be_lost():
-            return False
-        return not ctypes.CDLL(None).sem_post(ctypes.c_void_p(self._semaphore.handle))
 
     def is_wanted(self) -> bool:
         return self.reader is None or bool(self.reader.poll())

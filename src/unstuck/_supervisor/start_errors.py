@@ -36,11 +36,7 @@ def memory_cause(worker: Worker, death: Death) -> str | None:
     if not death.lacked_memory(error):
         return None
     printed = death.log.strip().splitlines()[-1:]
-    cause = (
-        f"raised {error}"
-        if error
-        else " after printing: ".join([messages.how_it_ended(death), *printed])
-    )
+    cause = f"raised {error}" if error else ": ".join([messages.how_it_ended(death), *printed])
     return f"one more process ran out of memory as it started, and {cause}"
 
 

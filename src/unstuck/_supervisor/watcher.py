@@ -11,31 +11,28 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unstuck._core.stalls import Stall
-from unstuck._diagnose.render import findings
-from unstuck._diagnose.rules.verdict import Finding
 from unstuck._ipc import slot, watchdog
 from unstuck._os import threads
 from unstuck._os.native import processes
 from unstuck._os.stacks import users_running_frame
 from unstuck._report.output import Reporter, paragraph
 from unstuck._report.text import duration, place
-from unstuck._supervisor import messages
+from unstuck._supervisor import stall_messages as messages
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import Deadlock
 
 if TYPE_CHECKING:
-    from unstuck._diagnose.process_watch import Watch
+    from unstuck._diagnose.worker_watch import Finding, WorkerWatch
 
 _SAMPLE_AFTER = 1.0 if processes.CAN_PROVE_DEADLOCK else math.inf  # seconds of stall
 _SAMPLE_EVERY = 0.5
-_DIAGNOSIS_SECONDS = 1.0
 _MOST_AT_ONCE = 3
 
 
-def _watch(worker: Worker) -> Watch:
-    from unstuck._diagnose.process_watch import Watch  # A healthy run does not need this import.
+def _watch(worker: Worker) -> WorkerWatch:
+    from unstuck._diagnose.worker_watch import WorkerWatch  # A healthy run does not need it.
 
-    return Watch(worker.pid, worker.ask_stack, ask_thread=worker.ask_stack_thread)
+    return WorkerWatch(worker.pid, worker.ask_stack, worker.ask_stack_thread)
 
 
 class _Diagnosis:
@@ -63,7 +60,8 @@ class _Diagnosis:
 class Watcher:
     """Reports stalls of worker processes, and kills those that are deadlocked."""
 
-    def __init__(self, reporter: Reporter, threads_at_fork: list[str]) -> None:
+    def __init__(self, reporter: Reporter, threads_at_fork: list[str], remark: str = "") -> None:
+        self._remark = remark
         self._reporter, self._threads_at_fork = reporter, threads_at_fork
         self._diagnoses: dict[Worker, _Diagnosis] = {}
 
@@ -75,24 +73,26 @@ class Watcher:
         due, undiagnosed = [], []
         for worker in stalled:
             seconds = worker.stall.seconds
-            soon = seconds >= max(worker.stall.due - _DIAGNOSIS_SECONDS, worker.stall.due / 3)
+            soon = worker.stall.wants_look()
             if not (soon or seconds >= _SAMPLE_AFTER):
                 continue
             diagnosis = diagnoses.get(worker) or diagnoses.setdefault(worker, _Diagnosis(worker))
-            if diagnosis.finding and diagnosis.finding.verdict == "deadlocked":
+            may_wake = worker.slot.handled_signal()
+            if diagnosis.finding and diagnosis.finding.is_deadlocked and not may_wake:
                 self._end_deadlock(worker, doing(worker), diagnosis.finding)
-            elif diagnosis.finding and seconds >= worker.stall.due:
+            elif diagnosis.finding and worker.stall.is_due:
                 due.append((worker, diagnosis.finding))
             elif diagnosis.finding and not soon:
                 diagnosis.thread = diagnosis.finding = None
             elif diagnosis.thread is None:
+                is_urgent = soon
                 if now - diagnosis.sampled >= _SAMPLE_EVERY:
                     diagnosis.sampled = now
-                    diagnosis.watch.sample()
+                    is_urgent |= diagnosis.watch.is_deadlocked("a signal handler" * bool(may_wake))
                 busy = sum(other.thread is not None for other in diagnoses.values())
-                if (soon or diagnosis.watch.deadlocked()) and busy < _MOST_AT_ONCE:
+                if is_urgent and busy < _MOST_AT_ONCE:
                     diagnosis.start()
-                elif seconds >= worker.stall.due:
+                elif worker.stall.is_due:
                     undiagnosed.append(worker)
         for worker, finding in due:
             self._notice(
@@ -102,18 +102,22 @@ class Watcher:
     def _notice(self, worker: Worker, doing: str, finding: Finding, others: list[Worker]) -> None:
         diagnosis = self._diagnoses[worker]
         diagnosis.thread = diagnosis.finding = None
-        if finding.obstacle == "gone":
+        if finding.is_gone:
             return
         lines = messages.stalled(worker.name, doing, worker.stall.seconds, finding)
+        if worker.slot.handled_signal() and (finding.facts.get("wait") or {}).get("kind") == "lock":
+            lines.append(messages.may_be_woken(processes.exit_name(-worker.slot.handled_signal())))
         if others:
             lines.append(messages.also_stalled([other.name for other in others]))
+        if self._remark:
+            lines.append(self._remark)
         self._reporter.say(
             "stall",
             lines,
             worker=worker.name,
             doing=doing,
             seconds=worker.stall.seconds,
-            **findings.as_data(finding),
+            **finding.facts,
         )
         for noticed in (worker, *others):
             noticed.stall.noticed()
@@ -121,22 +125,14 @@ class Watcher:
 
     def _end_deadlock(self, worker: Worker, doing: str, finding: Finding) -> None:
         lines = messages.deadlocked(worker.name, doing, finding, self._threads_at_fork)
-        self._reporter.say("deadlock", lines, shown=False, **findings.as_data(finding))
+        self._reporter.say("deadlock", lines, shown=False, **finding.facts)
         worker.kill_error = Deadlock(paragraph(lines))
         worker.kill()
 
 
 def diagnose_now(worker: Worker) -> Finding | None:
     """Find quickly where a worker is, before it is killed at a time limit."""
-    if not worker.pid:
-        return None
-    watch = _watch(worker)
-    watch.look()
-    watch.read_stacks(timeout=2.0)
-    time.sleep(0.05)
-    watch.look()
-    finding = watch.conclude()
-    return finding if finding.stacks else watch.finding()
+    return _watch(worker).finding(at_once=True) if worker.pid else None
 
 
 class ThreadWatch:
@@ -160,7 +156,7 @@ class ThreadWatch:
         stall = self._stalls[thread]
         progress = fields.task, fields.ticks, fields.phase
         stall.see(time.monotonic(), progress if doing else None)
-        if stall.seconds >= stall.due:
+        if stall.is_due:
             stall.noticed()
             lines = [f"{thread.name} (a thread) has spent {duration(stall.seconds)} {doing}"]
             facts: dict[str, Any] = {

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import multiprocessing
 import os
-import re
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from unstuck._core.events import Death
 from unstuck._core.stalls import Stall
 from unstuck._ipc import slot
 from unstuck._ipc.link import Link
-from unstuck._ipc.protocol import StartFailed
+from unstuck._ipc.protocol import Identity, StartFailed
 from unstuck._ipc.slot import Slot
+from unstuck._os import threads
 from unstuck._os.native import processes
-from unstuck._os.stacks import STACK_SIGNAL, parse_faulthandler, users_frame
-
-_DUMP = re.compile(r"(?m)^(Fatal Python error|Windows fatal exception|exit: |Stack \(|Current thr)")
+from unstuck._os.stacks import STACK_SIGNAL
+from unstuck._supervisor.deaths import read_death
 
 
 class Process(Protocol):
@@ -30,6 +33,17 @@ class Process(Protocol):
     def wait(self, timeout: float | None) -> int | None: ...
 
     def release(self) -> None: ...
+
+
+def let_go(process: Process) -> None:
+    """Release a process that was ended. If it is still dying, a thread reaps it later.
+
+    Even a killed process can take long: it has much memory to free, or gets no turn on a core.
+    """
+    process.release()
+    if process.exit_code() is None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            threads.start(threading.Thread(None, process.wait, "unstuck-reap", [None], daemon=True))
 
 
 class Forked:
@@ -60,7 +74,7 @@ class Worker:
         self.link, self.slot, self.process = link, worker_slot, process
         self.fields = worker_slot.fields
         self.ready = False
-        self.daemon = False  # what its own `current_process().daemon` is
+        self.identity: Identity | None = None  # A keeper that is starting has none.
         self.killed_by_us = False  # whether we have killed it on purpose
         self.terminated = False  # whether it was sent SIGTERM, which it may handle
         self.kill_error: BaseException | None = None  # what to raise, if we killed it for a fault
@@ -93,13 +107,34 @@ class Worker:
             self.terminated = True
             processes.kill(self.pid, gently=True)
 
+    def list_as_child(self) -> None:
+        """Have `multiprocessing.active_children()` list it."""
+        _children().add(WorkerHandle(self))
+
+    def unlist(self) -> None:
+        if self.identity:
+            _children().discard(WorkerHandle(self))
+
+    @functools.cached_property
+    def sentinel(self) -> Any:
+        """A connection that becomes readable when it has ended."""
+        reader, writer = multiprocessing.Pipe(duplex=False)
+
+        def tell() -> None:
+            with writer:
+                _Popen(self).wait()
+                writer.send_bytes(b"")  # A later fork may hold this end open.
+
+        threads.start(threading.Thread(None, tell, "unstuck-sentinel", daemon=True))
+        return reader
+
     def discard(self) -> None:
         """Kill and reap a worker that belongs to no group."""
         self.link.close()
         if self.pid and self.process.exit_code() is None:
             processes.kill(self.pid)
         self.process.wait(5.0)
-        self.process.release()
+        let_go(self.process)
 
     @contextlib.contextmanager
     def ended_on_failure(self) -> Iterator[None]:
@@ -137,45 +172,86 @@ class Worker:
     def death(self, code: int, oom_kills: int | None) -> Death:
         if self.ready and not code and self.fields.phase == slot.IDLE and self.fields.stop:
             return Death(self.pid, code)  # It was told to finish, which spares reading its log.
-        log = self.slot.log()[self._log_seen :]
-        signal = processes.exit_name(code)
-        call = re.findall(r"(?m)^exit: (.*)$", log)
-        stack = parse_faulthandler(log) or parse_faulthandler(self.slot.noted_line())
-        counted = oom_kills is not None and oom_kills > (self.oom_kills_before or 0)
-        return Death(
+        return read_death(
             self.pid,
             code,
-            signal,
-            call=call[0].strip() if call else None,
-            out_of_memory=signal == "SIGKILL" and counted and not self.killed_by_us,
-            where=users_frame(stack),
-            log="" if self.ready else _DUMP.split(log)[0],
+            self.slot,
+            self._log_seen,
+            may_be_oom=(oom_kills or 0) > (self.oom_kills_before or 0) and not self.killed_by_us,
         )
 
 
-class WorkerHandle:
-    """The part of `multiprocessing.Process` that programs use on a pool's workers."""
+def _children() -> set[Any]:
+    return multiprocessing.process._children  # type: ignore[attr-defined,no-any-return]
+
+
+def has_other_children() -> bool:
+    """Whether the program has started a process of multiprocessing's by itself."""
+    return any(not isinstance(child, WorkerHandle) for child in _children().copy())
+
+
+class _Popen:
+    """What a `multiprocessing.Process` asks about the process that it stands for."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self.pid, self.name = worker, worker.pid, worker.name
-        self.daemon = worker.daemon
+        self.worker, self.terminate, self.kill = worker, worker.terminate, worker.kill
 
     @property
-    def exitcode(self) -> int | None:
-        return self._worker.process.exit_code()
+    def pid(self) -> int:
+        deadline = time.monotonic() + 2.0
+        while not self.worker.pid and self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.001)  # The keeper or the server is about to fork it.
+        return self.worker.pid
 
-    def is_alive(self) -> bool:
-        import psutil
+    def poll(self) -> int | None:
+        process = self.worker.process
+        if self.worker.fields.owner != os.getpid():  # Only its parent can ask.
+            return None
+        if isinstance(process, Forked) and process.pid and process.exit_code() is None:
+            import psutil
 
-        return self.exitcode is None and psutil.pid_exists(self.pid)
+            if not psutil.pid_exists(process.pid):
+                time.sleep(0.05)  # A keeper that lives is about to write the code.
+                return -9 if (code := process.exit_code()) is None else code
+        return process.exit_code()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        began = time.monotonic()
+        while (code := self.poll()) is None:
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                break
+            time.sleep(min(0.02, 0.001 + waited / 10))
+        return code
+
+    def close(self) -> None:
+        """Nothing to do: the worker's group owns its descriptors."""
+
+
+class WorkerHandle(multiprocessing.Process):
+    """A worker as the program sees it. All handles of one worker are equal."""
+
+    def __init__(self, worker: Worker) -> None:
+        # The base class would take the number of the program's next process.
+        assert worker.identity
+        worker.identity.apply(self)
+        self._worker, self._popen, self._closed, self._sentinel = worker, _Popen(worker), False, 0
+
+    @property
+    def pid(self) -> int:
+        return _Popen(self._worker).pid
+
+    @property
+    def sentinel(self) -> Any:
+        reader = self._worker.sentinel
+        return reader if sys.platform == "win32" else reader.fileno()
 
     def terminate(self) -> None:
-        self._worker.terminate()
+        if self.pid:
+            self._worker.terminate()
 
-    def kill(self) -> None:
-        self._worker.kill()
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WorkerHandle) and other._worker is self._worker
 
-    def join(self, timeout: float | None = None) -> None:
-        started = time.monotonic()
-        while self.is_alive() and (timeout is None or time.monotonic() - started < timeout):
-            time.sleep(0.005)
+    def __hash__(self) -> int:
+        return hash(self._worker)

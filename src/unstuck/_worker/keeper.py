@@ -29,11 +29,11 @@ from unstuck._ipc.protocol import ForkWorker, Record, SetIdle
 from unstuck._ipc.slot import Slot
 from unstuck._os.native import pipes, processes
 from unstuck._os.stacks import origin
+from unstuck._worker.faults import real_exit
 from unstuck._worker.worker import IDLE_LIFE, ParentLink, flush_streams
 
 assert sys.platform != "win32"
 
-_exit: Callable[[int], NoReturn] = getattr(os._exit, "__wrapped__", os._exit)
 # Globals of these types are not cleared at exit: finalizers may need them, and they have no
 # finalizers of their own.
 _KEPT = (types.ModuleType, types.FunctionType, type, str, bytes, int, float)
@@ -58,7 +58,7 @@ class Keeper:
         self._unstarted: list[int] = []
         self._leave_at: float | None = None
 
-    def run(self, mask: set[int | signal.Signals]) -> NoReturn:
+    def run(self, mask: set[int]) -> NoReturn:
         """Serve until the parent hangs up, then exit.
 
         Call this with all signals blocked, since they are meant for the user's program. Workers get
@@ -83,10 +83,7 @@ class Keeper:
         finally:
             with contextlib.suppress(BaseException):
                 self._end_workers()
-                if self._method == "forkserver":  # Preloaded modules may have exit handlers.
-                    atexit._run_exitfuncs()
-                    flush_streams()
-            _exit(code)
+            real_exit(code)
 
     def _serve(self) -> None:
         poll = select.poll()
@@ -182,7 +179,7 @@ def run_and_exit(method: str, work: Callable[[], int]) -> NoReturn:
         traceback.print_exc()
     finally:
         flush_streams()
-        _exit(code)
+        real_exit(code)
 
 
 def _finalize() -> None:

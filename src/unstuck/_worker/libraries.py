@@ -1,20 +1,25 @@
-"""Tells installed libraries from the user's modules, and imports the first kind only."""
+"""The libraries whose imports spawned workers may share, and one step of such an import."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from typing import NamedTuple
 
 from unstuck._os.stacks import origin
 
 UNLOADED = object()
-_LoaderBasics: Any = SourceFileLoader.__mro__[-2]  # the base of the loaders of Python modules
+# Importing one of these gives the same in every process, which tests/supervisor checks. Any other
+# package may read a file or the clock.
+SHARED = (
+    *("torch", "numpy", "scipy", "pandas", "pyarrow", "h5py", "PIL", "sklearn"),
+    *("transformers", "tokenizers", "datasets", "sentencepiece"),
+    *("tqdm", "yaml", "typing_extensions", "unstuck"),
+)
 
 
 class Import(NamedTuple):
@@ -23,6 +28,14 @@ class Import(NamedTuple):
     module: str
     name: str = ""
     attributes: tuple[str, ...] = ()
+
+    @property
+    def is_standard(self) -> bool:
+        return self.module.partition(".")[0] in sys.stdlib_module_names
+
+    @property
+    def may_be_shared(self) -> bool:
+        return self.is_standard or self.module.partition(".")[0] in SHARED
 
     def run(self) -> None:
         found = importlib.import_module(self.module)
@@ -56,24 +69,3 @@ def is_users(spec: ModuleSpec) -> bool:
         return origin(str(spec.origin)) == "user"
     folders = spec.submodule_search_locations or ()
     return any(origin(f"{folder}/__init__.py") == "user" for folder in folders)
-
-
-@contextlib.contextmanager
-def refusing_users_modules(before_each: Callable[[], None]) -> Iterator[None]:
-    """Raise SystemExit if a library imports a module of the user's, such as a plug-in."""
-    refused = []
-    create = _LoaderBasics.create_module
-
-    def create_module(loader: object, spec: ModuleSpec) -> None:
-        before_each()
-        if is_users(spec):
-            refused.append(spec)
-            raise SystemExit  # The library would catch an ImportError.
-
-    _LoaderBasics.create_module = create_module
-    try:
-        yield
-    finally:
-        _LoaderBasics.create_module = create
-    if refused:
-        raise SystemExit

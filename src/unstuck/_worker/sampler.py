@@ -28,7 +28,7 @@ _SWITCH_INTERVAL = 0.0001
 _START_UP, _READING, _COLLATING, _TRANSFER = range(len(PARTS))
 _PART_OF = {slot.STARTING: _START_UP, slot.COLLATING: _COLLATING, slot.SENDING: _TRANSFER}
 # Frames beyond these files are not the work's: they are the loop's, or inherited at a fork.
-_CALLERS = ("lane.py", "program.py", "tasks.py")
+_CALLERS = ("lane.py", "program.py", "tasks.py", "loop.py", "loader.py")
 _SET_UP = ("become_worker", "begin_epoch", "_open", "_open_lane")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -22,9 +21,9 @@ from unstuck._inspect.walk import ObjectWalk, users_modules
 from unstuck._ipc.link import Link
 from unstuck._ipc.protocol import Identity, Parked, Ready, Record
 from unstuck._os import devices
-from unstuck._os.native import memory, processes
+from unstuck._os.native import memory, pipes, processes
 from unstuck._worker import own_stack
-from unstuck._worker.faults import prepare_for_faults
+from unstuck._worker.faults import prepare_for_faults, stop_recording
 from unstuck._worker.libraries import Import
 from unstuck._worker.worker import (
     IDLE_LIFE,
@@ -42,10 +41,9 @@ class Preparation(Record):
 
     stock: dict[str, Any]  # what multiprocessing tells a spawned child
     parent: int
-    hide_hash_seed: bool
-    modules: list[str] = field(default_factory=list)  # the program's, or a server's preloads
-    role: str = "worker"  # or "keeper", which imports `libraries`, or "server", as in forkserver
-    libraries: list[Import] = field(default_factory=list)
+    hide_hash_seed: bool = False
+    modules: list[str] = field(default_factory=list)  # those that the program needs
+    libraries: list[Import] = field(default_factory=list)  # If there are any, it is a keeper.
     reusable: bool = False
 
 
@@ -54,35 +52,49 @@ class Imported(Ready):
     """A keeper's message that it is ready, and which libraries it has imported."""
 
     ran: list[Import]
-    covered: set[Import]
-    is_standby: bool
+    covered: set[Import]  # the imports that would do nothing more there
+    refused: Import | None  # If this one could not be shared, the keeper exits.
 
 
 def main() -> None:
+    sys.exit(_start(*processes.attach(sys.argv[1:])))
+
+
+class ServedEntry:
+    """Stands for the Process that a child of stock's fork server expects."""
+
+    def _bootstrap(self, parent_sentinel: int) -> int:
+        from multiprocessing import forkserver
+
+        os.close(parent_sentinel)
+        handle, lifeline = forkserver.get_inherited_fds() or []
+        os.set_inheritable(lifeline, False)
+        try:
+            return _start(pipes.Pipe(handle, blocking=True), lifeline)
+        finally:
+            flush_streams()
+            stop_recording()
+
+
+def _start(pipe: pipes.Pipe, sentinel: int) -> int:
     # Until there is work to interrupt, Ctrl-C is the parent's to report.
     interrupt = signal.signal(signal.SIGINT, lambda *_: None)
-    pipe, sentinel = processes.attach(sys.argv[1:])
     link = Link(pipe)
     while (messages := link.read()) == []:
         pass
     if messages is None:
-        return
+        return 0
     preparation = messages.pop(0)
     assert isinstance(preparation, Preparation)
     parent_link = ParentLink(link, preparation.handles[0], messages)
-    # Outside Linux, die_with() needs a thread, which a process that forks should not have.
-    if preparation.role == "worker" or sys.platform == "linux":
-        processes.die_with(sentinel)
+    processes.die_with(sentinel)
     if preparation.hide_hash_seed:
         del os.environ["PYTHONHASHSEED"]
     prepare_for_faults(parent_link.log, preparation.parent)
     signal.signal(signal.SIGINT, interrupt)
-    if preparation.role == "worker":
-        sys.exit(_run_worker(parent_link, preparation, sentinel))
-    elif preparation.role == "server":
-        _run_server(parent_link, preparation, sentinel)
-    else:
+    if preparation.libraries:
         _run_keeper(parent_link, preparation, sentinel)
+    return _run_worker(parent_link, preparation, sentinel)
 
 
 def _run_worker(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> int:
@@ -99,72 +111,16 @@ def _importing(parent_link: ParentLink) -> Iterator[None]:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # This makes any attempt to start a process raise.
     try:
-        with _stderr_in_log(parent_link):
-            yield
+        yield
     except BaseException as error:
         parent_link.fail_to_start(error)
     del process._inheriting
 
 
-@contextlib.contextmanager
-def _stderr_in_log(parent_link: ParentLink) -> Iterator[None]:
-    """Capture stderr for the parent's error: native libraries print why they fail, and exit."""
-    try:
-        stderr = os.dup(2)
-    except OSError:  # Under pythonw there is no stderr.
-        yield
-        return
-    os.dup2(parent_link.log, 2)
-    try:
-        yield
-    finally:
-        flush_streams()
-        os.dup2(stderr, 2)
-        os.close(stderr)
-    if printed := parent_link.take_log():
-        with contextlib.suppress(OSError):
-            os.write(2, printed.encode())
-
-
-def _run_server(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> None:
-    with _importing(parent_link):
-        spawn.prepare(preparation.stock)
-        for name in preparation.modules:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
-    parent_link.ready()
-    processes.outlive(sentinel)
-    _fork_on_request(parent_link, preparation, sentinel, util._run_after_forkers)  # type: ignore[attr-defined]
-
-
-def _run_keeper(parent_link: ParentLink, preparation: Preparation, sentinel: int) -> None:
+def _run_keeper(parent_link: ParentLink, own: Preparation, sentinel: int) -> None:
+    """Import the libraries, and fork workers on request. This never returns."""
     if sys.platform == "linux":
-        from unstuck._os.native import pipes
         from unstuck._worker.forkable import Importer
-
-        importer = Importer()
-        # Forking closes the link, but a standby will need it.
-        spare = os.dup(parent_link.link.pipe.handle)
-        with _importing(parent_link):
-            spawn.prepare(preparation.stock)
-            importer.run(preparation.libraries)
-        # The standby follows its own parent, the first keeper, which still dies with the program.
-        if importer.is_standby:
-            parent_link.link, preparation.parent = (
-                Link(pipes.Pipe(spare, blocking=True)),
-                os.getppid(),
-            )
-        else:
-            os.close(spare)
-            processes.outlive(sentinel)
-        parent_link.link.send(Imported(importer.ran, importer.covered(), importer.is_standby))
-        _fork_on_request(parent_link, preparation, sentinel, importer.generators.reseed)
-
-
-def _fork_on_request(
-    parent_link: ParentLink, own: Preparation, sentinel: int, after_fork: Callable[[], None]
-) -> None:
-    if sys.platform != "win32":
         from unstuck._worker.keeper import Keeper
 
         def run_worker(parent_link: ParentLink, unblock_signals: Callable[[], object]) -> int:
@@ -172,21 +128,27 @@ def _fork_on_request(
                 return 0
             prepare_for_faults(parent_link.log, preparation.parent)
             unblock_signals()
-            after_fork()
+            importer.reseed()
             return _run_worker(parent_link, preparation, sentinel)
 
+        importer = Importer()
+        with _importing(parent_link):
+            spawn.prepare(own.stock)
+            refused = importer.run(own.libraries)
+        flush_streams()
+        covered = {*own.libraries, *map(Import, sys.modules.copy())}
+        parent_link.link.send(Imported(importer.ran, covered, refused))
+        if refused:
+            os._exit(0)
+        processes.outlive(sentinel)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        # Import the workers' own code here too, so that they share it.
-        importlib.import_module("unstuck._worker.tasks")
-        if "torch" in sys.modules:
+        if "torch" in sys.modules:  # The workers share our own code too.
             with contextlib.suppress(Exception):
                 importlib.import_module("unstuck._loader.worker.program")
-        faulthandler.disable()
+        stop_recording()
         os.close(parent_link.log)
-        flush_streams()
         memory.return_free_heap()
-        method = "forkserver" if own.role == "server" else "spawn"
-        Keeper(parent_link.link, own.parent, method, run_worker).run(mask)
+        Keeper(parent_link.link, own.parent, "spawn", run_worker).run(mask)
 
 
 def _work(parent_link: ParentLink, preparation: Preparation) -> None:

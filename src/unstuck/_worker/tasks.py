@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import logging
+import math
 import multiprocessing
 import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from unstuck._ipc import blame, parcel, slot
 from unstuck._ipc.failure import Failure
-from unstuck._ipc.names import is_builtin
 from unstuck._ipc.parcel import Packed
 from unstuck._ipc.protocol import (
-    Call,
-    Declined,
+    Finish,
     Outgrown,
+    Shipment,
     Stage,
     TaskDone,
     TaskFailed,
-    UseFunction,
-    Wake,
-    make,
+    TaskWanted,
+    UseRing,
 )
+from unstuck._ipc.task_ring import RingReader
 from unstuck._report.trace import Trace, Track
 from unstuck._worker.sampler import sampling
 from unstuck._worker.worker import MemoryCap, ParentLink
@@ -35,10 +35,11 @@ from unstuck._wrong_data.pools import TaskProbes, well_known
 
 RECEIVING, RUNNING, SENDING = Stage  # A lookup in the enum would slow each task.
 CHUNK_SECONDS = 0.25  # After this, a chunk's other items are handed back for any worker to take.
-_TRIAL, _TINY_CALL = 1024, 2e-7  # items, and seconds for each
-LARGE_TASK = 2 << 20  # bytes
-# In `revoked`, this says that the pool was terminated without signalling this idle worker.
-TERMINATED = 1 << 62
+_READ_EVERY = 64  # tasks, after which a worker that never runs out of them looks at its pipe
+_MOST_UNREAD = 1 << 20  # bytes of results, after which it waits until the parent has read them
+# Either value in `revoked` keeps a worker from taking tasks. The second also says that the pool was
+# terminated without signalling this idle worker.
+BARRED, TERMINATED = 1, 1 << 62
 
 _fields = slot.Fields()  # the slot of this worker, once it serves
 _probes: TaskProbes | None = None  # likewise
@@ -50,8 +51,6 @@ def run_all(
     """Run one of stock's chunks. Its progress shows, and StopIteration does not cut it short."""
     fields = _fields
     fields.first_item = first
-    if not spread and is_builtin(function) and isinstance(rows, Sequence) and len(rows) > _TRIAL:
-        return _run_builtin(function, rows, fields)
     if _probes and function is not _probes.settled:
         rows = _probes.between(function, rows)
     numbered, ticks = enumerate(rows, fields.ticks), fields.ticks_view()
@@ -60,35 +59,25 @@ def run_all(
     return [function(row) for ticks[0], row in numbered]
 
 
-def _run_builtin(function: Any, rows: Sequence[Any], fields: slot.Fields) -> list[Any]:
-    """Where noting an item would cost more than its call, a report names the whole chunk."""
-    rest, ticks, began = iter(rows), fields.ticks_view(), time.perf_counter()
-    numbered = enumerate(rest, fields.ticks)
-    results = [function(row) for ticks[0], row in itertools.islice(numbered, _TRIAL)]
-    if time.perf_counter() - began > _TRIAL * _TINY_CALL:
-        return results + [function(row) for ticks[0], row in numbered]
-    fields.task_ticks, fields.first_item = fields.ticks, -1
-    results += map(function, rest)
-    if len(results) < len(rows):  # map() has taken the function's error for its own end.
-        raise StopIteration
-    return results
-
-
 def run_some(
     function: Callable[[Any], Any], items: Iterable[Any], fields: slot.Fields
 ) -> tuple[list[Any], BaseException | None]:
-    """Run one of map's chunks, up to an error or until its time is up."""
+    """Run one of map's chunks, up to an error, a stop or the end of its time."""
     results: list[Any] = []
     keep, clock, ticks = results.append, time.perf_counter, fields.ticks_view()
     deadline = clock() + CHUNK_SECONDS
     try:
         for ticks[0], item in enumerate(items, fields.task_ticks + 1):
             keep(function(item))
-            if clock() > deadline:
+            if clock() > deadline or fields.stop:
                 break
     except BaseException as error:
         return results, error
     return results, None
+
+
+def _raise_interrupt() -> None:
+    raise KeyboardInterrupt
 
 
 @dataclass
@@ -97,6 +86,8 @@ class PoolProgram:
     initargs: Any = ()
     fn: Callable[[Any], Any] | None = None  # map's function
     max_memory: int | None = None
+    max_tasks: int | None = None
+    is_executor: bool = False
     forked: bool = False
     examined: frozenset[str] = field(default_factory=well_known)
     profile: bool = False
@@ -112,11 +103,16 @@ class PoolProgram:
         global _fields, _probes
         _fields, began = parent_link.fields, time.perf_counter()
         _probes = probes = TaskProbes(parent_link.link, self.forked, self.examined)
+        parent_link.on_interrupt = _raise_interrupt
         try:
             if self.initializer is not None:
                 self.initializer(*self.initargs)
         except BaseException as error:
+            if self.is_executor:  # Stock's logs it too.
+                logger = logging.getLogger("concurrent.futures")
+                logger.critical("Exception in initializer:", exc_info=True)
             parent_link.fail_to_start(error, in_initializer=True)
+        parent_link.on_interrupt = lambda: None
         parent_link.ready()
         if self.trace:
             track = self.trace.track(multiprocessing.current_process().name, is_process=True)
@@ -134,40 +130,54 @@ class PoolProgram:
 class _Runner:
     def __init__(self, program: PoolProgram, parent_link: ParentLink, probes: TaskProbes) -> None:
         self._program, self._parent_link, self._probes = program, parent_link, probes
-        self._interruptible = False
+        self._interruptible = self._was_interrupted = False
         self._function_name = b""  # If this is set, calls leave their function out.
         self._function: Any = None
+        self._definitions = 0  # how many it is sure to have received
+        self._quota = program.max_tasks or math.inf
+        self._cap = MemoryCap(program.max_memory) if program.max_memory else None
         parent_link.on_interrupt = self._interrupt
 
     def _interrupt(self) -> None:
         if self._interruptible:
-            self._interruptible = False
+            self._interruptible, self._was_interrupted = False, not self._program.is_executor
             raise KeyboardInterrupt
 
     def serve(self) -> None:
-        parent_link, fence, clock = self._parent_link, slot.Fence(), time.perf_counter_ns
-        link, fields, probes = parent_link.link, parent_link.fields, self._probes
-        cap = MemoryCap(self._program.max_memory) if self._program.max_memory else None
-        for message in parent_link.requests():
-            if isinstance(message, tuple):
-                is_call, (serial, first_item, body) = type(message) is Call, message
-            else:
-                assert isinstance(message, UseFunction)
-                self._function_name, self._function = message.pickled, None
-                continue
-            del message
-            # The parent writes `revoked` and then reads `task`, so one of us sees the other's word.
-            fields.task = serial
+        ring = None
+        for message in self._parent_link.requests():
+            if isinstance(message, UseRing):
+                ring = RingReader(message)
+            if ring and not self._run_waiting(ring):
+                return
+
+    def _run_waiting(self, ring: RingReader) -> bool:
+        """Run tasks until it has to wait for the parent. False means that it must exit.
+
+        The parent rouses it again once it has read its answers, if any task is left.
+        """
+        fence, clock, cap = slot.Fence(), time.perf_counter_ns, self._cap
+        link, fields, probes = self._parent_link.link, self._parent_link.fields, self._probes
+        self._function = None  # Its name may stand for another function by now.
+        count = unread = 0
+        while self._quota and unread < _MOST_UNREAD:
+            # The parent writes `revoked` and then reads `phase`, so one sees the other's word.
+            fields.phase = slot.IDLE
             fence()
-            if serial <= fields.revoked:
-                del body
-                link.send(Declined(serial))
-                continue
-            if type(body) is not bytes and body.size > LARGE_TASK:
-                link.send(Wake())  # The parent drops its pickle when it sees the task begun.
-            started = clock()
-            fields.task_ticks, fields.first_item = fields.ticks, first_item
+            if fields.stop or fields.revoked or not (entry := ring.take()):
+                break
+            body: Any
+            serial, first_item, definitions, is_call, name, body = entry
+            fields.task, fields.task_ticks, fields.first_item = serial, fields.ticks, first_item
             fields.phase = slot.WORKING
+            self._quota -= 1
+            if name != self._function_name:
+                self._function_name, self._function = name, None
+            if not body or definitions > self._definitions:
+                if (body := self._ask_for(serial)) is None:
+                    return False
+                self._definitions = definitions
+            started = clock()
             answer = self._run(is_call, body)
             del body
             if probes.current:
@@ -176,11 +186,38 @@ class _Runner:
                 link.post(Outgrown(excess))
                 fields.stop = 1
             if isinstance(answer, Packed):
-                link.post_frequent(make(TaskDone, (serial, clock() - started, answer)))
+                # The pipe holds back small results by itself, but shared memory never fills.
+                if answer.spans or len(answer.stream) > parcel.INLINE_LIMIT:
+                    unread += answer.size()
+                link.post_packed(TaskDone, serial, clock() - started, answer)
             else:
                 link.post(TaskFailed(serial, clock() - started, *answer))
             del answer
             link.flush()
+            if self._was_interrupted:
+                self._wait_for_stop()
+            count += 1
+            if (count % _READ_EVERY == 0 or link.inbox.blocks) and link.pipe.wait(0):
+                break
+        return True
+
+    def _wait_for_stop(self) -> None:
+        """After Ctrl-C a Pool or a map is about to end, so this is no time to begin a task."""
+        fields, deadline = self._parent_link.fields, time.monotonic() + 1.0
+        fields.phase, self._was_interrupted = slot.IDLE, False
+        while not fields.stop and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _ask_for(self, serial: int) -> Any:
+        """Get the task's pickle through the pipe, or None if the pool ends first."""
+        parent_link = self._parent_link
+        parent_link.link.send(TaskWanted(serial))
+        while not isinstance(message := parent_link.receive(), Finish):
+            if isinstance(message, tuple):
+                return message[2]
+            if isinstance(message, Shipment):
+                parent_link.definitions.add(message)
+        return None
 
     def _run(self, is_call: bool, body: Any) -> Packed | tuple[Stage, Failure]:
         parent_link, fields = self._parent_link, self._parent_link.fields

@@ -28,6 +28,7 @@ from unstuck._os.native import memory, processes
 from unstuck._os.stacks import origin
 from unstuck._worker import own_stack
 from unstuck._worker.faults import frame_line, prepare_for_faults, stack_text
+from unstuck._worker.handlers import publish_handlers
 
 # An idle process exits after this many seconds. The parent stops using it a little sooner.
 IDLE_LIFE = 62.0
@@ -46,6 +47,7 @@ class ParentLink:
         self.slot = Slot(slot_handle, publish=True)
         self.fields = self.slot.fields
         self.fields.pid = os.getpid()
+        publish_handlers(self.slot)
         self.log = memory.as_descriptor(slot_handle)
         self.packer = Packer(Peer(), copy_tensors=True)
         self.definitions = Received()
@@ -56,10 +58,13 @@ class ParentLink:
 
     def receive(self) -> Message:
         while not self._waiting:
-            with self.while_idle():
-                while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
-                    self.link.trim()
+            if self.link.pipe.wait(0):
                 messages = self.link.read()
+            else:
+                with self.while_idle():
+                    while self.link.holds_blocks() and not self.link.pipe.wait(TRIM_EVERY):
+                        self.link.trim()
+                    messages = self.link.read()
             if messages is None:
                 return Finish()
             self._waiting += messages
@@ -113,12 +118,6 @@ class ParentLink:
             self.fail_to_start(error)
         return program
 
-    def take_log(self) -> str:
-        text = self.slot.log()
-        self.slot.clear_log()
-        os.lseek(self.log, slot.LOG, os.SEEK_SET)
-        return text
-
 
 def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None]) -> int:
     """Receive an identity, run `work` as multiprocessing runs a target, and return the code."""
@@ -127,6 +126,7 @@ def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None
 
     def run() -> None:
         prepare_for_faults(parent_link.log, identity.parent_pid)
+        processes.dump_stack_on(signal.SIGTERM, parent_link.log)
         own_stack.answer_requests(parent_link.slot, parent_link.log)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             processes.handle_interrupt(lambda: parent_link.on_interrupt(), restart_calls=False)
@@ -135,7 +135,7 @@ def run_as_child(parent_link: ParentLink, sentinel: int, work: Callable[[], None
     context: Any = multiprocessing.get_context(identity.method)
     process = context.Process(target=run)
     identity.apply(process)
-    if identity.method != "fork":
+    if identity.method == "spawn":
         # The after-fork hooks would clear the finalizers that the imports have just registered.
         process._after_fork = lambda: None
     try:

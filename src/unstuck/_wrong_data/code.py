@@ -5,12 +5,13 @@ from __future__ import annotations
 import dis
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from unstuck._core.frames import Frame
 from unstuck._inspect import kinds
-from unstuck._inspect.walk import ObjectWalk, Reference, is_users, names_in
+from unstuck._inspect.bytecode import names_in, with_inner
+from unstuck._inspect.walk import ObjectWalk, Reference, is_users
 
 # Python or torch calls these methods, so no code needs to name them.
 _ENTRIES = (
@@ -68,18 +69,18 @@ class WorkerCode:
     def words(self) -> set[str]:
         """Its names, and those of its variables and of the keywords that it passes."""
         found = set(self.names)
-        for code in _with_inner(self.codes):
+        for code in with_inner(*self.codes):
             keywords = (word for c in code.co_consts if type(c) is tuple for word in c)
             found.update(code.co_varnames, (word for word in keywords if type(word) is str))
         return found
 
     def constants(self) -> set[str]:
-        found = (c for code in _with_inner(self.codes) for c in code.co_consts)
+        found = (c for code in with_inner(*self.codes) for c in code.co_consts)
         return {constant for constant in found if type(constant) is str}
 
     def uses(self, is_wanted: Callable[[str], object]) -> Iterator[Use]:
         """The expressions that hold a wanted name, from the entry points inwards."""
-        for code in _with_inner(self.codes):
+        for code in with_inner(*self.codes):
             if any(map(is_wanted, (*code.co_names, *code.co_freevars, *code.co_varnames))):
                 yield from (use for use in _uses_in(code) if any(map(is_wanted, use.names)))
 
@@ -116,12 +117,6 @@ def _library_methods(kind: type) -> Iterator[tuple[str, types.CodeType]]:
             function = member.fget if type(member) is property else member
             if type(function) is types.FunctionType and not is_users(function):
                 yield name, function.__code__
-
-
-def _with_inner(codes: Iterable[types.CodeType]) -> Iterator[types.CodeType]:
-    for code in codes:
-        yield code
-        yield from _with_inner(c for c in code.co_consts if type(c) is types.CodeType)
 
 
 def _uses_in(code: types.CodeType) -> Iterator[Use]:

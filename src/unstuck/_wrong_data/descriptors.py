@@ -18,14 +18,13 @@ import stat
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from unstuck._core.frames import Frame
 from unstuck._core.per_type import per_type
 from unstuck._inspect import kinds
-from unstuck._inspect.fingerprint import raw_file
+from unstuck._inspect.fingerprint import beneath, raw_file
 from unstuck._inspect.walk import FILE, ObjectWalk, Reference, family
 from unstuck._wrong_data.code import WorkerCode
 from unstuck._wrong_data.evidence import Shared, Watch
@@ -36,6 +35,7 @@ _PASSIVE = {"name", "filename", "close", "closed", "host", "port", "dsn", "getpe
 _FILE_LOCKS = {"flock", "lockf", "FileLock", "SoftFileLock"}
 _WORKER_IDS = {"get_worker_info", "current_process"}
 _CACHES = (type(functools.cache(id)), threading.local)
+_TRIES = 8
 _READS = {"recv", "recv_into", "recvmsg", "makefile", "read", "readline"}
 
 
@@ -50,13 +50,15 @@ def open_files(walk: ObjectWalk) -> list[tuple[Reference, io.FileIO]]:
     return list(found.values())
 
 
-def inherited(walk: ObjectWalk, code: WorkerCode, marker: list[None]) -> list[Watch]:
-    """In a forked worker. `marker` was made in it before any of the user's code ran."""
+def inherited(walk: ObjectWalk, code: WorkerCode) -> list[Watch]:
+    """In a forked worker. Only Linux shows which descriptors its parent has."""
     found: list[Watch] = []
-    if files := [(ref, file) for ref, file in open_files(walk) if _is_positioned(ref, file, code)]:
-        own = _made_here(marker, {id(file) for _, file in files})
-        found += [_FileWatch(ref, code, file) for ref, file in files if id(file) not in own]
     if sys.platform == "linux":
+        found += [
+            _OffsetWatch(ref, code, file.fileno(), str(file.name))
+            for ref, file in open_files(walk)
+            if _parent_has(file.fileno()) and _is_positioned(ref, file, code)
+        ]
         found += _under_hdf5(walk, code)
         found += _bare_descriptors(walk, code)
         found += _connections(walk, code)
@@ -71,13 +73,6 @@ def _is_positioned(ref: Reference, file: io.FileIO, code: WorkerCode) -> bool:
         return False
     name = code.name_of(ref.path) or ""
     return any(use.after(name) in ("seek", *_READS) for use in code.uses(name.__eq__))
-
-
-def _made_here(marker: list[None], ids: set[int]) -> set[int]:
-    """All that came with the fork is frozen, so the collector lists only this worker's objects."""
-    own = {id(marker), *ids}.intersection(map(id, gc.get_objects()))
-    # If the marker is missing, the user's code has frozen this worker's objects too.
-    return own if id(marker) in own else ids
 
 
 def _takes_a_lock(walk: ObjectWalk, code: WorkerCode) -> bool:
@@ -142,34 +137,26 @@ class _DescriptorWatch:
         return min(active, key=lambda u: (not u.after(name), u.is_store)).where if active else None
 
 
-class _FileWatch(_DescriptorWatch):
-    kind = "shared_offset"
-
-    def __init__(self, ref: Reference, code: WorkerCode, file: io.FileIO) -> None:
-        super().__init__(ref, code, file.fileno(), str(file.name))
-        self._file, self._offset = weakref.ref(file), file.tell()
-
-    def was_used(self) -> bool:
-        # Once it is closed, its number may go to the same file, opened anew.
-        file = self._file()
-        return file is not None and not file.closed and file.tell() != self._offset
-
-
-class _NumberWatch(_DescriptorWatch):
-    """For a file with no object in sight. The parent's copy is the inherited one."""
+class _OffsetWatch(_DescriptorWatch):
+    """A file that the worker has opened anew may have the same number, but not the same offset."""
 
     kind = "shared_offset"
 
-    def __init__(self, ref: Reference, code: WorkerCode, descriptor: int) -> None:
-        super().__init__(ref, code, descriptor, os.readlink(f"/proc/self/fd/{descriptor}"))
+    def __init__(self, ref: Reference, code: WorkerCode, descriptor: int, name: str = "") -> None:
+        super().__init__(ref, code, descriptor, name or os.readlink(f"/proc/self/fd/{descriptor}"))
         self._offset = self._parents_offset()
 
-    def _parents_offset(self) -> bytes:
+    def _parents_offset(self) -> int:
         with open(f"/proc/{os.getppid()}/fdinfo/{self._descriptor}", "rb") as info:
-            return info.readline()
+            return int(info.readline().split()[1])
 
     def was_used(self) -> bool:
-        return self._parents_offset() != self._offset
+        for _ in range(_TRIES):  # Another worker may move it between two readings.
+            if (theirs := self._parents_offset()) == self._offset:
+                return False
+            if theirs == os.lseek(self._descriptor, 0, os.SEEK_CUR):
+                return True
+        return False
 
 
 def _is_inherited_file(descriptor: int) -> bool:
@@ -192,13 +179,13 @@ def _under_hdf5(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
         for number in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 if _is_inherited_file(number) and os.pread(number, 8, 0) == _HDF5_SIGNATURE:
-                    yield _NumberWatch(used[0], code, number)
+                    yield _OffsetWatch(used[0], code, number)
 
 
 def _bare_descriptors(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
     for ref in walk.references if "lseek" in code.names else ():
         if type(ref.value) is int and ref.value > 2 and _is_inherited_file(ref.value):
-            yield _NumberWatch(ref, code, ref.value)
+            yield _OffsetWatch(ref, code, ref.value)
 
 
 def _connections(walk: ObjectWalk, code: WorkerCode) -> Iterator[Watch]:
@@ -257,14 +244,9 @@ def _descriptor_of(thing: Any) -> int:
     """Of a socket, its makefile(), or a database driver's native connection or cursor."""
     if _is_multiprocessings(type(thing)):
         return int(kinds.attributes(thing)["_handle"])
-    level = [thing]
-    for _ in range(5):
-        for each in level:
-            if issubclass(type(each), socket.socket):
-                socket.socket.getpeername(each)
-                return socket.socket.fileno(each)
-        wrappers = [each for each in level if issubclass(type(each), (FILE, dict))]
-        level = gc.get_referents(*wrappers)[:200]
+    if (found := beneath(thing, socket.socket)) is not None:
+        socket.socket.getpeername(found)
+        return socket.socket.fileno(found)
     # Only native members are called, since the user may have overridden the others.
     for base in () if issubclass(type(thing), FILE) else kinds.ancestors(type(thing)):
         members = kinds.members(base)

@@ -6,6 +6,7 @@ import ctypes
 import random
 import sys
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,28 +74,30 @@ class GeneratorWatch:
     """It is done after `moves` moves, if the first is proven to have gone on from the start."""
 
     def __init__(self, ref: Reference, code: WorkerCode, moves: int) -> None:
-        self._ref, self._code, self._moves = ref._replace(holder=None), code, moves
+        self._ref, self._code, self._moves = Reference(ref.path, None, role=ref.role), code, moves
+        self._generator = _weakly(ref.value)
         self._start, self._began = generators.get_state(ref.value), time.process_time()
         self._states = [zlib.crc32(self._start)]
         self._first: tuple[Frame | None, bool, bool] | None = None
         self.is_done = False
 
     def look(self) -> Drew | None:
-        ref, states = self._ref, self._states
-        if (state := checksum(ref.value)) == states[-1]:
+        ref, states, generator = self._ref, self._states, self._generator()
+        self.is_done = generator is None
+        if self.is_done or (state := checksum(generator)) == states[-1]:
             return None
         states.append(state)
         if self._first is None:
-            self._first = self._line(), *self._how_it_moved()
+            self._first = self._line(), *self._how_it_moved(generator)
         where, went_on, may_be_seeded = self._first
         self.is_done = len(states) > (self._moves if went_on else _MOST_STATES)
-        kind = "" if ref.role == "root" else type(ref.value).__name__
+        kind = "" if ref.role == "root" else type(generator).__name__
         return Drew(ref.path, kind, where, states[0], tuple(states[1:]), went_on, may_be_seeded)
 
-    def _how_it_moved(self) -> tuple[bool, bool]:
+    def _how_it_moved(self, generator: Any) -> tuple[bool, bool]:
         now = time.process_time()
         most = max(_LONGEST_REPLAY, (now - self._began) * _WORDS_PER_SECOND)
-        went_on = _went_on(self._ref.value, self._start, most)
+        went_on = _went_on(generator, self._start, most)
         # Code that ran for less time than the replay cannot have drawn beyond the replay's end.
         has_jumped = not went_on and now - self._began < time.process_time() - now
         words = self._code.words()
@@ -114,6 +117,13 @@ class GeneratorWatch:
             found = [use for use in draws if name in use.names] or list(code.uses(name.__eq__))
             found = found or draws  # A partial's argument goes by another name.
         return found[0].where if found else None
+
+
+def _weakly(generator: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(generator)
+    except TypeError:  # It is a native one, which holds nothing but its state.
+        return lambda: generator
 
 
 def _went_on(generator: Any, start: bytes, most: float) -> bool:

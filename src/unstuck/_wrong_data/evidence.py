@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from unstuck._core.frames import Frame
+from unstuck._core.paths import without_keys
 from unstuck._os.stacks import with_its_file
 
 
@@ -24,7 +25,7 @@ class Drew(NamedTuple):
     may_be_seeded: bool  # whether anything suggests that it was
 
     def facts(self) -> dict[str, object]:
-        return {"path": self.path, "where": where_fact(self.where)}
+        return {"path": without_keys(self.path), "where": where_fact(self.where)}
 
 
 class Shared(NamedTuple):
@@ -38,10 +39,23 @@ class Shared(NamedTuple):
 
     def facts(self) -> dict[str, object]:
         target = "file" if self.kind == "shared_offset" else "address"
-        return {"path": self.path, target: self.target, "where": where_fact(self.where)}
+        return {
+            "path": without_keys(self.path),
+            target: self.target,
+            "where": where_fact(self.where),
+        }
+
+
+class Streamed(NamedTuple):
+    """One of the first batches of a loader's stream."""
+
+    may_shard: bool  # whether its code could know which worker it runs in
+    digests: list[int] | None  # one for each part, or None at the stream's end
+    path: str = ""
 
 
 Evidence = Drew | Shared
+Sighting = Evidence | Streamed  # A later one of the same batch and path replaces an earlier one.
 
 
 class Watch(Protocol):

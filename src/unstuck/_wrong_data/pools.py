@@ -17,7 +17,7 @@ from unstuck._inspect.walk import ObjectWalk
 from unstuck._ipc.names import is_builtin
 from unstuck._ipc.protocol import Record
 from unstuck._report.output import Reporter
-from unstuck._wrong_data import draws, messages
+from unstuck._wrong_data import messages
 from unstuck._wrong_data.evidence import Drew, Evidence, Shared
 from unstuck._wrong_data.probe import Probe
 
@@ -53,7 +53,7 @@ class TaskProbes:
     """In a worker: a probe for each function. Make it before the initializer runs."""
 
     def __init__(self, link: Sender, is_forked: bool, known: Iterable[str]) -> None:
-        self._link, self._marker = link, list[None]() if is_forked else None
+        self._link, self._is_forked = link, is_forked
         self._probes: dict[str, Probe | None] = dict.fromkeys(known)
         self._room, self._has_failed = _MOST_FUNCTIONS, False
         self.settled: object = None  # the last function that needs no more looking at
@@ -90,7 +90,8 @@ class TaskProbes:
             # A method's object comes first, so that its paths read as they do in the source.
             roots = {"self": function.__self__} if type(function) is types.MethodType else {}
             walk = ObjectWalk(roots | {examined.function.rpartition(".")[2]: function}, 1000, 0)
-            probe = Probe(walk, self._marker, draws.libraries_drawn_from, 1, tell)
+            probe = Probe(self._is_forked, 1, tell)
+            probe.begin(walk)
         self._link.post(examined)
         if probe and probe.watches:  # The task may never end.
             self._link.flush()

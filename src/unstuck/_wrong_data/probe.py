@@ -17,25 +17,26 @@ _MOST_ITEMS = 512
 class Probe:
     """Nothing that goes wrong in it reaches the job.
 
-    `marker` is for descriptors.inherited(), or None if the worker was not forked from the program.
-    `libraries` says whose global generators to watch, and `moves` for how many moves.
+    `is_forked` says that the worker was forked from the program, and so shares its descriptors.
+    Each generator is watched for so many `moves`.
     """
 
-    def __init__(
-        self,
-        walk: ObjectWalk,
-        marker: list[None] | None,
-        libraries: Callable[[WorkerCode], list[str]],
-        moves: int,
-        tell: Callable[[Evidence], None],
-    ) -> None:
-        self._tell, self._items = tell, 0
+    def __init__(self, is_forked: bool, moves: int, tell: Callable[[Evidence], None]) -> None:
+        self._is_forked, self._moves, self._tell, self._items = is_forked, moves, tell, 0
         self.watches: list[Watch] = []
+
+    def begin(self, walk: ObjectWalk) -> bool:
+        """Returns whether to call after_item()."""
         with contextlib.suppress(Exception):
             code = WorkerCode(walk)
-            self.watches += draws.own_generators(walk, code, moves)
-            self.watches += draws.global_generators(code, moves, libraries(code))
-            self.watches += [] if marker is None else descriptors.inherited(walk, code, marker)
+            self.watches += draws.own_generators(walk, code, self._moves)
+            self.watches += draws.global_generators(code, self._moves, self._libraries(code))
+            self.watches += descriptors.inherited(walk, code) if self._is_forked else []
+        return bool(self.watches)
+
+    def _libraries(self, code: WorkerCode) -> list[str]:
+        """Those whose global generators to watch."""
+        return draws.libraries_drawn_from(code)
 
     def after_item(self, has_failed: bool = False) -> bool:
         """Returns whether to go on calling it."""

@@ -7,14 +7,13 @@ import time
 from typing import Any
 
 from unstuck._core import sizing
-from unstuck._core import sizing as autoscale
 from unstuck._loader.backends.local import InlineLanes
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.config import LaneConfig
 from unstuck._loader.history import LoaderHistory
 from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest
-from unstuck._loader.worker.checkpoints import ChangeDetector
+from unstuck._loader.worker.looks import ChangeDetector
 from unstuck._os import limits
 from unstuck._os.node import cores_of_rank, ranks_on_node
 from unstuck._supervisor.worker import Worker
@@ -31,7 +30,7 @@ class AutoLanes:
         self._arguments = config, options, context, history.meter
         self._history, self._meter = history, history.meter
         cores = min(cores_of_rank(), MOST_PROCESSES)
-        self._tuner = history.tuner = history.tuner or autoscale.Tuner(cores)
+        self._tuner = history.tuner = history.tuner or sizing.Tuner(cores)
         self._changes: ChangeDetector | None = None
         self._inline = InlineLanes(config, options, history.meter)
         self._processes: ProcessLanes | None = None
@@ -100,7 +99,7 @@ class AutoLanes:
         )
         if min(batches, done) >= max(2, self.width):
             start_up = self._start_up / (self._reported[1] or math.inf)
-            spell = autoscale.Spell(
+            spell = sizing.Spell(
                 looping / batches, waiting / batches, work / done, cpu / seconds, start_up
             )
             fits_inline = bool(self._processes and self._processes.fits_inline)

@@ -38,7 +38,7 @@ def answer(lane: Lane, fields: slot.Fields, request: BatchRequest) -> Outcome:
             request.answer = lane.fetch(request.order)
     except Exhausted:
         return "end"
-    except Exception as error:
+    except BaseException as error:  # On a thread, SystemExit would leave the loop waiting for ever.
         request.answer, request.place = error, lane.place_of_error()
         return "error"
     finally:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import pickle
 import time
+from dataclasses import replace
 from typing import Any
 
-from unstuck import _settings as settings
 from unstuck._core import loader_scheduler as core
 from unstuck._core.events import Cause, Death, Kill, Start, Stop, WorkerId, WorkerReady
 from unstuck._core.replay import LaneState, Outcome, Request, Step
 from unstuck._inspect import generators
 from unstuck._ipc import blame, parcel
 from unstuck._ipc.packer import Packer
-from unstuck._ipc.protocol import Batch, Fetch, Identity, Message, Ready, make
+from unstuck._ipc.protocol import Batch, Fetch, Identity, Message, Ready
 from unstuck._loader import messages, protocol, raising
-from unstuck._loader.backends.replays import ReplayProgress, cannot_restore, say_inexact
+from unstuck._loader.backends.replays import ReplayProgress, cannot_restore, say_unchecked
 from unstuck._loader.backends.request_log import RequestLog
 from unstuck._loader.backends.start import FirstStart, launcher_for_loader
 from unstuck._loader.backends.worker_position import Loss, WorkerPosition
@@ -26,6 +26,7 @@ from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.program import LoaderProgram
 from unstuck._loader.wrong_data import DuplicateDetector
 from unstuck._os import limits
+from unstuck._report.output import paragraph
 from unstuck._supervisor import messages as worker_messages
 from unstuck._supervisor.group import GRACE, WorkerGroup
 from unstuck._supervisor.launchers import new_identity
@@ -34,13 +35,24 @@ from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import NotRepeatable
 
+_PLAIN = frozenset({int, str})  # Any pickler takes indices of these types.
+
 
 class ProcessLanes:
     def __init__(self, config: LaneConfig, options: Options, context: Any, meter: Meter) -> None:
-        self._config, self._options, self._context, self._meter = config, options, context, meter
+        # This object and its group refer to each other, so it would keep the user's objects alive.
+        self._config = replace(config, dataset=None, collate_fn=list, worker_init_fn=None)
+        self._options, self._context, self._meter = options, context, meter
         self._reporter = options.reporter
         self.lane_states = [LaneState(number, RequestLog()) for number in range(config.lanes)]
-        rules = core.Rules(config.retries, config.iterable, config.skip, config.seed_per_item)
+        rules = core.Rules(
+            config.retries,
+            config.skip,
+            config.seed_per_item,
+            config.replays,
+            options.fits_processes,
+            config.persistent,
+        )
         self._scheduler = core.LoaderScheduler(self.lane_states, rules)
         self.is_waiting = self.fits_inline = False
         self._duplicates = DuplicateDetector(self._reporter, config, meter)
@@ -66,7 +78,8 @@ class ProcessLanes:
             self._doing,
             doing_now=self._doing_now,
         )
-        self._packer = Packer(self._group.launcher.definitions, copy_tensors=True)
+        self._definitions, self._is_detailed = self._group.launcher.definitions, config.detailed
+        self._packer = Packer(self._definitions, copy_tensors=True)
 
     @property
     def width(self) -> int:
@@ -76,11 +89,9 @@ class ProcessLanes:
         return all(process.delivered for process in self._scheduler.processes.values())
 
     def start(self, count: int | None = None) -> None:
-        lanes, start = (
-            self._config.lanes,
-            FirstStart(self._group, self._start_worker, self._options),
-        )
-        self._started = start.run(settings.worker_count(count or lanes))
+        lanes = self._config.lanes
+        start = FirstStart(self._group, self._start_worker, self._options)
+        self._started = start.run(self._options.processes_for(count or lanes))
         self._meter.paid_once += start.shared_imports
         count = len(self._started)
         if start.cause:
@@ -92,7 +103,7 @@ class ProcessLanes:
         self.flush()
 
     def add_process(self) -> bool:
-        most = settings.worker_count(self._config.lanes)
+        most = self._options.processes_for(self._config.lanes)
         if self._scheduler.lifecycle.memory_kills or len(self._scheduler.process_of) >= most:
             return False
         self._handle(core.AddProcess())
@@ -100,18 +111,25 @@ class ProcessLanes:
 
     def submit(self, request: BatchRequest) -> None:
         self.pack(request)
-        self._handle(core.Submit(request))
+        if request.kind == "fetch" and (id_ := self._scheduler.send_at_once(request)):
+            self._send(self._workers[id_], request)
+        else:
+            self._handle(core.Submit(request))
 
     def pack(self, request: BatchRequest) -> None:
-        detailed = self._config.detailed and request.kind == "fetch"
+        indices = request.order.indices
+        detailed = self._is_detailed and request.kind == "fetch"
+        if not detailed and type(indices) is list and _PLAIN.issuperset(map(type, indices)):
+            request.body = pickle.dumps(indices, 5)
+            return
         try:
-            packed = self._packer.pack(tuple(request.order) if detailed else request.order.indices)
+            packed = self._packer.pack(tuple(request.order) if detailed else indices)
         except blame.REFUSALS as error:
-            raise blame.refusal(error, request.order.indices, "the sampler's index") from error
-        if self._group.launcher.definitions.wanted:
-            self._group.launcher.definitions.settle()
+            raise blame.refusal(error, indices, "the sampler's index") from error
+        if self._definitions.wanted:
+            self._definitions.settle()
         request.flags = protocol.DETAILED * detailed | protocol.FLAT * bool(packed.spans)
-        request.body = parcel.lay_out(packed, None)[0] if packed.spans else packed.stream
+        request.body = parcel.flatten(packed) if packed.spans else packed.stream
 
     def flush(self) -> None:
         if self._scheduler.backlog:
@@ -127,10 +145,12 @@ class ProcessLanes:
     def wait(self, wanted: BatchRequest | None, timeout: float) -> None:
         group, why = self._group, self._absence(wanted) if self._absent else None
         self.is_waiting = True
-        ready = group.wait(min(timeout, group.tick))
+        ready = group.wait(timeout if timeout < group.tick else group.tick)
+        self.is_waiting = not ready  # With nothing to read, it only looks, which can take long.
+        arrivals = group.collect(ready)
         self.is_waiting = False
-        for worker, news in group.collect(ready):
-            if not isinstance(news, Death):
+        for worker, news in arrivals:
+            if isinstance(news, list):
                 for message in news:
                     self._on_message(worker, message)
             elif at := self._position_of(worker):
@@ -142,17 +162,22 @@ class ProcessLanes:
                     self._lose(Loss(at, Death(worker.pid, 0), lines), Cause.TIMEOUT)
         if why := (self._absent and self._absence(wanted)) or why:
             self._meter.blame(why)
-        self.flush()
+        if self._posted_to or self._scheduler.backlog:
+            self.flush()
 
     def _absence(self, wanted: BatchRequest | None) -> str | None:
         process = wanted and not wanted.outcome and self._scheduler.process_of.get(wanted.lane)
         return self._absent.get(process.number) if process else None
 
     def _on_message(self, worker: Worker, message: Message) -> None:
-        if (id_ := self._ids.get(worker)) is None or isinstance(message, Ready):
+        if (id_ := self._ids.get(worker)) is None:
             return
         if isinstance(message, Batch):
-            self._answer(worker, id_, "batch", message.digest, message)
+            if worker not in self._notes and (request := self._scheduler.deliver_at_once(id_)):
+                request.take(message.batch)
+                request.outcome = "batch"
+            else:
+                self._answer(worker, id_, "batch", message.digest, message)
         elif isinstance(message, protocol.Noted):
             self._notes[worker] = parcel.Parcel(message.notes).load()
         elif isinstance(message, protocol.NoBatch):
@@ -164,11 +189,13 @@ class ProcessLanes:
         elif isinstance(message, protocol.StateChecked):
             self._handle(core.Answer(id_, digest=message.whole, core_digest=message.core))
         elif isinstance(message, protocol.WroteSharedData):
+            if not self._config.replays:
+                raise NotRepeatable(paragraph(messages.wrote_shared_data(message.path)))
             self._written.add(message.path)
             self._handle(core.NeedsCopies(id_))
         elif isinstance(message, protocol.CannotShare):
             raise NotRepeatable(message.message)
-        else:
+        elif not isinstance(message, Ready):
             if self._absent.get(id_.number) == "start_up":
                 del self._absent[id_.number]
             self._answer(worker, id_, "batch", 0, message)
@@ -187,8 +214,8 @@ class ProcessLanes:
             self._handle(WorkerReady(id_))
         if cause is not Cause.TIMEOUT:
             self._forget(id_)
-        has_line, pace = bool(loss.death.where), self._meter.seconds_per_batch()
-        self._handle(core.WorkerDied(id_, cause, at.place, at.can_skip(), has_line, pace, loss))
+        has_line = bool(loss.death.where)
+        self._handle(core.WorkerDied(id_, cause, at.place, at.can_skip(), has_line, loss))
 
     # From commands to processes and notices
 
@@ -217,17 +244,21 @@ class ProcessLanes:
                     self.pack(command.detail.at.request)
                 case core.Notify():
                     self._notify(command)
-                case core.Inexact():
-                    say_inexact(command, self._reporter)
+                case core.Unchecked():
+                    who = f"worker {command.lane}"
+                    say_unchecked(who, command.what, self._reporter, once=command.was_recycled)
                 case core.CannotRestore():
-                    raise cannot_restore(command)
+                    raise cannot_restore(command, self._config.iterable)
                 case core.GiveUp():
-                    raise command.detail.error(command.times)
+                    raise command.detail.error(command.times, self._could_shrink())
+
+    def _could_shrink(self) -> bool:
+        return len(self._scheduler.processes) > 1 and not self._options.fits_processes
 
     def _start_worker(self, number: int) -> Worker:
         if number not in self._identities:  # A replacement goes by its predecessor's name.
             self._identities[number] = new_identity(self._context, daemon=True)
-        return self._group.start_worker(f"worker {number}", self._identities[number])
+        return self._group.start_workers({f"worker {number}": self._identities[number]})[0]
 
     def _forget(self, id_: WorkerId) -> Worker:
         worker = self._workers.pop(id_)
@@ -243,16 +274,16 @@ class ProcessLanes:
         self._absent.setdefault(command.worker.number, "recovery" if total else "start_up")
         if self._options.profile:
             self._meter.tables[id(worker.fields)] = worker.slot.samples()
-        why = next((p.unchecked for lane in lanes for p in lane.plans[1:] if p.unchecked), "")
+        why = next(filter(None, (lane.why_no_shortcut() for lane in lanes)), "")
         self._replays[command.worker.number] = ReplayProgress(
             worker.name, total, why, self._reporter
         )
         packed = self._packer.pack(
             {n: start and start.saved for n, start in command.starts.items()}
         )
-        self._group.launcher.definitions.settle()
+        self._definitions.settle()
         self._group.send_definitions(worker)
-        starts = parcel.lay_out(packed, None)[0]
+        starts = parcel.flatten(packed)
         worker.link.post(
             protocol.OpenLanes(starts, command.may_recycle, self._written, worker.name)
         )
@@ -260,10 +291,11 @@ class ProcessLanes:
 
     def _send(self, worker: Worker, work: Request | Step) -> None:
         self._posted_to.append(worker)
-        self._group.send_definitions(worker)
+        if worker.definitions != self._definitions.count:
+            self._group.send_definitions(worker)
         if work.kind == "fetch":
             extra = protocol.REPLAY if isinstance(work, Step) else protocol.TRACE * work.is_traced
-            worker.link.post_frequent(make(Fetch, (work.lane, work.flags | extra, work.body)))
+            worker.link.post_bytes(Fetch, work.lane, work.flags | extra, work.body)
         elif work.kind == "new_epoch":
             seed = pickle.loads(work.body)
             worker.link.post(protocol.BeginEpoch(work.lane, seed, isinstance(work, Step)))
@@ -276,14 +308,13 @@ class ProcessLanes:
         if self._absent and worker in self._ids:
             self._absent.pop(self._ids[worker].number, None)
         if isinstance(message, Batch):
-            request.answer = batch = message.batch
-            request.size = len(batch) if isinstance(batch, bytes) else batch.size
+            request.take(message.batch)
         elif isinstance(message, protocol.NoBatch):
             request.answer, request.place = message.failure, message.place
         if notes:
             notes.skipped += request.notes.skipped if request.notes else ()
             request.notes = notes
-            self._duplicates.compare(request.lane, notes)
+            self._duplicates.compare(request.lane, notes.sightings.values())
             self.fits_inline = self.fits_inline if notes.fits_inline is None else notes.fits_inline
         request.outcome = command.outcome
 

@@ -1,13 +1,14 @@
-"""Says how far a lane's replay has come, and when its result is not exact."""
+"""Says how far a lane's replay has come, and why it has failed."""
 
 from __future__ import annotations
 
 import time
 
-from unstuck._core.loader_scheduler import CannotRestore, Inexact
+from unstuck._core.loader_scheduler import CannotRestore
+from unstuck._core.paths import without_keys
 from unstuck._core.replay import NOT_RECORDED
 from unstuck._ipc.failure import Failure
-from unstuck._loader import messages
+from unstuck._loader import restore_messages as messages
 from unstuck._report.output import Reporter, paragraph
 from unstuck.errors import NotRepeatable
 
@@ -38,30 +39,20 @@ class ReplayProgress:
 def say_unchecked(who: str, unchecked: str, reporter: Reporter, once: bool = False) -> None:
     if unchecked not in ("", NOT_RECORDED):
         say = reporter.warn_once if once else reporter.say
-        say("not_repeatable", messages.unchecked(who, unchecked), unchecked=unchecked)
+        say("not_repeatable", messages.inexact(who, unchecked), unchecked=without_keys(unchecked))
 
 
-def _failure_in(command: Inexact | CannotRestore) -> Failure | None:
-    return getattr(command.detail[0], "failure", None) if command.detail else None
-
-
-def say_inexact(command: Inexact, reporter: Reporter) -> None:
-    lane, step, failure = command.lane, command.step, _failure_in(command)
-    if command.unchecked:
-        say_unchecked(f"worker {lane}", command.unchecked, reporter, once=command.was_recycled)
-        return
-    only_state, error = step is None or step.kind == "check", failure.summary() if failure else None
-    lines = messages.dataset_differs(lane, step.position if step else 0, only_state, error)
-    reporter.say("not_repeatable", lines, worker=lane)
-
-
-def cannot_restore(command: CannotRestore) -> NotRepeatable:
-    if command.step is None:
-        return NotRepeatable(paragraph(messages.history_gone(command.lane)))
-    failure = _failure_in(command)
-    lines = messages.stream_differs(
-        command.lane, command.step.position, failure.summary() if failure else None
-    )
+def cannot_restore(command: CannotRestore, iterable: bool) -> NotRepeatable:
+    lane, step = command.lane, command.step
+    if step is None:
+        return NotRepeatable(paragraph(messages.history_gone(lane)))
+    failure: Failure | None = command.detail and getattr(command.detail[0], "failure", None)
+    if failure:
+        lines = messages.replay_raised(lane, step.position, failure.name)
+    elif step.kind == "check":
+        lines = messages.state_differs(lane)
+    else:
+        lines = messages.batch_differs(f"worker {lane}", step.position, iterable)
     error = NotRepeatable(paragraph(lines))
     error.__cause__ = failure.rebuild() if failure else None
     return error

@@ -1,4 +1,4 @@
-"""Starts as many of a loader's processes as fit in memory."""
+"""Starts a loader's processes: all of them, or if the user asks, as many as fit in memory."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from typing import Any
 from unstuck._core import sizing
 from unstuck._core.events import Death
 from unstuck._core.lifecycle import Decision, Lifecycle, Policy
+from unstuck._loader import slow_starts
 from unstuck._loader.backends.worker_position import failed_start
-from unstuck._loader.messages import slow_starts
+from unstuck._loader.messages import may_not_fit
 from unstuck._loader.options import Options
+from unstuck._loader.worker.program import LoaderProgram
 from unstuck._os import limits
 from unstuck._report.text import size
 from unstuck._supervisor import idle, messages
@@ -22,17 +24,15 @@ from unstuck._supervisor.group import WorkerGroup, start_keeper
 from unstuck._supervisor.launchers import Launcher, SpawnLauncher, launcher_for
 from unstuck._supervisor.start_errors import cause_of, memory_cause
 from unstuck._supervisor.worker import Worker
-from unstuck._worker.worker import Program
 from unstuck.errors import Timeout
 
 _last_fit = 0  # how many fitted, the last time that not all did
-_WORTH_A_NOTICE = 30.0  # seconds, if they are also a fifth of the run
-_spent = 0.0  # on starting spawned workers, over all epochs and loaders
-_has_said = False
 
 
-def launcher_for_loader(context: Any, program: Program, options: Options) -> Launcher:
-    return launcher_for(context, program, options.reuse_workers, shares_imports=True)
+def launcher_for_loader(context: Any, program: LoaderProgram, options: Options) -> Launcher:
+    # A worker that starts later must get the dataset as it was when the first ones started.
+    snapshot = program.replays or options.auto
+    return launcher_for(context, program, options.reuse_workers, True, snapshot)
 
 
 class FirstStart:
@@ -42,7 +42,7 @@ class FirstStart:
         self, group: WorkerGroup, start_worker: Callable[[int], Worker], options: Options
     ) -> None:
         self._group, self._start_worker, self._retries = group, start_worker, options.retries
-        timeout = options.timeout
+        self._fits, timeout = options.fits_processes, options.timeout
         # A loader's timeout is meant for batches; imports get longer.
         self._deadline = time.monotonic() + timeout + 60 if timeout else None
         self.workers: dict[int, Worker] = {}
@@ -57,32 +57,31 @@ class FirstStart:
         began = time.monotonic()
         workers = self._spawn(launcher, wanted)
         if not launcher.keeps_workers:
-            self._count(time.monotonic() - began)
+            slow_starts.count(time.monotonic() - began, self._group.reporter)
         return workers
 
     def _forks_that_fit(self, wanted: int) -> int:
-        """Only what each fork is sure to take counts. The memory watch sees to what comes later."""
+        """Only what each fork is sure to take is known, so fitting leaves as much again free."""
         room = limits.memory_room()
         cost = limits.fork_cost(room)
-        fit = sizing.processes_that_fit(wanted, 0, room.available, cost) if room.hard else wanted
-        if fit < wanted:
-            self.cause = f"each process takes at least {size(cost)}, and no more fit in memory"
-        return fit
+        free = room.available // 2 if self._fits else room.available
+        fit = sizing.processes_that_fit(wanted, 0, free, cost) if room.hard else wanted
+        return self._heed(wanted, fit, f"each process takes at least {size(cost)}")
 
-    def _count(self, seconds: float) -> None:
-        global _spent, _has_said
-        _spent += seconds
-        if _spent > _WORTH_A_NOTICE and not _has_said:
-            import psutil
-
-            run = max(_spent, time.time() - psutil.Process().create_time())
-            if _spent > run / 5:
-                _has_said = True
-                self._group.reporter.say("slow_start", slow_starts(_spent, run), seconds=_spent)
+    def _heed(self, wanted: int, fit: int, reason: str) -> int:
+        """Return how many to start. A forecast may be wrong, so unasked it is only a notice."""
+        if fit >= wanted:
+            return wanted
+        if self._fits:
+            self.cause = f"{reason}, and no more fit in memory"
+            return fit
+        lines = may_not_fit(wanted, reason, limits.memory_room().source)
+        self._group.reporter.warn_once("may_not_fit", lines, workers=wanted, processes=fit)
+        return wanted
 
     def _spawn(self, launcher: SpawnLauncher, wanted: int) -> list[Worker]:
         global _last_fit
-        if _last_fit:  # The last epoch's workers may still hold the memory.
+        if _last_fit and self._fits:  # The last epoch's workers may still hold the memory.
             for thread in threading.enumerate():
                 if thread.name == "unstuck-close" and thread.is_alive():
                     thread.join()
@@ -90,7 +89,7 @@ class FirstStart:
         start_keeper(self._group, self._deadline)
         self.shared_imports = time.monotonic() - began
         parked = idle.worker_count() if launcher.keeps_workers else 0
-        if 0 < _last_fit <= parked < wanted:
+        if self._fits and 0 < _last_fit <= parked < wanted:
             wanted = parked  # No more fitted in the last epoch, and a notice said so then.
         room = limits.memory_room()
         # A worker imports no more than we did, less what it shares, and gets the dataset.
@@ -122,14 +121,13 @@ class FirstStart:
         if not all(costs) or (before.effect is limits.Effect.REFUSES and sys.platform == "linux"):
             costs = [(before.available - available) // len(costs)] * len(costs)
         fit = sizing.processes_that_fit(wanted, len(costs), available, max(costs))
-        if fit < wanted:
-            self.cause = f"each process takes {size(max(costs))}, and no more fit in memory"
-        return fit
+        return self._heed(wanted, fit, f"each process takes {size(max(costs))}")
 
     def _start(self, count: int) -> None:
         """Start them all at once, and wait until each is ready or has died for lack of memory."""
+        policy = Policy(self._retries, self._retries, shrinks_at_start=self._fits)
         # One more than there are, so that the last may go too: run() then tries with fewer.
-        lifecycle = Lifecycle(count + 1, Policy(self._retries, self._retries))
+        lifecycle = Lifecycle(count + 1, policy)
         ids = {number: lifecycle.start(number) for number in {*range(count), *self.workers}}
         self.workers |= {n: self._start_worker(n) for n in range(count) if n not in self.workers}
         while not all(worker.ready for worker in self.workers.values()):
@@ -140,7 +138,7 @@ class FirstStart:
                 if number is None or not isinstance(news, Death):
                     continue
                 del self.workers[number]
-                self._error = failed_start(worker, news)
+                self._error = failed_start(worker, news, count > 1 and not self._fits)
                 decision = lifecycle.on_death(ids[number], cause_of(worker, news))
                 if decision is Decision.SHRINK:
                     self.cause = memory_cause(worker, news)

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import queue
 import threading
-import time
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from unstuck._loader.request import BatchRequest
 from unstuck._loader.worker.lane import Lane
 from unstuck._os import threads
 from unstuck._report.trace import Track
+from unstuck._supervisor.group import GRACE
 from unstuck._supervisor.watcher import ThreadWatch
 
 
@@ -87,13 +87,7 @@ class ThreadLanes(LocalLanes):
         self._answered.set()
         while (request := self._orders[lane.number].get()) and not self._closed:
             self._current[lane.number] = request
-            try:
-                request.outcome = answer(lane, fields, request)
-            except BaseException as error:
-                # A SystemExit would otherwise end only this thread, and the loop would wait for
-                # ever.
-                request.answer, request.place = error, lane.place_of_error()
-                request.outcome = "error"
+            request.outcome = answer(lane, fields, request)
             self._current[lane.number] = request = None
             self._answered.set()
 
@@ -104,13 +98,13 @@ class ThreadLanes(LocalLanes):
         is_starting = self._starting and wanted and wanted.lane in self._starting
         self.is_waiting = True
         self._answered.wait(min(timeout, self._watch.tick))
-        self.is_waiting = False
         self._answered.clear()
         if is_starting:
             self._meter.blame("start_up")
         if self._watch.is_due():
             for lane, thread in zip(self.lanes, self._threads, strict=True):
                 self._watch.look(thread, self._fields[lane.number], self._doing(lane))
+        self.is_waiting = False
 
     def _doing(self, lane: Lane) -> str | None:
         request = self._current[lane.number]
@@ -127,8 +121,7 @@ class ThreadLanes(LocalLanes):
         self._closed = True
         for orders in self._orders:
             orders.put(None)
-        deadline = time.monotonic() + (0.0 if at_once else 0.4)
-        for thread in self._threads:
+        for thread in self._threads if wait and not at_once else ():
             if thread.ident and thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+                thread.join(GRACE)
         super().close(at_once, wait)

@@ -12,18 +12,20 @@ from unstuck._loader import messages, raising
 from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_PICKLING, LaneConfig
 from unstuck._loader.protocol import Notes
 from unstuck._loader.request import BatchRequest
-from unstuck._report.output import paragraph
+from unstuck._report.output import lines_of, paragraph
 from unstuck._supervisor import messages as worker_messages
-from unstuck._supervisor.start_errors import start_error
+from unstuck._supervisor.start_errors import memory_cause, start_error
 from unstuck._supervisor.watcher import diagnose_now
 from unstuck._supervisor.worker import Worker
 from unstuck.errors import StartError, Timeout, WorkerDied
 
 
-def failed_start(worker: Worker, death: Death) -> BaseException:
+def failed_start(worker: Worker, death: Death, could_shrink: bool) -> BaseException:
     error = start_error(worker, death)
     if type(error) is StartError:
-        error.args = (paragraph([str(error), messages.in_torchs_words(death)]),)
+        is_short = could_shrink and memory_cause(worker, death)
+        lines = [*lines_of(error), messages.FEWER_PROCESSES if is_short else ""]
+        error.args = (paragraph(messages.in_torchs_words(death, lines)),)
     return error
 
 
@@ -97,16 +99,22 @@ class Loss:
         is_idle = self.at.worker.ready and self.at.place is None
         return "while idle" if is_idle else self.at.describe()
 
-    def error(self, times: int) -> BaseException:
+    def error(self, times: int, could_shrink: bool) -> BaseException:
         worker, request, death = self.at.worker, self.at.request, self.death
         if self.overdue:
             return Timeout(paragraph(self.overdue))
         if worker.kill_error or not worker.ready:
-            return failed_start(worker, death)
+            return failed_start(worker, death, could_shrink)
         index = raising.index_text(self.at.config, request, self.at.place) if request else None
-        lines = messages.kept_dying(worker.name, death, self.doing(), times, index)
-        error = WorkerDied(paragraph(lines))
+        lines = [
+            worker_messages.died(worker.name, death, self.doing(), times),
+            worker_messages.place_of(death),
+            *messages.after_death(death, index, could_shrink, bool(self.at.config.retries)),
+        ]
+        error = WorkerDied(paragraph(messages.in_torchs_words(death, lines)))
         error.exitcode, error.where = death.code, death.where
+        if death.call == KeyboardInterrupt.__name__:
+            error.__cause__ = KeyboardInterrupt()
         return error
 
     def leave_item_out(self, timeout: float | None) -> None:

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from unstuck._core.replay import NOT_RECORDED, Checkpoint, Checkpoints
+from unstuck._core.replay import Checkpoint, Checkpoints
+from unstuck._loader import protocol
 from unstuck._loader.backends.processes import ProcessLanes
 from unstuck._loader.backends.request_log import RequestLog
 from unstuck._loader.config import Order
 from unstuck._loader.request import BatchRequest, Lanes
-from unstuck._loader.resume.stored_form import Own
 
 REACH = 24  # batches of a lane that a shortcut may have to recompute
+
+
+# These are keys of the stored form too.
+_STORED = ("whole", "core", "boundary", "position", "unchecked", "is_complete", "unsaved")
+_EPOCH = (
+    *("base_seed", "shared_seed", "epoch", "start", "count"),
+    *("next_lane", "finished", "skips", "dropped", "drawn"),
+)
+
+
+@dataclass
+class Own:
+    """What a user's state_dict() returned. It stays outside our bytes, for torch.load to judge."""
+
+    state: Any
 
 
 def checkpoint_to_data(
@@ -25,18 +39,14 @@ def checkpoint_to_data(
     saved = checkpoint.saved if with_state else None
     if saved:
         saved = {**saved, "own": {name: Own(state) for name, state in saved["own"].items()}}
-        if checkpoint.unchecked != NOT_RECORDED:
-            saved["unchecked"] = checkpoint.unchecked
-    kept = {name: getattr(checkpoint, name) for name in ("whole", "core", "boundary", "position")}
-    return {**kept, "saved": saved}
+    return {name: getattr(checkpoint, name) for name in _STORED} | {"saved": saved}
 
 
 def checkpoint_from_data(data: dict[str, Any]) -> Checkpoint:
-    saved, unchecked = data["saved"], ""
-    if saved:
+    if saved := data["saved"]:
         saved = {**saved, "own": {name: own.state for name, own in saved["own"].items()}}
-        unchecked = saved.pop("unchecked", "" if saved["own"] else NOT_RECORDED)
-    return Checkpoint(**{**data, "saved": saved}, unchecked=unchecked, unchecked_core=unchecked)
+    stored = {name: data[name] for name in _STORED}
+    return Checkpoint(**stored, saved=saved, unchecked_core=data["unchecked"])
 
 
 @dataclass
@@ -44,6 +54,7 @@ class LanePosition:
     first: int = 0  # the position in the lane's history at which this epoch begins
     length: int = 0
     ended: bool = False
+    sampled_until: int = 0  # The digests before this position are those of format 1.
     digests: deque[int] = field(default_factory=lambda: deque(maxlen=REACH))
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
@@ -60,29 +71,35 @@ class LanePosition:
 
     def needs_only_recent_history(self) -> bool:
         start = self.checkpoints.shortcut(self.length)
-        is_proven = bool(start and start.saved and start.saved["complete"] and not start.unchecked)
-        return is_proven and start is not None and self.length - start.position <= REACH
+        return bool(start and start.stands_alone and self.length - start.position <= REACH)
+
+    def doubt(self) -> str:
+        """Why no plan can prove that it has come back. No replay reaches earlier epochs."""
+        if self.checkpoints.plans(self.length, self.first):
+            return ""
+        plans = self.checkpoints.plans(self.length, self.first, exact=False)
+        return plans[-1].unchecked if plans else ""
 
     def to_data(self) -> dict[str, Any]:
-        kept = {}
-        for last in list(self.checkpoints.recent)[-1:]:
-            kept[last.position] = checkpoint_to_data(last, with_state=False)
-            for checkpoint in filter(
-                None, [self.checkpoints.boundary, self.checkpoints.shortcut(self.length)]
-            ):
-                # The last checkpoint is stored without this fact, so the others carry it.
-                unchecked = checkpoint.unchecked or last.unchecked
-                kept[checkpoint.position] = checkpoint_to_data(
-                    replace(checkpoint, unchecked=unchecked)
-                )
-        checkpoints = [kept[position] for position in sorted(kept)]
-        counts = {"first": self.first, "length": self.length, "ended": self.ended}
-        return {**counts, "digests": tuple(self.digests), "marks": checkpoints}
+        checkpoints = self.checkpoints
+        kept = {m.position: checkpoint_to_data(m, False) for m in list(checkpoints.recent)[-1:]}
+        for start in filter(None, [checkpoints.boundary, checkpoints.shortcut(self.length)]):
+            kept[start.position] = checkpoint_to_data(start)
+        return {
+            "first": self.first,
+            "length": self.length,
+            "ended": self.ended,
+            "sampled_until": self.sampled_until,
+            "digests": tuple(self.digests),
+            "marks": [kept[position] for position in sorted(kept)],
+            "generators": checkpoints.first_generators,
+        }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> LanePosition:
-        position = cls(data["first"], data["length"], data["ended"])
+        position = cls(data["first"], data["length"], data["ended"], data["sampled_until"])
         position.digests += data["digests"]
+        position.checkpoints.first_generators = data["generators"]
         for checkpoint in data["marks"]:
             position.checkpoints.add(checkpoint_from_data(checkpoint))
         return position
@@ -105,7 +122,6 @@ class EpochPosition:
     # For each recent batch: the sampler's position after it, and a checksum of all indices so far.
     cursors: deque[dict[str, Any]] = field(default_factory=deque)
     drawn: tuple[int, int] = (0, 0)  # the same count and checksum, for what has been ordered
-    inline: Callable[[], dict[str, Any]] | None = None  # the dataset's state, if it runs here
 
     def note(self, request: BatchRequest) -> None:
         if self.lanes:
@@ -122,10 +138,10 @@ class EpochPosition:
 
     def to_data(self) -> dict[str, Any]:
         return {
-            **vars(self),
+            **{name: getattr(self, name) for name in _EPOCH},
             "lanes": [lane.to_data() for lane in self.lanes],
             "cursors": [self.cursors[0], self.cursors[-1]] if self.cursors else [],
-            "inline": self.inline and self.inline(),
+            "inline": None,  # The loader adds the dataset's state, if that runs in its process.
         }
 
 
@@ -154,7 +170,8 @@ class RequestLogs:
         self._lanes.pack(request)
         from_end = lane.length - log.length
         digest = lane.digests[-from_end] if 0 < from_end <= len(lane.digests) else None
-        log.add((request.kind, request.flags, request.body, digest))
+        flags = request.flags | protocol.SAMPLED * (log.length < lane.sampled_until)
+        log.add((request.kind, flags, request.body, digest))
 
     def add_streams(self, order: Order, persistent: bool) -> None:
         for lane_state, lane in zip(self._lanes.lane_states, self._saved, strict=True):

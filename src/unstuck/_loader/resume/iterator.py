@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import sys
+import time
 import weakref
 import zlib
 from collections import deque
@@ -14,17 +14,25 @@ from typing import Any
 from unstuck._core.rotation import Rotation
 from unstuck._inspect.digests import digest_of
 from unstuck._inspect.walk import ObjectWalk
-from unstuck._loader import messages, private
+from unstuck._loader import draws as foresight
+from unstuck._loader import private
+from unstuck._loader import restore_messages as messages
 from unstuck._loader.backends.local import InlineLanes
+from unstuck._loader.backends.processes import ProcessLanes
+from unstuck._loader.backends.threads import ThreadLanes
 from unstuck._loader.config import Order
 from unstuck._loader.draws import Draws
 from unstuck._loader.history import LoaderHistory
 from unstuck._loader.iterator import LoaderIterator
 from unstuck._loader.options import Options
 from unstuck._loader.request import BatchRequest, Lanes
+from unstuck._loader.resume.doubts import Judge
 from unstuck._loader.resume.epoch_position import REACH, EpochPosition, LanePosition, RequestLogs
 from unstuck._loader.resume.inline_state import InlineState
+from unstuck._loader.resume.sampler_state import SamplerState
 from unstuck._loader.resume.sampling import Sampling
+from unstuck._loader.resume.thread_state import ThreadState
+from unstuck._loader.worker.lane import Lane
 from unstuck._report.output import paragraph
 from unstuck.errors import ResumeError
 
@@ -35,10 +43,22 @@ class LoaderPosition:
 
     position: EpochPosition | None = None
     inline: InlineState | None = None
+    threads: ThreadState | None = None
+    samplers: SamplerState | None = None
     loaded: dict[str, Any] | None = None  # takes effect at the next iter()
+    has_warned: bool = False
 
     def __reduce__(self) -> Any:
         return LoaderPosition, ()  # A copy of a loader starts afresh.
+
+    def sampler_state(self, loader: Any) -> SamplerState:
+        self.samplers = self.samplers or SamplerState(loader)
+        return self.samplers
+
+    def inline_state(self, lane: Lane, judge: Judge) -> InlineState:
+        self.inline = self.inline or InlineState(lane, judge)
+        self.inline.judge = judge
+        return self.inline
 
 
 class _OtherIndices(ResumeError):
@@ -79,6 +99,8 @@ class ResumableIterator(LoaderIterator):
     ) -> None:
         self._loader_position, self._sampling = loader_position, Sampling(loader)
         self._position: EpochPosition | None = None
+        self._judge = Judge(loader.exact, options.reporter)
+        self._samplers = loader_position.sampler_state(loader)
         self._tracks_lanes = bool(loader.num_workers) and not (
             options.seed_per_item or options.threads
         )
@@ -92,12 +114,12 @@ class ResumableIterator(LoaderIterator):
         )
         self._note_start()
         saved = loaded and loaded["epoch"]
+        self._judge.has_told = bool(loaded and loaded["doubt"])
         if saved and (self._persistent or not saved["finished"]):
             assert loaded
-            self._resume(loader, saved, loaded["random"])
-            return
-        self._between_epochs = saved["inline"] if saved else None
-        super()._open(loader)
+            self._resume(loader, saved, loaded)
+        else:
+            super()._open(loader)
 
     def _note_start(self) -> None:
         sampling = self._sampling
@@ -106,28 +128,32 @@ class ResumableIterator(LoaderIterator):
             "own": sampling.own_state(),
             "epochs": sampling.epochs(),
             "first_draw": None,
+            "changes": self._samplers.save(),
         }
 
     def _restart_sampler(self, loader: Any) -> None:
         self._note_start()
         super()._restart_sampler(loader)
 
-    def _inline_state(self, lanes: Lanes) -> InlineState | None:
-        if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
-            self._loader_position.inline = self._loader_position.inline or InlineState(
-                lanes.lanes[0], self._options.reporter
-            )
-            return self._loader_position.inline
-        return None
+    @property
+    def _inline_state(self) -> InlineState | None:
+        is_tracked = self._inline and not self._options.seed_per_item
+        return self._loader_position.inline if is_tracked else None
+
+    def _make_lanes(self, loader: Any) -> Lanes:
+        lanes = super()._make_lanes(loader)
+        for lane in lanes.lane_states if isinstance(lanes, ProcessLanes) else ():
+            lane.exact = self._judge.exact
+            # A stream that differs would lose samples, so that is never let pass.
+            lane.may_differ = self._tracks_lanes and not (lane.exact or self.is_iterable)
+        return lanes
 
     def _start_lanes(self, lanes: Lanes) -> None:
-        if (inline := self._inline_state(lanes)) and isinstance(lanes, InlineLanes):
-            if self._between_epochs:
-                random_state = self._sampling.random_state()
-                inline.begin(lanes.lanes[0])
-                inline.restore_between_epochs(self._between_epochs)
-                self._sampling.set_random_state(random_state)
-            inline.begin(lanes.lanes[0])
+        kept = self._loader_position
+        if isinstance(lanes, InlineLanes) and not self._options.seed_per_item:
+            kept.inline_state(lanes.lanes[0], self._judge).begin(lanes.lanes[0])
+        elif isinstance(lanes, ThreadLanes):
+            kept.threads = ThreadState(lanes.lanes, kept.threads)
         lanes.start()
 
     def _new_position(self, lanes: list[LanePosition]) -> EpochPosition:
@@ -135,8 +161,6 @@ class ResumableIterator(LoaderIterator):
             self.base_seed, self.shared_seed, self._epoch, self._sampler_start, lanes
         )
         self._position = self._loader_position.position = position
-        if self._inline and not self._options.seed_per_item:
-            position.inline = functools.partial(_inline_data, self._loader_position)
         return position
 
     def _recorded_draws(self, position: EpochPosition) -> tuple[Draws, _Recorder]:
@@ -156,27 +180,45 @@ class ResumableIterator(LoaderIterator):
         # Training may have drawn random numbers since iter().
         if self._inline and not self._draws.count:
             self._sampler_start["first_draw"] = self._sampling.random_state()
-        return super()._order()
+        is_first = not self._draws.count
+        has_ordered = super()._order()
+        if is_first:
+            self._samplers.note_first_draw()
+        if has_ordered and isinstance(self._lanes, InlineLanes) and (inline := self._inline_state):
+            assert self._position
+            inline.before_batch(self._lanes.lanes[0], self._position.count)
+        return has_ordered
+
+    def _begin_epoch(self, draws: Draws, rotation: Rotation | None = None) -> None:
+        if threads := self._loader_position.threads:
+            threads.watch(draws, foresight.is_predictable(self.index_sampler))
+        if draws.count:
+            self._samplers.note_first_draw()
+        super()._begin_epoch(draws, rotation)
+        # Only while the program waits can a move of the global generators be laid to the threads.
+        if threads and self._lanes and self._pending:
+            self._await(self._lanes, time.perf_counter())
+            threads.after_first_batch()
 
     def _delivered(self, request: BatchRequest) -> None:
         assert self._position
         self._position.note(request)
         # A peek through another iterator may have put its own position there.
         self._loader_position.position = self._position
-        if self._position.inline and self._loader_position.inline and request.outcome != "end":
-            self._loader_position.inline.note(
-                request.answer if request.outcome == "batch" else None
-            )
+        if (inline := self._inline_state) and request.outcome != "end":
+            inline.note(request.answer if request.outcome == "batch" else None)
 
     def _end_epoch(self, now: float) -> None:
         if self._lanes and self._position:
             self._position.finished = True
+            if self._loader_position.threads:
+                self._loader_position.threads.doubt()
         super()._end_epoch(now)
 
     def supersede(self) -> None:
         self._fail(ResumeError(paragraph(messages.loaded_after_iter())))
 
-    def _resume(self, loader: Any, saved: dict[str, Any], random_state: dict[str, bytes]) -> None:
+    def _resume(self, loader: Any, saved: dict[str, Any], loaded: dict[str, Any]) -> None:
         sampling, given = self._sampling, self._sampler_start
         self.open(loader)
         self.adopt_seeds(saved["base_seed"], saved["shared_seed"])
@@ -186,9 +228,8 @@ class ResumableIterator(LoaderIterator):
         position = self._new_position([LanePosition.from_data(lane) for lane in saved["lanes"]])
         position.count, position.dropped = saved["count"], saved["dropped"]
         self._history.skips_this_epoch = saved["skips"]
-        inline = self._inline_state(lanes)
-        now = (saved["inline"]["now"]["saved"] or {}) if inline else {}
-        replays_here = inline and not (now.get("complete") and now.get("unchecked") == "")
+        # A dataset that was saved at its epoch's last batch has been restored at the load.
+        replays_here = bool(saved["inline"]) and "end" not in saved["inline"]
         is_near = all(lane.needs_only_recent_history() for lane in position.lanes)
         orders: list[Order] = []
         cursors = [
@@ -204,24 +245,30 @@ class ResumableIterator(LoaderIterator):
                 raise
             # Its state holds no position.
             draws = self._draw_again(loader, lanes, saved, None, None)
-        if inline and isinstance(lanes, InlineLanes):
+        if replays_here and isinstance(lanes, InlineLanes):
+            inline = self._loader_position.inline_state(lanes.lanes[0], self._judge)
             stream = self._stream_order()
             order_at = (lambda _: stream) if self.is_iterable else orders.__getitem__
-            inline.restore(lanes.lanes[0], saved["inline"], saved["count"], order_at)
+            restore: Any = InlineState.restore
+            if "format" in saved["inline"]:
+                from unstuck._loader.resume.format_1 import restore_inline as restore
+            restore(inline, lanes.lanes[0], saved["inline"], saved["count"], order_at)
         else:
-            lanes.start()
+            self._start_lanes(lanes)
         position.next_lane = saved["next_lane"] % self._config.lanes
         rotation = Rotation(self._config.lanes, first=position.next_lane)
         for number in [number for number, lane in enumerate(position.lanes) if lane.ended]:
             rotation.end(number)
         self.yielded = saved["count"]
         self._begin_epoch(draws, rotation)
-        sampling.set_random_state(random_state)
+        sampling.set_random_state(loaded["random"])
         pairs = zip(given["epochs"], saved["start"]["epochs"], strict=False)
         is_later = any((now or 0) > (then or 0) for now, then in pairs)
         # Whoever has set a later epoch, or finished this one, wants the next.
-        is_at_end = self.yielded == _length(loader)
+        is_at_end = self.yielded == length_of(loader)
         if saved["finished"] or (is_later and is_at_end):
+            if saved["finished"]:
+                self._samplers.restore(loaded["sampler_changes"])
             sampling.set_epochs(given["epochs"])
             if saved["finished"]:  # A state from between epochs took effect when it was loaded.
                 sampling.set_random_state(given["random"])
@@ -261,6 +308,7 @@ class ResumableIterator(LoaderIterator):
         """Draw what was delivered, from `cursor` or the start, and rebuild the lanes' histories."""
         sampling, start, position = self._sampling, saved["start"], self._position
         assert position
+        self._samplers.restore(start["changes"])
         sampling.set_random_state(start["random"])
         sampling.load_samplers(cursor["own"] if cursor else start["own"])
         self.restart_sampler(loader)
@@ -298,16 +346,11 @@ class ResumableIterator(LoaderIterator):
         return draws
 
 
-def _length(loader: Any) -> int | None:
+def length_of(loader: Any) -> int | None:
     try:
         return None if private.is_iterable_kind(loader) else len(loader)
     except (TypeError, NotImplementedError):
         return None
-
-
-def _inline_data(loader_position: LoaderPosition) -> dict[str, Any]:
-    assert loader_position.inline and loader_position.position
-    return loader_position.inline.to_data(loader_position.position.finished)
 
 
 _LIGHTNING_MODULES = ("lightning.pytorch.utilities", "pytorch_lightning.utilities")

@@ -12,8 +12,8 @@ from torch.utils.data import BatchSampler
 from unstuck._inspect import generators
 from unstuck._inspect.walk import family
 from unstuck._loader import private
-from unstuck._loader.resume.stored_form import Own
-from unstuck._loader.worker.checkpoints import has_state
+from unstuck._loader.resume.epoch_position import Own
+from unstuck._loader.worker.looks import has_state
 
 
 class _Batches:

@@ -1,18 +1,18 @@
-"""The stored form of a StatefulDataLoader's state. docs/resume.md describes it."""
+"""The stored form of a StatefulDataLoader's state. docs/formats.md describes it."""
 
 from __future__ import annotations
 
 import copy
 import pickle
 import zlib
-from dataclasses import dataclass
 from typing import Any
 
 from unstuck._inspect.generators import load_plain
+from unstuck._loader.resume.epoch_position import Own
 from unstuck.errors import ResumeError
 
 FORMAT = "unstuck.StatefulDataLoader"
-VERSION = 1
+VERSION = 2
 _NAMES = {
     "iterable": "the kind of dataset (iterable or not)",
     "length": "the dataset's length",
@@ -27,13 +27,6 @@ _NAMES = {
     "prefetch": "prefetch_factor",
 }
 _MAY_NOT_MATTER = ("workers", "prefetch")  # Where they do not matter, they are stored as None.
-
-
-@dataclass
-class Own:
-    """What a user's state_dict() returned. It stays outside our bytes, for torch.load to judge."""
-
-    state: Any
 
 
 def encode(content: dict[str, Any]) -> dict[str, Any]:
@@ -83,9 +76,14 @@ def decode(state: Any, config: dict[str, Any]) -> dict[str, Any]:
         return [put_back(part) for part in value] if isinstance(value, list) else value
 
     try:
-        if version != VERSION or zlib.crc32(data) != state["checksum"] or not isinstance(own, list):
+        is_whole = zlib.crc32(data) == state["checksum"] and isinstance(own, list)
+        if version not in (1, VERSION) or not is_whole:
             raise ValueError("its checksum or version is wrong")
         content: dict[str, Any] = put_back(load_plain(data))
+        if version == 1:
+            from unstuck._loader.resume.format_1 import upgrade
+
+            upgrade(content)
         found = {name: content["config"].get(name) for name in config}
     except Exception as error:
         raise ResumeError(

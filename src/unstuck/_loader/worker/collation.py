@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from unstuck._ipc import arrays
+from unstuck._ipc import arrays, storages
 from unstuck._ipc.arena import Outbox
 from unstuck._ipc.parcel import INLINE_LIMIT
 from unstuck._loader import private
@@ -22,7 +22,7 @@ def collating_into(outbox: Outbox) -> Iterator[None]:
     def allocate(size: int) -> Any:
         buffer = outbox.scratch(size) if size > INLINE_LIMIT else None
         on_heap: Any = torch.UntypedStorage
-        return on_heap(size) if buffer is None else arrays.storage_over(buffer)
+        return on_heap(size) if buffer is None else storages.adopt(storages.over(buffer), buffer)
 
     private.allocate_batches_with(allocate)
     try:
@@ -35,11 +35,13 @@ def collating_into(outbox: Outbox) -> Iterator[None]:
 @contextlib.contextmanager
 def stacking_into(outbox: Outbox | None) -> Iterator[None]:
     """In this thread, stack as torch's workers do: contiguously, in the first sample's type."""
-    owner = threading.get_ident()
+    owner, plain = threading.get_ident(), arrays.plain_types()
 
     def stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
-        if not _is_ordinary(first) or threading.get_ident() != owner:
+        is_dense = type(first) is torch.Tensor and first.layout is torch.strided
+        is_ordinary = is_dense and first.is_cpu and first.dtype in plain and not first.is_nested
+        if not is_ordinary or threading.get_ident() != owner:
             return private.stock_stack(batch, collate_fn_map=collate_fn_map)
         size = len(batch) * first.nbytes
         # This takes half the time. With more dimensions, torch may choose another memory format.
@@ -61,13 +63,3 @@ def stacking_into(outbox: Outbox | None) -> Iterator[None]:
     finally:
         if functions[torch.Tensor] is stack:
             functions[torch.Tensor] = private.stock_stack
-
-
-def _is_ordinary(tensor: Any) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and arrays.has_plain_type(tensor)
-    )

@@ -22,6 +22,7 @@ from unstuck._ipc.slot import COLLATING, WORKING
 from unstuck._loader import private
 from unstuck._loader.config import IN_BATCH, IN_COLLATE, IN_SETUP, LaneConfig, Order
 from unstuck._loader.protocol import Notes
+from unstuck._wrong_data.evidence import Sighting
 from unstuck.errors import TooManyErrors
 
 SLOWEST_KEPT = 5
@@ -36,15 +37,18 @@ class Exhausted(Exception):
 class Lane:
     def __init__(self, number: int, config: LaneConfig, fields: slot.Fields) -> None:
         self.number, self.config, self._fields = number, config, fields
+        self._ticks = fields.ticks_view()
+        self._is_careful = config.detailed or bool(config.retry_on)
         self.dataset = config.dataset
         self.stream: Any = None
         self.ended = False
         self.notes: Notes | None = None  # what the parent should hear with the next answer
-        self.after_item: Callable[[], None] | None = None
+        self.after_item: Callable[[], bool] | None = None  # called until it returns False
         self.owns_random_state = True  # Threads share theirs with the program.
         self.is_inline = False  # Inline, the globals and the random state are the whole program's.
         self.setup_error: Exception | None = None
         self._by_batch = False
+        self._fetcher: Any = None  # torch's own, if the program has changed it
         self._generators: list[Any] = []  # those that a retry winds back
         self._slowest = [_SLOW_NS] * SLOWEST_KEPT
 
@@ -64,14 +68,27 @@ class Lane:
         self.ended = False
         try:
             self.dataset = private.seed_datapipe(self.dataset, shared_seed)
-            if self.config.iterable and self.setup_error is None:
-                self.stream = iter(self.dataset)
+            if self.setup_error is None:
+                self._begin_reading()
             if self.config.retry_on:
                 own = [p.value for p in ObjectWalk({"dataset": self.dataset}).generators()]
                 self._generators = [*generators.global_generators().values(), *own]
             self._by_batch = self.config.batched and _reads_whole_batches(self.dataset)
         except Exception as error:
             self.setup_error = error
+
+    def _begin_reading(self) -> None:
+        config = self.config
+        self._fetcher = private.patched_fetcher(
+            config.iterable, self.dataset, config.batched, config.collate_fn, config.drop_last
+        )
+        if self._fetcher is not None:
+            self.stream = getattr(self._fetcher, "dataset_iter", None)
+        elif config.iterable:
+            self.stream = iter(self.dataset)
+
+    def drop_stream(self) -> None:
+        self.stream = self.after_item = self._fetcher = None
 
     def fetch(self, order: Order) -> Any:
         config, fields = self.config, self._fields
@@ -80,9 +97,13 @@ class Lane:
             raise self.setup_error
         started = _clock()
         try:
+            if self._fetcher is not None:
+                batch = self._attempt(self._fetcher.fetch, order.indices, order, 0)
+                fields.read_ns += _clock() - started
+                return batch
             if config.iterable:
                 items = self._read_stream(order.indices)
-            elif config.detailed or config.retry_on or self.after_item:
+            elif self._is_careful or self.after_item:
                 items = self._read_carefully(order)
             elif self._by_batch:
                 items = self.dataset.__getitems__(order.indices)
@@ -106,6 +127,9 @@ class Lane:
         self.notes = self.notes or Notes()
         return self.notes
 
+    def note_sighting(self, sighting: Sighting) -> None:
+        self.note().sightings[sighting.path] = sighting
+
     def place_of_error(self) -> int:
         if self.setup_error is not None:
             return IN_SETUP
@@ -114,9 +138,9 @@ class Lane:
         return max(IN_BATCH, self._fields.offset_in_task())
 
     def _read(self, indices: Any, started: int) -> list[Any]:
-        dataset, fields, clock = self.dataset, self._fields, _clock
+        dataset, ticks, clock = self.dataset, self._ticks, _clock
         items, times = [], [started]
-        for fields.ticks, index in enumerate(indices, fields.ticks + 1):  # noqa: B020
+        for ticks[0], index in enumerate(indices, self._fields.ticks + 1):
             items.append(dataset[index])
             times.append(clock())
         if times[-1] - started > self._slowest[0]:
@@ -140,8 +164,8 @@ class Lane:
             except StopIteration:
                 self.ended = True
                 break
-            if self.after_item:
-                self.after_item()
+            if self.after_item and not self.after_item():
+                self.after_item = None
         if not items or (self.ended and self.config.drop_last):
             raise StopIteration
         return items if self.config.batched else items[0]
@@ -216,8 +240,8 @@ class Lane:
                 time.sleep(min(0.05 * 2**attempt, 5.0))
                 for generator, state in states:
                     generators.set_state(generator, state)
-        if self.after_item:
-            self.after_item()
+        if self.after_item and not self.after_item():
+            self.after_item = None
         return item
 
 

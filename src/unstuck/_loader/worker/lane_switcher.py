@@ -27,7 +27,7 @@ from unstuck._inspect.fingerprint import is_readable, is_shared, size_of
 from unstuck._inspect.walk import TOO_LARGE, ObjectWalk, Reference, family, is_scalar, is_users
 from unstuck._ipc.packer import CACHED_FUNCTION
 from unstuck._loader import messages, private
-from unstuck._loader.config import LaneConfig
+from unstuck._loader.config import LaneConfig, users_parts
 from unstuck._loader.worker.shared_data import ARGUMENT, SharedData, written_names
 from unstuck._os import devices
 from unstuck._os.stacks import origin
@@ -47,12 +47,13 @@ class LaneSwitcher:
     """`written` holds the paths of the large parts that lanes have been seen to write to."""
 
     def __init__(self, config: LaneConfig, lanes: list[int], written: Collection[str]) -> None:
-        self._walk = walk = ObjectWalk(_parts(config), _REFERENCES, rows=_REFERENCES)
+        self._walk = walk = ObjectWalk(users_parts(config), _REFERENCES, rows=_REFERENCES)
         for ref in walk.references:
             if reason := _why_inseparable(ref):
                 _refuse(f"{ref.path} {reason}")
         shared = [ref for ref in walk.references if ref.role == "shared"]
-        self._references = [ref for ref in shared if _is_data(ref.value)]
+        own = [ref for ref in shared if _is_data(ref.value)]
+        self._references = [Reference(ref.path, None, ref.holder, ref.key) for ref in own]
         holders = {
             id(p.holder): p.holder for p in shared if issubclass(type(p.holder), (dict, type))
         }
@@ -71,17 +72,19 @@ class LaneSwitcher:
         def is_copied(ref: Reference) -> bool:
             is_named = not names.isdisjoint(re.findall(r"\w+", ref.path))
             is_suspect = is_named or (ARGUMENT in names and _is_modest(ref.value))
-            # Copying later would mean reading again, which retries=0 forbids.
-            is_wanted = is_suspect or ref.path in written or not config.retries
+            is_wanted = is_suspect or ref.path in written
             return is_wanted and size_of(ref.value) <= _LARGEST_COPIED * (4 if is_named else 1)
 
         self._uncopied = [ref for ref in large if not is_copied(ref)]
         self.configs = {lanes[0]: config}
-        self._values = {lanes[0]: [ref.value for ref in self._references]}
+        self._values = {lanes[0]: [ref.value for ref in own]}
         for lane in lanes[1:]:
-            own_parts, self._values[lane] = self._copy((_parts(config), self._values[lanes[0]]))
+            own_parts, self._values[lane] = self._copy(
+                (users_parts(config), self._values[lanes[0]])
+            )
             self.configs[lane] = dataclasses.replace(config, **own_parts)
         self.shared_data = SharedData(self._uncopied)
+        del self._walk, self._uncopied  # What a lane drops must be free to go.
         self._random: dict[int, dict[str, bytes]] = {}
         self._modes = dict.fromkeys(lanes, _modes())
         self._current = lanes[0]
@@ -137,7 +140,7 @@ class LaneSwitcher:
                 kinds.attributes(memo[id(thing)]).update(own)
             return copy.deepcopy(things, memo)
         except Exception as error:
-            _refuse(f"the dataset cannot be copied ({type(error).__name__}: {error})")
+            _refuse(f"the dataset cannot be copied ({type(error).__name__})")
         finally:
             vars(copy)["_atomic_types"] = atomic
 
@@ -178,7 +181,7 @@ class LaneSwitcher:
         changed = os.environ.items() ^ self._environments[self._current].items()
         self._own_variables |= {name for name, _ in changed}
         self._environments[self._current] = dict(os.environ)
-        for ref in ObjectWalk(_parts(self.configs[self._current])).references:
+        for ref in ObjectWalk(users_parts(self.configs[self._current])).references:
             if _is_lmdb(ref.value):
                 _refuse(f"{ref.path} {_why_inseparable(ref)}")
 
@@ -186,10 +189,6 @@ class LaneSwitcher:
 def _modes() -> tuple[object, ...]:
     """A stream may leave these changed while it is suspended."""
     return os.getcwd(), torch.is_grad_enabled(), torch.get_default_dtype()
-
-
-def _parts(config: LaneConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
 def _is_modest(thing: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import signal
 import time
@@ -16,14 +17,16 @@ import torch
 
 from unstuck._ipc import blame, parcel, slot
 from unstuck._ipc.failure import Failure
+from unstuck._ipc.parcel import Packed
 from unstuck._ipc.protocol import Batch, Fetch, Message
 from unstuck._loader import private, protocol, wrong_data
 from unstuck._loader.config import IN_PICKLING, LaneConfig, Order
-from unstuck._loader.protocol import DETAILED, FLAT, REPLAY, TRACE, NoBatch
-from unstuck._loader.worker.checkpoints import ChangeDetector, Checkpointer, walk_lane
+from unstuck._loader.protocol import DETAILED, FLAT, REPLAY, SAMPLED, TRACE, NoBatch
+from unstuck._loader.worker.checkpoints import Checkpointer
 from unstuck._loader.worker.collation import collating_into
 from unstuck._loader.worker.lane import Exhausted, Lane, seed_lane
 from unstuck._loader.worker.lane_switcher import LaneSwitcher
+from unstuck._loader.worker.looks import ChangeDetector, walk_lane
 from unstuck._loader.worker.shared_data import Written
 from unstuck._loader.worker.traced import TracedLane
 from unstuck._os.scheduling import Unhurried
@@ -46,6 +49,7 @@ class LoaderProgram(LaneConfig):
         parent_link.fields.first_item = -1
         parent_link.link.outbox.pause = parent_link.pause
         parent_link.while_idle = Unhurried
+        parent_link.on_interrupt = functools.partial(_interrupt_item, parent_link.fields)
         parent_link.ready()
         with collating_into(parent_link.link.outbox), contextlib.ExitStack() as stack:
             if self.profile:
@@ -53,13 +57,19 @@ class LoaderProgram(LaneConfig):
             try:
                 (_TracedServer if self.trace else _Server)(self, parent_link).serve()
             except BaseException as error:  # This ends the worker, as it does in torch.
-                call = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-                record_exit(parent_link.log, f"exit: {call}", error)
+                record_exit(parent_link.log, f"exit: {_call_that_raised(error)}", error)
                 code = error.code if isinstance(error, SystemExit) else 1
                 raise SystemExit(code if isinstance(code, int) else int(code is not None)) from None
         if parent_link.may_stay:
             parent_link.link.outbox.pause = None
+            parent_link.on_interrupt = lambda: None
             private.set_worker_info(None)
+
+
+def _interrupt_item(fields: slot.Fields) -> None:
+    """Ctrl-C and interrupt_main() reach the user's code, as in torch. An idle worker lives on."""
+    if fields.phase in (slot.WORKING, slot.COLLATING):
+        raise KeyboardInterrupt
 
 
 class _Server:
@@ -96,10 +106,12 @@ class _Server:
         for lane in self._lanes.values():
             if self._switcher and lane.stream is not None:
                 self._switcher.switch_to(lane.number, lane.info)
-            lane.stream = lane.after_item = None
+            lane.drop_stream()
 
     def _open(self, message: protocol.OpenLanes) -> None:
         program, starts = self._program, parcel.Parcel(message.starts).load()
+        # A replay cannot repeat what the loop writes to a lane's tensor, and lanes must stay apart.
+        self._link.outbox.shares_kept = not program.replays and len(starts) == 1
         self._cap = self._cap if message.may_recycle else None
         if len(starts) > 1:
             self._switcher = LaneSwitcher(program, list(starts), message.written)
@@ -129,13 +141,18 @@ class _Server:
 
     def _open_lane(self, lane: Lane, saved: dict[str, Any] | None) -> None:
         seed_lane(lane.config.base_seed, lane.number)
-        probe = wrong_data.LaneProbe(lane, self._program.forked)
+        probe = wrong_data.LaneProbe(lane.config, self._program.forked, lane.note_sighting)
         lane.become_worker(private.set_worker_info)
-        walk = walk_lane(lane)
+        config = lane.config
         # With a seed for each item nothing carries over, so nothing needs restoring.
-        if not lane.config.seed_per_item:
+        is_restored = config.replays and not config.seed_per_item
+        if not (is_restored or config.examines or config.iterable or config.may_go_inline):
+            lane.begin_epoch()
+            return
+        walk = walk_lane(lane)
+        if is_restored:
             self._checkpointers[lane.number] = Checkpointer(lane, walk)
-        elif lane.config.may_go_inline and "get_worker_info" not in walk.names:
+        elif config.may_go_inline and "get_worker_info" not in walk.names:
             self._changes = ChangeDetector(lane)
         if saved:
             # A state that will not load gives other digests, and the parent tries another way.
@@ -143,7 +160,8 @@ class _Server:
                 self._checkpointers[lane.number].restore(saved)
             return
         self._probes[lane.number] = probe
-        probe.begin(walk)
+        lane.after_item = probe.after_item if probe.begin(walk) else None
+        del walk  # The dataset's __iter__ may drop objects that this holds.
         lane.begin_epoch()
 
     def _answer(self, message: Message) -> None:
@@ -173,7 +191,7 @@ class _Server:
     def _fetch(self, lane: Lane, checkpointer: Checkpointer | None, message: Fetch) -> None:
         parent_link, fields, (_, flags, body) = self._parent_link, self._parent_link.fields, message
         answer: Batch | NoBatch
-        parts, has_ended, has_failed = None, False, False
+        packed, has_ended, has_failed = None, False, False
         try:
             if parent_link.definitions.pending:
                 parent_link.definitions.apply()
@@ -182,6 +200,7 @@ class _Server:
             if self._switcher:
                 with self._watching(lane, order.indices):
                     batch = lane.fetch(order)
+                self._switcher.shared_data.compare_all()
             else:
                 batch = lane.fetch(order)
             fields.phase, started = slot.SENDING, time.perf_counter_ns() - fields.pause_ns
@@ -189,9 +208,9 @@ class _Server:
                 packed = parent_link.packer.pack(batch)
             except blame.REFUSALS as error:
                 raise blame.refusal(error, batch, "batch") from error
+            digest = _digest(batch, packed, flags) if checkpointer else 0
             del batch  # What it holds in the arena would otherwise have to be copied.
-            parts = packed.digests()
-            answer = Batch(lane.number, hash(tuple(parts)), packed)
+            answer = Batch(lane.number, digest, packed)
         except Exhausted:
             answer, has_ended = NoBatch(0, has_ended=True), True
         except Exception as error:
@@ -202,15 +221,15 @@ class _Server:
             if lane.number in self._probes:
                 self._probes[lane.number].after_item(has_failed=True)
             answer = NoBatch(zlib.crc32(failure.name.encode()), failure, place)
-        if lane.config.iterable and lane.number in self._probes and not has_failed:
-            self._probes[lane.number].see_stream(parts)
+        if (probe := self._probes.get(lane.number)) and probe.wants_stream and not has_failed:
+            probe.see_stream(packed.digests(sampled=True) if packed else None)
         if flags & REPLAY:
             lane.notes = None
             self._link.post(answer if isinstance(answer, NoBatch) else NoBatch(answer.digest))
             return
         if checkpointer and (checkpointer.is_due() or has_ended):
             lane.note().checkpoint = checkpointer.take(boundary=has_ended)
-        if self._changes and parts:
+        if self._changes and packed:
             lane.note().fits_inline, self._changes = not self._changes.has_changed(), None
         if self._cap and (excess := self._cap.excess()):
             lane.note().outgrown, fields.stop = excess, 1
@@ -219,12 +238,27 @@ class _Server:
         if isinstance(answer, NoBatch):
             self._link.post(answer)
         else:
-            self._link.post_frequent(answer)
+            self._link.post_packed(Batch, *answer)
             fields.send_ns += time.perf_counter_ns() - fields.pause_ns - started
 
     def _post_notes(self, lane: Lane) -> None:
         packed, lane.notes = self._parent_link.packer.pack(lane.notes), None
-        self._link.post(protocol.Noted(parcel.lay_out(packed, None)[0]))
+        self._link.post(protocol.Noted(parcel.flatten(packed)))
+
+
+def _digest(batch: object, packed: Packed, flags: int) -> int:
+    if flags & SAMPLED:
+        from unstuck._ipc.released import released_digests
+
+        return hash(tuple(released_digests(batch)))
+    return hash(tuple(packed.digests(sampled=False)))
+
+
+def _call_that_raised(error: BaseException) -> str:
+    """An exception's text is left out, since it may quote the user's data."""
+    if not isinstance(error, SystemExit):
+        return type(error).__name__
+    return f"sys.exit({error.code if isinstance(error.code, int | None) else '...'})"
 
 
 class _TracedServer(_Server):

@@ -1,8 +1,8 @@
 """Finds out whether lanes write to the large data that they share in one process.
 
-The user's source shows some writes in advance, and that data is copied at once. Reading all of the
-rest would copy it after a fork, so only a fixed sample is watched, and the rows that each
-batch's indices name.
+The user's source shows some writes in advance, and that data is copied at once. Of the rest, a
+fixed sample is watched, and the rows that each batch's indices name. All of it is compared too, as
+often as costs little, where that can be done without writing to its pages, which a fork would copy.
 """
 
 from __future__ import annotations
@@ -12,21 +12,26 @@ import contextlib
 import gc
 import inspect
 import itertools
+import marshal
 import sys
 import textwrap
 import time
 import types
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from unstuck._inspect import kinds
-from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared
+from unstuck._inspect.fingerprint import fingerprints, is_readable, is_shared, size_of
 from unstuck._inspect.walk import ObjectWalk, Reference, family, is_users
 
 _SAMPLED = 32
 _MOST_PARTS = 12
 _ALWAYS_WATCHED = 12  # batches; after those, watching takes a twentieth of the time at most
 _LARGEST_ROWS = 1 << 24  # bytes
+_MOST_COMPARED = 1 << 29  # bytes of arrays
+_LARGEST_CONTAINER = 1 << 26  # bytes, which comparing it takes for a moment
+_FREE_SECONDS = 0.1  # of comparing everything after each batch; from then on, a twentieth
 
 
 class Written(Exception):
@@ -40,6 +45,25 @@ class SharedData:
         self._parts = [(ref.path, part) for ref in chosen for part in _parts_of(ref.value)]
         self._at_start = self._look(None)
         self._watched, self._next = 0, 0.0
+        self._all = [(ref.path, part) for ref in references for part in _parts_of(ref.value)]
+        self._began, self._spent = time.monotonic(), 0.0
+        self._checksums = self._read_all()
+
+    def _read_all(self) -> list[object]:
+        started, room, found = time.thread_time(), _MOST_COMPARED, []
+        for _, part in self._all:
+            fits = (size := size_of(part)) <= room
+            room -= size * fits
+            found.append(_checksum(part) if fits else None)
+        self._spent += time.thread_time() - started
+        return found
+
+    def compare_all(self) -> None:
+        if self._spent <= _FREE_SECONDS + (time.monotonic() - self._began) / 20:
+            pairs = zip(self._all, self._checksums, self._read_all(), strict=True)
+            for (path, _), then, now in pairs:
+                if then != now:
+                    raise Written(path)
 
     def _look(self, indices: list[int] | None) -> list[object]:
         return [_glance(part, indices, 5000 // len(self._parts) + 200) for _, part in self._parts]
@@ -73,6 +97,22 @@ def _parts_of(thing: object) -> list[Any]:
         level = gc.get_referents(*[t for t in level if not callable(t)])[:500]
         arrays += [part for part in level if family(type(part)) == "array"]
     return arrays[:_MOST_PARTS] or [(thing,)]
+
+
+def _checksum(part: Any) -> object:
+    """None for what is not plain data. marshal reads without counting references."""
+    with contextlib.suppress(Exception):
+        is_array = family(type(part)) == "array"
+        if family(type(part)) == "tensor" or (is_array and not part.dtype.hasobject):
+            return fingerprints(ObjectWalk({"": part}), _MOST_COMPARED)
+        if type(part) in (list, tuple, dict, set, bytearray):
+            few = list(itertools.islice(part.items() if type(part) is dict else part, _SAMPLED))
+            # marshal would take an array for its bytes, and that may be a mapped file.
+            if any(family(type(ref.value)) for ref in ObjectWalk({"": few}).references):
+                return None
+            if len(marshal.dumps(few, 2)) * len(part) <= _LARGEST_CONTAINER * _SAMPLED:
+                return zlib.crc32(marshal.dumps(part, 2))
+    return None
 
 
 def _glance(part: Any, indices: list[int] | None, budget: int) -> object:

@@ -10,6 +10,8 @@ from typing import Any
 from unstuck._core.sizing import ChunkSizer
 from unstuck._map.backend import MapJob, Runner
 from unstuck._map.cluster import messages
+from unstuck._map.resume.states import Looker, Read
+from unstuck._report.output import Reporter
 from unstuck.errors import OptionError
 
 _SECONDS = 0.4
@@ -31,6 +33,23 @@ def starter(client: Any) -> Callable[[MapJob], Runner]:
     from unstuck._map.cluster.runner import ClusterRunner
 
     return functools.partial(ClusterRunner, client)
+
+
+def look_on_workers(
+    client: Any, reporter: Reporter, looker: Looker, reads: list[Read]
+) -> list[str]:
+    """The workers' digests. A file may lie on one node alone, so one that agrees is enough."""
+    while not (answers := client.run(_look, looker, reads)):
+        reporter.warn_once("resume", messages.NOBODY_TO_LOOK)
+        client.wait_for_workers(1)
+    found = zip(reads, zip(*answers.values(), strict=True), strict=True)
+    return [read.digest if read.digest in digests else min(digests) for read, digests in found]
+
+
+async def _look(looker: Looker, reads: list[Read]) -> list[str]:
+    import asyncio  # A local map is spared this import.
+
+    return await asyncio.to_thread(looker.at_all, reads)
 
 
 class ClusterSizer(ChunkSizer):

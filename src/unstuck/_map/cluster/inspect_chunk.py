@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,11 @@ from typing import Any
 from distributed import Client, Nanny
 
 from unstuck._core.frames import Frame
-from unstuck._diagnose.process_watch import Watch
+from unstuck._diagnose.worker_watch import WorkerWatch
 from unstuck._map.cluster import work
 from unstuck._map.cluster.registry import Claim
 from unstuck._os.native import processes
-from unstuck._os.stacks import users_frame
+from unstuck._os.stacks import users_running_frame
 
 _ANSWER_WITHIN = 3.0  # seconds
 
@@ -65,17 +64,15 @@ async def _ask(
 
 def _from_inside(address: str, name: str, key: str, thread: int) -> bytes:
     innermost = sys._current_frames().get(thread)
-    stack = traceback.walk_stack(innermost) if innermost else ()
-    where = users_frame(Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
+    where = users_running_frame(innermost) if innermost else None
     offset = work.offset_of(address, name, key)
     known = offset if offset is not None and offset >= 0 else None
     return pickle.dumps(Sighting(True, offset is None, known, where))
 
 
 async def _from_outside(pid: int, thread: int) -> bytes:
-    finding = await asyncio.to_thread(Watch(pid).finding)
-    where = next((users_frame(s.frames) for s in finding.stacks if s.ident == thread), None)
-    return pickle.dumps(Sighting(where=where))
+    finding = await asyncio.to_thread(WorkerWatch(pid).finding)
+    return pickle.dumps(Sighting(where=finding.threads.get(thread)))
 
 
 def _kill(pid: int, dask_worker: Nanny) -> bool:

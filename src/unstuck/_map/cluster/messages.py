@@ -7,12 +7,13 @@ from unstuck._pools.messages import name_of
 from unstuck._report.text import duration, place, plural
 
 ASYNCHRONOUS = "client must not be asynchronous: waiting for a result would block its event loop"
+NOBODY_TO_LOOK = ["waiting for a Dask worker, to check the inputs of the saved results"]
 _SAME_SOFTWARE = "help: the scheduler and the workers need the modules that this program has"
 
 
 def not_a_client(given: object) -> str:
     return (
-        f"client must be a distributed.Client, not {given!r:.60}\n"
+        f"client must be a distributed.Client, not a {type(given).__name__}\n"
         "  help: pass Client(address) or cluster.get_client(); the extra [dask] installs them"
     )
 

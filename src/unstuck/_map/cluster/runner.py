@@ -70,7 +70,7 @@ class ClusterRunner:
             with blame.explaining(chunk.items[0], f"item {chunk.start}"):
                 data = pickling.dumps(chunk.items)
         except Exception as error:
-            self._job.deliver(Outcome(chunk, fault=Fault("transfer", error)))
+            self._job.deliver(Outcome(chunk, fault=Fault("unsent", error)))
             return
         self._submitted += 1
         key = f"{self._label}-{self._name}{self._submitted:08x}"
@@ -96,7 +96,7 @@ class ClusterRunner:
         stall.noticed()
         self._job.reporter.say("stall", lines, verdict="waiting", seconds=stall.seconds)
 
-    def close(self, finished: bool) -> None:
+    def close(self, is_broken: bool) -> None:
         self._pending.close()
         leaving = self._leave()
         try:
@@ -244,7 +244,7 @@ def _outcome_from(function: object, data: bytes | None, sent: int, chunk: Chunk)
         refusal = _unreadable(answer.trouble, function, chunk, answer.failure.summary())
         refusal.__cause__ = RemoteTraceback(answer.failure.trace)
         is_item = answer.trouble == "item"
-        return Outcome(chunk, fault=Fault("transfer" if is_item else "fatal", refusal))
+        return Outcome(chunk, fault=Fault("unsent" if is_item else "fatal", refusal))
     fault = fault_from(answer.failure, chunk, len(answer.results), function)
     return Outcome(chunk, answer.results, answer.seconds, sent + len(data or b""), fault)
 

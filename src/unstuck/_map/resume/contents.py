@@ -1,9 +1,8 @@
-"""What counts in the digest of a function, an item or a result. Runs none of the user's code."""
+"""What counts in the digest of a function or an item. Runs none of the user's code."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copyreg
 import enum
 import functools
@@ -21,10 +20,11 @@ from typing import Any
 
 from unstuck._core.per_type import per_type
 from unstuck._inspect import generators, kinds
+from unstuck._inspect.bytecode import ASKING, mentions
 from unstuck._inspect.fingerprint import is_freed
 from unstuck._inspect.walk import FILE, family, is_filled, is_users
 from unstuck._map.resume.graph_digest import Contents, GraphDigest
-from unstuck._map.resume.sources import names_in, unloaded_code
+from unstuck._map.resume.sources import unloaded_code
 from unstuck._os.stacks import origin
 from unstuck._shared_list import SharedList
 
@@ -39,7 +39,6 @@ _CLASS_CACHES = "_abc_", "_value2member_map_"
 _PICKLING = {"__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
 _HOOKS = {*_PICKLING, "__getattr__", "__getattribute__", "__class__"}
 _STATELESS = {"abc", "collections.abc", "typing"}
-LOOKUPS = {"getattr", "vars", "__dict__"}  # with these, code may read any name of a module
 _IMPORT_DETAILS = {
     *vars(types.ModuleType("")),
     "__file__",
@@ -47,6 +46,7 @@ _IMPORT_DETAILS = {
     "__path__",
     "__builtins__",
 }
+_CACHED = type(functools.cache(len))
 _NUMBA = "py_func", "__wrapped__", "_dispatcher", "targetoptions", "locals"
 
 CodeDigests = dict[object, tuple[object, bytes]]  # by ids, whose owner each entry keeps alive
@@ -69,6 +69,7 @@ class Inspection:
         self.files: set[str] = set()  # of the user's functions
         # These are the user's modules that it holds or imports, with the names that it may read.
         self.modules: dict[str, set[str]] = {}
+        self.caches: dict[str, Any] = {}  # the user's cached functions, whose entries it leaves out
         self._known, self._is_pickled = known, is_pickled
         self.graph = GraphDigest(thing, self._contents)
         self.digest = self.graph.value
@@ -153,16 +154,18 @@ class Inspection:
 
     def _globals(self, function: types.FunctionType, held: list[Any]) -> list[Any]:
         """Returns the globals that it reads, and what it mentions in the user's modules."""
-        read, mentioned, _, _ = names_in(function.__code__)
+        read, mentioned, _, _ = mentions(function.__code__)
         namespace = function.__globals__
         self._follow_imports(function.__code__, str(namespace.get("__package__")))
         parts = _flattened(module_values(namespace, read))
+        if "argv" in mentioned and ("sys" in mentioned or any(part is sys for part in parts)):
+            self.modules.setdefault("sys", set()).add("argv")
         waiting, seen = [*held, *parts], set()
         for value in waiting:
             if type(value) is types.ModuleType and id(value) not in seen and is_users(value):
                 seen.add(id(value))
                 asked = self.modules.setdefault(value.__name__, set())
-                asked.update(["__name__"], LOOKUPS.intersection(mentioned))
+                asked.update(["__name__"], ASKING.intersection(mentioned))
                 more = _flattened(module_values(vars(value), mentioned))
                 waiting += more
                 parts += more
@@ -172,7 +175,7 @@ class Inspection:
         """A module that only workers will import may read what the program has set in another."""
         waiting, seen = [(code, package)], set()
         for code, package in waiting:
-            _, mentioned, imports, unfollowed = names_in(code)
+            _, mentioned, imports, unfollowed = mentions(code)
             self.unfollowed.update(unfollowed)
             for name in imports:
                 dots = len(name) - len(name.lstrip("."))
@@ -181,7 +184,7 @@ class Inspection:
                 for module in (name, *(f"{name}.{word}" for word in mentioned)):
                     if module in sys.modules and is_users(sys.modules[module]):
                         self.modules.setdefault(module, set()).update(mentioned)
-                # An item is digested too often for a search of the disk, and has no sample.
+                # An item is digested too often for a search of the disk.
                 if name not in sys.modules and name not in seen and self._known is None:
                     seen.add(name)
                     waiting += unloaded_code(name)
@@ -240,6 +243,8 @@ class Inspection:
         # A builtin or a cached function is reduced to its name.
         if isinstance(recipe, str):
             module = _public(getattr(thing, "__module__", None))
+            if kind is _CACHED and is_users(attributes.get("__wrapped__")):
+                self.caches[f"{module}.{recipe}"] = thing
             return Contents((module, recipe), (kind, attributes.get("__wrapped__")))
         members = [list(part or ()) for part in recipe[3:5]]
         return Contents("reduced", (kind, *recipe[:3], *members, attributes.get("__wrapped__")))
@@ -255,16 +260,10 @@ class Inspection:
         for name in _cached_properties(kind) & values.keys() if self._known is None else ():
             self.unfollowed.add(f"cached_property {name}")
             del values[name]
-        parts = _flattened(values)
-        for name, member in kinds.slots(kind):
-            with contextlib.suppress(AttributeError):
-                parts += name, member.__get__(thing)
+        parts = _flattened(values) + [part for pair in kinds.slot_values(thing) for part in pair]
         container = kinds.container_base(kind)
         if container is dict:
-            base: Any = (
-                collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
-            )
-            parts.append(list(base.items(thing)))
+            parts.append(list(kinds.dict_base(kind).items(thing)))
         elif container:
             parts.append(container(container.__iter__(thing)))
         return parts
@@ -308,11 +307,7 @@ def _approach(kind: type) -> str:
     module, sort = str(kind.__module__), family(kind)
     if sort in ("array", "tensor"):
         return sort
-    if (
-        module == "numpy"
-        and kind.__name__ != "void"
-        and issubclass(kind, sys.modules[module].generic)
-    ):
+    if module == "numpy" and kinds.is_numpy_scalar(kind) and kind.__name__ != "void":
         return "scalar"
     if module.startswith("numba."):
         return "numba"

@@ -1,4 +1,4 @@
-"""map's resume file: finished results in SQLite. docs/map.md describes the format."""
+"""map's resume file: finished results in SQLite. docs/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -11,37 +11,68 @@ import sqlite3
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from unstuck._map.resume import messages
 from unstuck._os.shares import share_of
 from unstuck.errors import ResumeError
 
 APPLICATION_ID = 0x756E7374  # "unst"
-VERSION = 2
+VERSION = 3
 _PATIENCE = 0.5  # seconds to wait for the file's lock
 Sources = dict[str, tuple[str, str]]  # a module's file, and the digest of that
 _SCHEMA = f"""
-BEGIN EXCLUSIVE;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 CREATE TABLE IF NOT EXISTS results (
     job BLOB NOT NULL, start INTEGER NOT NULL, count INTEGER NOT NULL,
-    inputs BLOB NOT NULL, checksum INTEGER NOT NULL, pickle BLOB NOT NULL,
+    inputs BLOB NOT NULL, checksum INTEGER NOT NULL, pickle BLOB NOT NULL, reads BLOB NOT NULL,
     PRIMARY KEY (job, start)
 );
 CREATE TABLE IF NOT EXISTS jobs (
     job BLOB PRIMARY KEY, function BLOB NOT NULL, sources BLOB NOT NULL, checksum INTEGER NOT NULL
 );
-COMMIT;
+CREATE TABLE IF NOT EXISTS trails (
+    job BLOB NOT NULL, trail TEXT NOT NULL, start INTEGER NOT NULL,
+    reads BLOB NOT NULL, checksum INTEGER NOT NULL,
+    PRIMARY KEY (job, trail, start)
+);
 """
+# Format 2 lacks this column and the table `trails`. Format 1 lacks the table `jobs` too.
+_UPGRADE = "ALTER TABLE results ADD COLUMN reads BLOB NOT NULL DEFAULT x'';"
 # The references are weak, so that a file is not barred for ever if Ctrl-C prevented its closing.
 _in_use: weakref.WeakValueDictionary[str, ResumeFile] = weakref.WeakValueDictionary()
 
 
-def _checksum(job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(b"%b %d %d %b" % (job, start, count, inputs)))
+class Row(NamedTuple):
+    """The results of consecutive items."""
+
+    start: int
+    length: int
+    inputs: bytes
+    pickle: bytes
+    reads: bytes  # empty if an older format has not recorded them
+
+
+class _Table(NamedTuple):
+    name: str
+    columns: dict[str, type]  # all but the checksum
+    separator: bytes  # The checksum puts it between the first four columns.
+
+    def checksum(self, row: Sequence[Any]) -> int:
+        parts = [value if type(value) is bytes else str(value).encode() for value in row]
+        checksum = zlib.crc32(self.separator.join(parts[:4]))
+        for part in parts[4:]:
+            checksum = zlib.crc32(part, checksum)
+        return checksum
+
+
+_ROW = {"start": int, "count": int, "inputs": bytes, "pickle": bytes, "reads": bytes}
+_RESULTS = _Table("results", {"job": bytes, **_ROW}, b" ")
+_JOBS = _Table("jobs", {"job": bytes, "function": bytes, "sources": bytes}, b"")
+_TRAILS = _Table("trails", {"job": bytes, "trail": str, "start": int, "reads": bytes}, b" ")
 
 
 def _shows_damage(error: Exception) -> bool:
@@ -85,7 +116,7 @@ class ResumeFile:
         )
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if not db.execute("PRAGMA page_count").fetchone()[0]:
-            db.executescript(_SCHEMA)
+            db.executescript(f"BEGIN EXCLUSIVE; {_SCHEMA} COMMIT;")
         db.execute("BEGIN EXCLUSIVE")
         if not is_verified:
             self._verify(db)
@@ -137,23 +168,29 @@ class ResumeFile:
         self._check_format(*(db.execute(f"PRAGMA {mark}").fetchone()[0] for mark in marks))
         if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise self._error(messages.damaged(finding))
-        self.jobs_with_rows: set[bytes] = set()
-        for *row, checksum in db.execute(
-            "SELECT job, start, count, inputs, pickle, checksum FROM results"
-        ):
-            if (
-                list(map(type, row)) != [bytes, int, int, bytes, bytes]
-                or _checksum(*row) != checksum
-            ):
-                raise self._error(messages.damaged("a checksum does not match"))
-            self.jobs_with_rows.add(row[0])
-        self.jobs: dict[bytes, tuple[bytes, Sources]] = {}  # the oldest first
         self._version = db.execute("PRAGMA user_version").fetchone()[0]
-        query = "SELECT job, function, sources, checksum FROM jobs ORDER BY rowid"
-        for *row, checksum in db.execute(query) if self._version > 1 else ():
-            if set(map(type, row)) != {bytes} or zlib.crc32(b"".join(row)) != checksum:
+        self.jobs_with_rows: set[bytes] = set()
+        self.has_old_rows = False
+        for job, *_, reads in self._checked(db, _RESULTS):
+            self.jobs_with_rows.add(job)
+            self.has_old_rows |= not reads
+        self.jobs: dict[bytes, tuple[bytes, Sources]] = {  # the oldest first
+            job: (function, json.loads(sources))
+            for job, function, sources in (self._checked(db, _JOBS) if self._version > 1 else ())
+        }
+        for _ in self._checked(db, _TRAILS) if self._version > 2 else ():
+            pass
+
+    def _checked(self, db: sqlite3.Connection, table: _Table) -> Iterator[list[Any]]:
+        query = f"SELECT {self._listed(table.columns)}, checksum FROM {table.name} ORDER BY rowid"
+        for *row, checksum in db.execute(query):
+            if [*map(type, row)] != [*table.columns.values()] or table.checksum(row) != checksum:
                 raise self._error(messages.damaged("a checksum does not match"))
-            self.jobs[row[0]] = row[1], json.loads(row[2])
+            yield row
+
+    def _listed(self, columns: dict[str, type]) -> str:
+        """Before format 3 there were no reads."""
+        return ", ".join("x''" if c == "reads" and self._version < 3 else c for c in columns)
 
     def _error(self, trouble: messages.Trouble, share: str | None = None) -> ResumeError:
         return ResumeError(messages.refusal(self.path, trouble, share))
@@ -176,44 +213,54 @@ class ResumeFile:
                 trouble = messages.not_written(error)
             raise self._error(trouble, share_of(self.path)) from None
 
-    def runs(self, job: bytes, position: int, most: int) -> list[tuple[int, int]]:
-        """The starts and lengths of the saved runs from `position` on. -1 sets no limit."""
-        query = (
-            "SELECT start, count FROM results WHERE job = ? AND start >= ? ORDER BY start LIMIT ?"
-        )
+    def _select(self, query: str, *values: object) -> list[Any]:
         with self._explaining():
-            assert self._db
-            return self._db.execute(query, (job, position, most)).fetchall()
+            return self._db.execute(query, values).fetchall() if self._db else []
 
-    def load(self, job: bytes, start: int) -> tuple[bytes, bytes]:
-        """The digest of a run's items, and the pickle of its results."""
-        with self._explaining():
-            assert self._db
-            query = "SELECT inputs, pickle FROM results WHERE job = ? AND start = ?"
-            inputs, data = self._db.execute(query, (job, start)).fetchone()
-        return inputs, data
+    def next_run(self, job: bytes, position: int) -> tuple[int, int] | None:
+        """The start and length of the first row from `position` on."""
+        query = "SELECT start, count FROM results WHERE job = ? AND start >= ? ORDER BY 1 LIMIT 1"
+        return next(iter(self._select(query, job, position)), None)
+
+    def count(self, job: bytes) -> int:
+        """How many results a run can use. It passes over a row that begins inside another."""
+        saved = end = 0
+        query = "SELECT start, count FROM results WHERE job = ? ORDER BY start"
+        for start, length in self._select(query, job):
+            if start >= end:
+                saved, end = saved + length, start + length
+        return saved
+
+    def load(self, job: bytes, start: int) -> Row:
+        query = f"SELECT {self._listed(_ROW)} FROM results WHERE job = ? AND start = ?"
+        return Row(*self._select(query, job, start)[0])
+
+    def trails(self, job: bytes) -> list[tuple[str, bytes]]:
+        query = "SELECT trail, reads FROM trails WHERE job = ? ORDER BY trail, start"
+        return self._select(query, job) if self._version > 2 else []
 
     def record(self, job: bytes, function: bytes, sources: Sources) -> None:
-        row = job, function, json.dumps(sources).encode()
-        with self._explaining():
-            if self._db:
-                if self._version < VERSION:
-                    self._db.executescript(_SCHEMA)
-                    self._version = VERSION
-                self._db.execute(
-                    "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)",
-                    (*row, zlib.crc32(b"".join(row))),
-                )
+        self._insert(_JOBS, [(job, function, json.dumps(sources).encode())])
 
-    def save(self, job: bytes, start: int, count: int, inputs: bytes, data: bytes) -> None:
-        row = job, start, count, inputs, data
+    def save(self, job: bytes, rows: list[Row]) -> None:
+        self._insert(_RESULTS, [(job, *row) for row in rows])
+
+    def save_trail(self, job: bytes, trail: str, start: int, reads: bytes) -> None:
+        self._insert(_TRAILS, [(job, trail, start, reads)])
+
+    def _insert(self, table: _Table, rows: list[Any]) -> None:
+        names, marks = ", ".join(table.columns), "?, " * len(table.columns)
+        query = f"INSERT OR REPLACE INTO {table.name} ({names}, checksum) VALUES ({marks}?)"
+        rows = [(*row, table.checksum(row)) for row in rows]
         with self._explaining():
-            if self._db:
-                self._db.execute(
-                    "INSERT OR REPLACE INTO results (job, start, count, inputs, pickle, checksum)"
-                    " VALUES (?, ?, ?, ?, ?, ?)",
-                    (*row, _checksum(*row)),
-                )
+            if (db := self._db) is None:
+                return
+            with db:
+                if self._version < VERSION:
+                    db.executescript(f"BEGIN EXCLUSIVE; {_UPGRADE} {_SCHEMA} COMMIT;")
+                    self._version = VERSION
+                db.execute("BEGIN")
+                db.executemany(query, rows)
 
     def close(self) -> None:
         if self._db and os.getpid() == self._pid:

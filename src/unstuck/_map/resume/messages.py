@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Literal
 
+from unstuck._map.resume.states import Read
 from unstuck._report.output import paragraph
+from unstuck._report.text import plural, some
 
 Trouble = tuple[str, str]
-Verdict = Literal["agree", "vary", "differ"]
 
 _START_OVER = "pass another path to start over"
 FOREIGN = "is not a resume file of unstuck.map", "pass another path"
@@ -50,25 +50,63 @@ def not_written(error: Exception) -> Trouble:
     return f"cannot be written: {error}", advice
 
 
+def other_function(path: str, name: str) -> list[str]:
+    return [
+        f"{path} holds results of other code than {name} has now, or of another resume_key, so this"
+        " run starts from the beginning; the old results stay in the file"
+    ]
+
+
 def doubt(changed: list[str], unknown: list[str]) -> str:
     """Why saved results cannot simply be used; empty if they can."""
     if changed:
-        files = [os.path.basename(name) for name in changed if not name.endswith(":values")]
-        first = files[0] if files else f"a value in {changed[0].removesuffix(':values')}"
-        return f"{first} has changed" + (f", with {len(files) - 1} more" if files[1:] else "")
-    return f"the function holds what cannot be compared ({unknown[0]})" if unknown else ""
+        return f"{some(list(map(_source, changed)))} {'have' if changed[1:] else 'has'} changed"
+    return f"the function holds what cannot be compared ({some(unknown)})" if unknown else ""
 
 
-def sampled(path: str, cause: str, count: int, verdict: Verdict) -> list[str]:
-    sample = f"a sample of {count} item{'s' * (count != 1)}"
-    kept = "so the saved results are kept; to compute them all again, pass another resume_key"
-    afresh = "so this run starts from the beginning; the old results stay in the file"
-    finding = {
-        "agree": f"{sample} gave the same results again, {kept}",
-        "vary": f"on {sample} the function does not repeat itself, {kept}",
-        "differ": f"{sample} did not give the saved results, {afresh}",
-    }[verdict]
-    return [f"{path}: {cause}; {finding if count else f'no sample could be taken, {afresh}'}"]
+def _source(entry: str) -> str:
+    name, _, kind = entry.rpartition(":")
+    wordings = {"values": f"a value in {name}", "cache": f"the cache of {name}"}
+    return wordings.get(kind, os.path.basename(entry))
+
+
+def touched(file: str) -> str:
+    return f"{os.path.basename(file)} has another time of change, and its content was not compared"
+
+
+def undecided(path: str, cause: str, saved: int) -> str:
+    return paragraph(
+        [
+            f"{path}: {cause}, so its {plural(saved, 'saved result')} may be out of date",
+            'help: pass on_change="keep" if the function still gives the same results, or'
+            ' on_change="recompute" to compute them again; nothing has been lost',
+        ]
+    )
+
+
+def decided(path: str, cause: str, keeps: bool) -> list[str]:
+    sequel = "the saved results are kept" if keeps else "this run starts from the beginning"
+    return [f"{path}: {cause}; {sequel}, as on_change says"]
+
+
+def input_changed(path: str, read: Read) -> list[str]:
+    name = os.path.basename(os.path.normpath(read.name))
+    what = f"the variable {read.name}" if read.kind == "variable" else name
+    cause = f"{what} has changed" if read.name else "not all that the function read is known"
+    return [f"{path}: {cause}, so the results that may depend on that are computed again"]
+
+
+def going_on(path: str, saved: int, total: int | None) -> list[str]:
+    return [f"{_saved(path, saved, total)}; going on from there"]
+
+
+def left(path: str, saved: int, total: int | None) -> list[str]:
+    return [f"{_saved(path, saved, total)}; the same call goes on from there"]
+
+
+def _saved(path: str, saved: int, total: int | None) -> str:
+    count = f"{saved:,} of {total:,} results" if total else plural(saved, "result")
+    return f"{count} {'is' if saved == 1 else 'are'} saved in {path}"
 
 
 def unknown_item(path: str, kind: str) -> list[str]:

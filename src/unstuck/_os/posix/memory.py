@@ -10,7 +10,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from unstuck._os.views import ALL_MEMORY
 
@@ -93,11 +92,12 @@ def read_memfds_of(pid: int, prefix: str, size: int = -1) -> list[tuple[str, byt
     """The rest of the name and the bytes of each open memfd whose name starts with `prefix`."""
     found, start = [], f"/memfd:{prefix}"
     with contextlib.suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
+        for number in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
+                link = f"/proc/{pid}/fd/{number}"
                 _, is_ours, rest = os.readlink(link).removesuffix(" (deleted)").partition(start)
                 if is_ours:
-                    with link.open("rb", buffering=0) as file:
+                    with open(link, "rb", buffering=0) as file:
                         found.append((rest, file.read(size)))
     return found
 

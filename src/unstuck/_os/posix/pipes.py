@@ -75,6 +75,8 @@ class Pipe:
         self._socket.setblocking(blocking)
         self._socket.set_inheritable(False)
         self.handle = handle
+        self._readable = select.poll()
+        self._readable.register(handle, select.POLLIN)
         self.unsent: deque[memoryview | bytes] = deque()
         self._outgoing: list[int] = []
         self._incoming: deque[int] = deque()
@@ -123,7 +125,7 @@ class Pipe:
 
     def send_at_once(self, handles: Sequence[int], frame: Callable[[list[int]], bytes]) -> bool:
         """Send `frame(handle_ids)` with the handles, or send nothing and return False."""
-        if self.unsent or self._outgoing:
+        if self.unsent or self._outgoing or len(handles) > _MOST_HANDLES:
             return False
         data, is_worker = frame([0] * len(handles)), self._socket.getblocking()
         flags = _NO_SIGPIPE | socket.MSG_DONTWAIT
@@ -135,11 +137,18 @@ class Pipe:
             except OSError as error:
                 if not (is_worker and isinstance(error, BlockingIOError)):
                     return False
-                self._poll(select.POLLOUT, None)
+                writable = select.poll()
+                writable.register(self.handle, select.POLLOUT)
+                writable.poll()
         self._has_sent_handles = True
         if sent < len(data):
             self.send(data[sent:])
         return True
+
+    def await_reader(self) -> None:
+        """At a blocking end, wait until the descriptors that were sent have made room for more."""
+        while self._socket.getblocking() and self._is_unread():
+            time.sleep(0.002)
 
     def flush(self) -> None:
         unsent = self.unsent
@@ -216,7 +225,8 @@ class Pipe:
             if error.errno != errno.EMSGSIZE:  # macOS says this if descriptors do not fit.
                 raise
             data, rights, flags = b"", [], _TRUNCATED
-        self._close_spare()
+        if self._spare is not None:
+            self._close_spare()
         for _, _, packed in rights:
             for handle in array.array("i", packed):
                 if not _CLOSE_ON_EXEC:
@@ -228,12 +238,7 @@ class Pipe:
 
     def wait(self, timeout: float) -> bool:
         """Whether receive() has something to say within `timeout`."""
-        return self._poll(select.POLLIN, timeout * 1000)
-
-    def _poll(self, event: int, milliseconds: float | None) -> bool:
-        poll = select.poll()
-        poll.register(self.handle, event)
-        return bool(poll.poll(milliseconds))
+        return bool(self._readable.poll(timeout * 1000))
 
     def hang_up(self) -> None:
         """Close so that the peer sees it, even if a stray process holds a copy of this end."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import fcntl
+import itertools
+import operator
 import os
 import resource
 import signal
@@ -12,6 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from unstuck._os.child import Child
 from unstuck._os.posix import pipes
@@ -22,6 +26,10 @@ CAN_SHARE_IMPORTS = sys.platform == "linux"  # The system libraries of macOS are
 CAN_PROVE_DEADLOCK = sys.platform == "linux"
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _INHERITED = (b"Umask", b"Uid", b"Gid", b"Groups", b"SigIgn", b"Cpus_allowed")
+_FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL
+# Unlike signal.getsignal(), this sees the handlers of native code. It gives None for the default.
+_handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_dumping: set[int] = set()
 _lifelines: set[int] = set()
 
 
@@ -116,9 +124,9 @@ def fork() -> int:
         intent.preserve_fd = False
 
 
-def set_signal_mask(mask: Iterable[int]) -> None:
-    """The public function makes an enum of each signal that was blocked, which takes 0.1 ms."""
-    signal._signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # type: ignore[attr-defined]
+def set_signal_mask(mask: Iterable[int]) -> set[int]:
+    """Returns the old mask. The public function makes an enum of each signal, in 0.1 ms."""
+    return set(signal._signal.pthread_sigmask(signal.SIG_SETMASK, mask))  # type: ignore[attr-defined]
 
 
 def die_with(lifeline: int) -> None:
@@ -146,6 +154,21 @@ def die_with(lifeline: int) -> None:
 def outlive(lifeline: int) -> None:
     """Undo die_with() on Linux, since a keeper has to end its workers before it exits."""
     fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
+
+
+def environment() -> dict[str, str]:
+    """The real environment. Unlike os.environ, it has what os.putenv and native code have set."""
+    kind, libc = ctypes.POINTER(ctypes.c_char_p), ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        libc._NSGetEnviron.restype = ctypes.c_void_p
+        table = kind.from_address(libc._NSGetEnviron())
+    else:
+        table = kind.in_dll(libc, "environ")
+    # This reads it all in one native call, so no thread of Python's can change it meanwhile.
+    is_entry = partial(operator.is_not, None)
+    entries = list(itertools.takewhile(is_entry, iter(table))) if table else []
+    parts = (os.fsdecode(entry).partition("=") for entry in reversed(entries))
+    return {name: value for name, sign, value in parts if name and sign}
 
 
 def inherited() -> object:
@@ -179,13 +202,29 @@ def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
     signal.siginterrupt(signal.SIGINT, not restart_calls)
 
 
-def report_signals_to(descriptor: int, stack_signal: int | None) -> None:
-    """Write the stack to `descriptor` on SIGTERM, and on `stack_signal`."""
-    import faulthandler
+def dump_stack_on(number: int | None, descriptor: int) -> None:
+    """Write the stack before a signal takes its default effect. A handler is left alone."""
+    if number and (number in _dumping or not _handler_of(number)):
+        faulthandler.register(number, descriptor, chain=True)
+        _dumping.add(number)
 
-    faulthandler.register(signal.SIGTERM, descriptor, chain=True)
-    if stack_signal and signal.getsignal(stack_signal) == signal.SIG_DFL:
-        faulthandler.register(stack_signal, descriptor)
+
+def has_fault_handler() -> bool:
+    """Whether native code handles faults, as a JVM does. Faulthandler above it would break that.
+
+    The handlers of torch's workers do not count, since they only print and die.
+    """
+    for handler in filter(None, map(_handler_of, _FAULTS)):
+        found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the library's path
+        ctypes.CDLL(None).dladdr(ctypes.c_void_p(handler), found)
+        if b"libtorch_python" not in (found[0] or b""):
+            return True
+    return False
+
+
+def may_lose_exit_codes() -> bool:
+    """Whether the program, or the kernel on its behalf, may reap our children."""
+    return signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL
 
 
 def exit_name(code: int) -> str | None:

@@ -34,6 +34,8 @@ CreateFileMapping = _call(
 OpenFileMapping = _call("OpenFileMappingW", HANDLE, DWORD, wintypes.BOOL, wintypes.LPCWSTR)
 MapViewOfFile = _call("MapViewOfFile", POINTER, HANDLE, DWORD, DWORD, DWORD, ctypes.c_size_t)
 UnmapViewOfFile = _call("UnmapViewOfFile", wintypes.BOOL, POINTER)
+CreateMutex = _call("CreateMutexW", HANDLE, POINTER, wintypes.BOOL, wintypes.LPCWSTR)
+ReleaseMutex = _call("ReleaseMutex", wintypes.BOOL, HANDLE)
 CreateJobObject = _call("CreateJobObjectW", HANDLE, POINTER, wintypes.LPCWSTR)
 SetInformationJobObject = _call(
     "SetInformationJobObject", wintypes.BOOL, HANDLE, ctypes.c_int, POINTER, DWORD

@@ -65,6 +65,9 @@ class Pipe:
         self.send(frame(handle_ids))
         return True
 
+    def await_reader(self) -> None:
+        """Windows has no limit on the handles that are on their way."""
+
     def _write(self, data: bytes) -> None:
         if self._blocking:
             write = _winapi.WriteFile(self.handle, data, overlapped=True)[0]

@@ -96,8 +96,21 @@ def die_with(lifeline: int) -> None:
     """Nothing to do: the Job kills this process when its parent ends."""
 
 
-def outlive(lifeline: int) -> None:
-    """Nothing to do: Windows has no keepers."""
+def environment() -> dict[str, str]:
+    """The real environment. Unlike os.environ, it has what os.putenv and native code have set."""
+    kernel = ctypes.WinDLL("kernel32")
+    kernel.GetEnvironmentStringsW.restype = ctypes.c_void_p
+    block = address = kernel.GetEnvironmentStringsW()
+    found = {}
+    try:
+        while entry := ctypes.wstring_at(address):
+            address += len(entry.encode("utf-16-le", "surrogatepass")) + 2
+            name, _, value = entry.partition("=")
+            if name:  # Those without a name hold each drive's directory.
+                found[name.upper()] = value
+    finally:
+        kernel.FreeEnvironmentStringsW(ctypes.c_void_p(block))
+    return found
 
 
 def inherited() -> object:
@@ -113,8 +126,18 @@ def handle_interrupt(handler: Callable[[], None], restart_calls: bool) -> None:
     signal.signal(signal.SIGINT, lambda *_: handler())
 
 
-def report_signals_to(descriptor: int, stack_signal: int | None) -> None:
+def dump_stack_on(number: int | None, descriptor: int) -> None:
     """Windows has no such signals."""
+
+
+def has_fault_handler() -> bool:
+    """Always False, since faulthandler passes an exception on unchanged on Windows."""
+    return False
+
+
+def may_lose_exit_codes() -> bool:
+    """Always False, since every holder of a process's handle can read its code."""
+    return False
 
 
 def exit_name(code: int) -> str | None:

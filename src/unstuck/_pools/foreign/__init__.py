@@ -1,1 +1,0 @@
-"""Watches the workers that the pools of other packages start and serve by themselves."""
