@@ -26,7 +26,7 @@ def test_uninstall_restores_everything_after_any_number_of_installs(tmp_path):
             unstuck.uninstall()
             assert state() == before
     """
-    support.run_script(tmp_path, source)
+    support.run_with_torch(tmp_path, source)
 
 
 def test_what_pools_and_threads_still_need_goes_when_they_do(tmp_path):
@@ -61,7 +61,7 @@ def test_what_pools_and_threads_still_need_goes_when_they_do(tmp_path):
             gc.collect()
             support.wait_until(lambda: state() == before)
     """
-    assert support.run_script(tmp_path, source).stderr == ""
+    assert support.run_with_torch(tmp_path, source).stderr == ""
 
 
 @pytest.mark.parametrize("first", ["torch", "unstuck._loader.private"])
@@ -128,7 +128,7 @@ def test_a_torch_with_other_private_names_runs_on_stock_with_one_warning(tmp_pat
                 batches = iter(kind(range(4), batch_size=2, num_workers=1))
                 print(type(batches).__module__, [batch.tolist() for batch in batches])
     """
-    done = support.run_script(tmp_path, source)
+    done = support.run_with_torch(tmp_path, source)
     assert done.stdout == "torch.utils.data.dataloader [[0, 1], [2, 3]]\n" * 2
     assert done.stderr.count("unstuck:") == 1
     assert "has no _sharding_worker_init_fn" in done.stderr

@@ -80,7 +80,8 @@ def epochs(kind, dataset, **options):
         (Unhashable, {}),
     ],
 )
-def test_a_killed_worker_leaves_stocks_batches(tmp_path, kind, options):
+def test_a_killed_worker_leaves_stocks_batches(tmp_path, monkeypatch, kind, options):
+    monkeypatch.setenv("UNSTUCK_RETRIES", "2")
     fuse = support.Fuse(tmp_path)
     ours = epochs(kind, Noise(fuse), **options)
     assert fuse.blown

@@ -6,7 +6,6 @@ import multiprocessing.dummy
 import multiprocessing.pool
 import os
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -140,13 +139,13 @@ def test_the_workers_traceback_has_stocks_form():
 
 
 @pytest.mark.parametrize("method", support.METHODS[:2])
-def test_cancel_futures_spares_what_a_worker_is_free_for(tmp_path, method):
+def test_cancel_futures_spares_what_stock_would_have_queued(tmp_path, method):
     executor = ProcessPoolExecutor(2, multiprocessing.get_context(method))
     gate = tmp_path / "gate"
     futures = [executor.submit(support.wait_until, gate.exists) for _ in range(6)]
     assert (len(executor._processes), len(executor._pending_work_items)) == (2, 6)
     executor.shutdown(wait=False, cancel_futures=True)
-    assert [future.cancelled() for future in futures] == [False] * 2 + [True] * 4
+    assert [future.cancelled() for future in futures] == [False] * 3 + [True] * 3
     gate.touch()
     assert futures[0].result() and futures[1].result()
 
@@ -160,11 +159,3 @@ def test_handles_say_whether_their_workers_are_daemons():
         inside = [pool.apply(is_daemon), executor.submit(is_daemon).result()]
         outside = [handle.daemon for handle in (*pool._pool, *executor._processes.values())]
     assert outside == inside == [True, False]
-
-
-def test_no_call_goes_ahead_of_a_slow_input(monkeypatch):
-    monkeypatch.setattr("unstuck._pools.call_order._OVERTAKE_AFTER", 0)
-    rows = (time.sleep(0.02) or number for number in range(10))
-    with CONTEXT.Pool(1) as pool:
-        first, second = pool.imap(abs, rows), pool.imap(abs, rows)
-        assert (list(first), list(second)) == (list(range(10)), [])

@@ -7,10 +7,11 @@ is imported for the program: each class is changed when the program imports its 
 from __future__ import annotations
 
 import importlib
-import os
+import sys
 from _thread import RLock
 
-from unstuck._install.patches import ImportHooks, Patches
+from unstuck._watch import hooks as watch
+from unstuck._watch.patches import ImportHooks, Patches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,23 +26,7 @@ _PATCHERS = {
     "torch": "loaders.load_private",
     "unstuck._loader.private": "loaders.patch_loader",
     "fastai.data.load": "loaders.patch_fastai",
-    "joblib": "pools.offer_joblib_backend",
-    "joblib.parallel": "foreign.loky_executor.patch_joblib",
-    "joblib.externals.loky.process_executor": "foreign.loky_executor.patch_loky",
-    "loky.process_executor": "foreign.loky_executor.patch_loky",
     "multiprocess.process": "install.patch_children",
-    "multiprocess.pool": "foreign.multiprocess_pool.patch_pool",
-}
-# The pools that `verbose` lists as left to stock, by module.
-OTHER_POOLS = {
-    "concurrent.futures.thread": "ThreadPoolExecutor",
-    "billiard.pool": "Pool",
-    "mpire.pool": "WorkerPool",
-    "pebble.pool.process": "ProcessPool",
-    "pebble.pool.thread": "ThreadPool",
-    "pathos.parallel": "ParallelPool",
-    "distributed.deploy.local": "LocalCluster",
-    "ray.util.multiprocessing.pool": "Pool",
 }
 _lock = RLock()
 _patches: Patches | None = None
@@ -50,7 +35,7 @@ _patches: Patches | None = None
 def install() -> None:
     """Run torch's DataLoader, ProcessPoolExecutor and multiprocessing's Pool on our engine.
 
-    The workers of multiprocess's Pool and of loky are watched. It holds for every pool made, and
+    The workers of other pools and loaders are watched. It holds for every pool made, and
     every epoch begun, from now on: in this process, and in those that it starts through
     multiprocessing. A second call does nothing.
     """
@@ -60,14 +45,15 @@ def install() -> None:
             return
         _patches = patches = Patches()
 
-    listed = OTHER_POOLS if os.environ.get("UNSTUCK_VERBOSE") else ()
-    patchers = _PATCHERS | dict.fromkeys(listed, "foreign.wrapping.list_as_left")
-
     def patch(name: str, module: object) -> None:
-        file, function = patchers[name].rsplit(".", 1)
+        file, function = _PATCHERS[name].split(".")
         getattr(importlib.import_module(f"unstuck._install.{file}"), function)(module, patches)
 
-    hooks = ImportHooks(list(patchers), patch)
+    # What the engine does not run is watched.
+    watch.start(patches)
+    watch.has_engine = True
+    patches.on_undo(lambda: setattr(watch, "has_engine", False))
+    hooks = ImportHooks(list(_PATCHERS), patch)
     patches.on_undo(hooks.stop)
     hooks.start()
 
@@ -79,8 +65,8 @@ def uninstall() -> None:
         patches, _patches = _patches, None
     if patches:
         patches.undo()
-    if getattr(os._exit, "__module__", None) == "unstuck._worker.faults":  # This is a worker.
-        os._exit = os._exit.__wrapped__  # type: ignore[attr-defined]
+    if faults := sys.modules.get("unstuck._worker.faults"):  # This may be a worker.
+        faults.stop_recording_exits()
 
 
 class _InstallOnUnpickle:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from unstuck._install.patches import Patches
+from unstuck._core.per_object import PerObject
+from unstuck._watch.adapters.common import tell
+from unstuck._watch.patches import Patches
 
 if TYPE_CHECKING:
     from unstuck._loader.history import LoaderHistory
 
 _PRIVATE = "unstuck._loader.private"
 # Histories are not stored on the loaders, so that a pickled loader can be loaded without unstuck.
-_histories: weakref.WeakKeyDictionary[Any, LoaderHistory] = weakref.WeakKeyDictionary()
+_histories: PerObject[LoaderHistory] = PerObject()
 
 
 def load_private(torch: Any, patches: Patches) -> None:
@@ -30,24 +30,6 @@ def patch_loader(private: Any, patches: Patches) -> None:
         patches.set(loader_class, "__iter__", _warning_first(loader_class.__iter__, private))
         return
     private.route_iterators(patches.set, functools.partial(_iterator, patches))
-    _note_origins(loader_class, patches)
-    if os.environ.get("UNSTUCK_VERBOSE"):
-        private.watch_foreign_iterators(patches.set, _note_foreign)
-
-
-def _note_origins(loader_class: Any, patches: Patches) -> None:
-    """The constructor sets this property. Wrapping the constructor would misplace its warnings."""
-    stock = vars(loader_class).get("multiprocessing_context")
-
-    def set_context(self: Any, context: Any) -> None:
-        stock.fset(self, context)
-        if vars(self).get("num_workers"):
-            from unstuck._loader.persistent import note_origin
-
-            note_origin(self)
-
-    if isinstance(stock, property):
-        patches.set(loader_class, "multiprocessing_context", stock.setter(set_context))
 
 
 def patch_fastai(module: Any, patches: Patches) -> None:
@@ -62,27 +44,23 @@ def _iterator(patches: Patches, stock: Callable[[Any], Any], loader: Any) -> Any
     if not patches.active:
         return stock(loader)
     from unstuck._install import obstacles
-    from unstuck._loader import epochs
+    from unstuck._loader import private
+    from unstuck._loader.history import LoaderHistory
     from unstuck._loader.loader import iterator_for, why_left_to_stock
     from unstuck._loader.options import options_of
 
     options = options_of(loader, own=False)
     obstacle = why_left_to_stock(loader, options)
+    if not obstacle and (name := private.unknown_argument(loader)):
+        obstacle = f"this release of unstuck does not know its argument {name}"
+    if not obstacle and (name := private.patched_part()):
+        obstacle = f"the program has changed torch's {name}"
     if loader.num_workers:
         obstacle = obstacle or obstacles.in_context(loader.multiprocessing_context)
-    obstacles.tell("DataLoader", type(loader), obstacle)
+    tell("DataLoader", type(loader), obstacle, "taken over")
     if obstacle:
-        epochs.check_sampler(loader, options.reporter)
-    return stock(loader) if obstacle else iterator_for(loader, options, _history(loader))
-
-
-def _history(loader: Any) -> LoaderHistory:
-    from unstuck._loader.history import LoaderHistory
-
-    try:
-        return _histories.setdefault(loader, LoaderHistory())
-    except TypeError:  # This subclass cannot be hashed.
-        return LoaderHistory()
+        return stock(loader)
+    return iterator_for(loader, options, _histories.setdefault(loader, LoaderHistory()))
 
 
 def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any], Any]:
@@ -93,9 +71,3 @@ def _warning_first(iterate: Callable[[Any], Any], private: Any) -> Callable[[Any
         return iterate(loader)
 
     return warning
-
-
-def _note_foreign(loader: Any) -> None:
-    from unstuck._install import obstacles
-
-    obstacles.tell("DataLoader", type(loader), "it has an iterator of its own")

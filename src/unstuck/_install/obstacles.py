@@ -1,17 +1,14 @@
-"""Finds why a class or a context must be left to stock, and reports each decision if asked."""
+"""Finds why a class or a context must be left to stock."""
 
 from __future__ import annotations
 
 import inspect
 import multiprocessing
-import os
-import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from unstuck import _settings as settings
-from unstuck._os.stacks import users_running_frame
+from unstuck._os.stacks import origin
 
 _RUNS_A_PROCESS = {"__init__", "start", "run", "_bootstrap", "_Popen"}
 
@@ -40,7 +37,8 @@ def in_class(kind: type, stock: Any, provided: Collection[str]) -> str | None:
     inner = {name for name in known if name[0] == "_" and name[-1] != "_"} - set(provided)
     for base in kind.__mro__[: kind.__mro__.index(stock) + 1]:
         for name, member in vars(base).items():
-            foreign = [code for code in _code_of(member) if code.co_filename != init.co_filename]
+            others = (code for code in _code_of(member) if code.co_filename != init.co_filename)
+            foreign = [code for code in others if origin(code.co_filename) != "unstuck"]
             if base is stock and not (foreign or isinstance(member, type)):
                 continue
             if name == "Process" and name in known:
@@ -63,21 +61,3 @@ def _names_used(constants: Iterable[object]) -> Iterator[str]:
         if isinstance(code, types.CodeType):
             yield from code.co_names
             yield from _names_used(code.co_consts)
-
-
-def not_provided(kind: str, name: str) -> str:
-    return (
-        f"{kind!r} object has no attribute {name!r}. It runs on unstuck's engine; if this is one of"
-        " stock's private parts, call unstuck.uninstall() before making it"
-    )
-
-
-def tell(job: str, kind: type, obstacle: str | None, outcome: str = "taken over") -> None:
-    """With `verbose`, report the decision, once for each line of the user's that starts workers."""
-    if not settings.setting("verbose"):
-        return
-    where = users_running_frame(sys._getframe())
-    name = f"{kind.__module__}.{kind.__qualname__}"
-    place = f" at {os.path.basename(where.file)}:{where.line}" if where else ""
-    line = f"left to stock: {name}{place}: {obstacle}" if obstacle else f"{outcome}: {name}{place}"
-    settings.reporter(job, False, None).warn_once("takeover", [line], name=name, obstacle=obstacle)

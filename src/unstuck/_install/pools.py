@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from unstuck._install.patches import Patches
+from unstuck._watch.adapters.common import tell
+from unstuck._watch.patches import Patches
 
 _DELEGATE = "_unstuck_delegate"
 _Method = Callable[..., Any]
@@ -60,8 +61,6 @@ class _PoolPatcher:
     def _adopt(self, pool: Any, stock: Any, init: _Method, args: Any, kwargs: Any) -> bool:
         import inspect
 
-        from unstuck._install import obstacles
-
         vars(pool)[_DELEGATE] = _NoDelegate()
         try:
             bound = inspect.signature(init).bind(pool, *args, **kwargs)
@@ -72,7 +71,7 @@ class _PoolPatcher:
             obstacle = self.obstacle(type(pool), stock, arguments.get(self.context_argument))
             for unknown in set(arguments) - set(self.arguments):
                 obstacle = obstacle or f"its argument {unknown} is new to unstuck"
-        obstacles.tell(self.job, type(pool), obstacle)
+        tell(self.job, type(pool), obstacle, "taken over")
         if obstacle:
             del vars(pool)[_DELEGATE]
             return False
@@ -102,9 +101,10 @@ class _PoolPatcher:
                 raise AttributeError(f"{kind!r} object has no attribute {name!r}")
             if name in self.mirrored:
                 return getattr(delegate, name)
-            from unstuck._install import obstacles
-
-            raise AttributeError(obstacles.not_provided(kind, name))
+            raise AttributeError(
+                f"{kind!r} object has no attribute {name!r}. It runs on unstuck's engine; if this"
+                " is one of stock's private parts, call unstuck.uninstall() before making it"
+            )
 
         routes.set(stock, "__getattr__", mirror)
         return routes
@@ -149,7 +149,7 @@ class _ExecutorPatcher(_PoolPatcher):
     job, context_argument = "ProcessPoolExecutor", "mp_context"
     arguments = ("max_workers", "mp_context", "initializer", "initargs", "max_tasks_per_child")
     forwarded = ("submit", "shutdown", "terminate_workers", "kill_workers")
-    adapted = {"map": "map", "__exit__": "exit"}  # noqa: RUF012
+    adapted = {"map": "map"}  # noqa: RUF012
     mirrored = (
         "_broken",
         "_executor_manager_thread",
@@ -174,13 +174,9 @@ class _ExecutorPatcher(_PoolPatcher):
             raise ValueError("max_tasks_per_child cannot be used with the 'fork' start method")
         return delegate
 
-    # These two call the program's own submit() and shutdown(), which it may have replaced.
-
     def map(self, executor: Any, delegate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It calls the program's own submit(), which that may have replaced."""
         return type(delegate).map(executor, *args, **kwargs)
-
-    def exit(self, executor: Any, delegate: Any, kind: Any, error: Any, trace: Any) -> bool:
-        return bool(delegate._leave(error, executor))
 
 
 class _MultiprocessingPoolPatcher(_PoolPatcher):
@@ -218,9 +214,7 @@ class _MultiprocessingPoolPatcher(_PoolPatcher):
     def make_delegate(self, arguments: dict[str, Any]) -> Any:
         from unstuck._pools.pool import Pool
 
-        delegate = Pool(**arguments)
-        delegate._calls.may_overtake = False  # A program that is written for stock never needs it.
-        return delegate
+        return Pool(**arguments)
 
     def forget_when_collected(self, delegate: Any) -> None:
         """Left to drop(), since a weak reference in a cycle dies before the pool's __del__."""
@@ -245,21 +239,6 @@ def register_joblib_backend() -> None:
     """Let `joblib.parallel_config(backend="unstuck")` work. install() does this too."""
     import joblib
 
-    joblib.register_parallel_backend("unstuck", _make_backend)
+    from unstuck._watch.adapters.executor import make_joblib_backend
 
-
-def offer_joblib_backend(joblib: Any, patches: Patches) -> None:
-    # A module of the user's may be named joblib too.
-    backends = getattr(getattr(joblib, "parallel", None), "BACKENDS", None)
-    if backends is None or "unstuck" in backends:
-        return
-    # A distinct object lets uninstall() leave a backend that the program has registered.
-    offered = functools.partial(_make_backend)
-    joblib.register_parallel_backend("unstuck", offered)
-    patches.on_undo(lambda: backends.get("unstuck") is offered and backends.pop("unstuck"))
-
-
-def _make_backend(**options: Any) -> Any:
-    from unstuck._pools.joblib_backend import Backend
-
-    return Backend(**options)
+    joblib.register_parallel_backend("unstuck", make_joblib_backend)

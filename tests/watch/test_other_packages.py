@@ -1,6 +1,5 @@
 """The pools of multiprocess and loky keep their own workers, which are watched."""
 
-import json
 import re
 import sys
 import textwrap
@@ -34,7 +33,7 @@ def work(item):
         while " in work:" not in (os.path.exists("log") and open("log").read() or ""):
             time.sleep(0.2)
     if item == "loop":
-        for _ in range(100_000):
+        for _ in [0] * 100_000:
             time.sleep(0.01)
             if os.path.exists("log") and "of 100,000" in open("log").read():
                 break
@@ -46,6 +45,12 @@ def through_joblib(items, workers=2, function=work):
 def through_pathos(items, workers=2, function=work):
     from pathos.pools import ProcessPool
     return ProcessPool(workers).map(function, items)
+
+def is_logged(text, times=1):
+    return os.path.exists("log") and open("log").read().count(text) >= times
+
+def notes_of(error):
+    return "\\n".join(getattr(error, "__notes__", []))
 
 def error_of(call, *args):
     try:
@@ -60,18 +65,11 @@ PACKAGES = "joblib", "pathos"
 
 
 @pytest.fixture
-def run(tmp_path_factory):
-    def run(body, *flags, **variables):
-        folder = tmp_path_factory.mktemp("job")
-        source = TASKS + textwrap.indent(textwrap.dedent(body), "    ")
-        prefix = sys.executable, "-m", "unstuck", "run", "--log", "log", *flags
-        done = support.run_script(folder, source, prefix=prefix, **variables)
-        log = (folder / "log").read_text() if (folder / "log").exists() else ""
-        done.events = [json.loads(line) for line in log.splitlines()]
-        return done
+def run(run):
+    def run_body(body, *flags, **variables):
+        return run(TASKS + textwrap.indent(textwrap.dedent(body), "    "), flags=flags, **variables)
 
-    tmp_path_factory.getbasetemp()  # Threads must not race to make it.
-    return run
+    return run_body
 
 
 def test_a_death_has_its_cause_item_function_and_line(run, subtests):
@@ -82,68 +80,60 @@ def test_a_death_has_its_cause_item_function_and_line(run, subtests):
     }
 
     def check(package):
-        kind = {"joblib": "TerminatedWorkerError", "pathos": "unstuck.WorkerDied"}[package]
         done = run(f"""
-            for fault in {list(expected)}:
-                error = error_of(through_{package}, [*range(40), fault, 41])
-                assert type(error) is {kind}, repr(error)
-                print(error)
+            from pathos.pools import ProcessPool
+            for count, fault in enumerate({list(expected)}, 1):
+                items = [*range(40), fault, 41]
+                if {package == "joblib"}:
+                    error = error_of(through_joblib, items)
+                    assert type(error) is TerminatedWorkerError and "unstuck" not in str(error)
+                    print(error, notes_of(error))
+                else:
+                    lost = ProcessPool(2).amap(work, items)
+                    support.wait_until(lambda: is_logged('"death"', count))
+                    assert not lost.ready()
             assert through_{package}(range(9)) == list(range(9))
         """)
+        told = done.stdout if package == "joblib" else done.stderr
         for pattern in expected.values():
-            assert re.search(pattern, done.stdout), done.stdout
+            assert re.search(pattern, told), told
         assert [event["kind"] for event in done.events] == ["death"] * 3
-        assert done.events[1]["out_of_memory"] is False
+        assert done.events[1]["out_of_memory"] is False and "--retries" not in told
         if package == "joblib":  # Its own words and the dump that they promise are kept.
             assert done.stdout.count("was unexpectedly terminated") == 3
-            assert "most recent call first" in done.stderr and "unstuck:" not in done.stderr
+            assert "most recent call first" in done.stderr
+            assert ("unstuck:" in done.stderr) == (sys.version_info < (3, 11))
 
     side_by_side(check, PACKAGES, subtests)
 
 
-def test_every_kind_of_result_fails_where_multiprocess_would_hang(run, subtests):
+def test_an_exit_and_a_death_while_unpickling_are_named(run, subtests):
     def check(method):
-        run(f"""
+        done = run(f"""
             class Fatal:
                 def __reduce__(self):
                     return work, ("kill",)
 
             with multiprocess.get_context({method!r}).Pool(1) as pool:
-                healthy = pool.apply_async(work, [7])
-                error = error_of(pool.apply, work, ["exit"])
-                assert "code 3 through sys.exit on a task (work)" in str(error), error
-                assert (error.exitcode, error.where.line, healthy.get()) == (3, 14, 7)
-                results = pool.imap(work, [0, "kill", 2])
-                assert next(results) == 0 and "on item 1 " in str(error_of(next, results))
-                assert list(results) == [2]
-                assert "was unpickling" in str(error_of(pool.map, work, [0, Fatal(), 2]))
-                assert type(error_of(pool.map, int, ["x"])) is ValueError
+                pool.apply_async(work, ["exit"])
+                pool.map_async(work, [Fatal()])
+                support.wait_until(lambda: is_logged('"death"', 2))
+                assert type(error_of(pool.apply, int, ["x"])) is ValueError
         """)
+        assert "code 3 through sys.exit on a task (work)\n  at job.py:14" in done.stderr
+        assert "on a task that it was unpickling" in done.stderr
 
     side_by_side(check, support.METHODS, subtests)
-
-
-def test_a_pool_goes_on_after_its_idle_worker_is_killed(run):
-    done = run("""
-            with multiprocess.Pool(1) as pool:
-                pid = pool.apply(os.getpid)
-                (worker,) = pool.Process.watch._members
-                support.wait_until(lambda: worker.note.pipe == 1)  # It has the queue's lock.
-                support.kill(pid)
-                support.wait_until(lambda: os.path.exists("log"))
-                assert pool.map(work, range(3)) == [0, 1, 2]
-    """)
-    assert f"{support.KILLED} while idle" in done.stderr
 
 
 def test_a_stall_gets_its_line_and_position(run, subtests):
     def check(case):
         package, item, pattern = case
         done = run(f"assert through_{package}([0, {item!r}])[0] == 0", "--notice-after", "0.5")
-        assert re.search(rf"on item 1 \(work\), is {pattern}", done.stderr), done.stderr
+        assert re.search(rf"on item 1 \(work\), {pattern}", done.stderr), done.stderr
 
-    cases = [("wait", r".*\n  at job.py:1[89] in work:  ")]
-    cases += [("loop", r"working: item [\d,]+ of 100,000")] * (sys.platform == "linux")
+    cases = [("wait", r".*(\n  .*)*job.py:1[89] in work:  ")]
+    cases += [("loop", r"is working: .* [\d,]+ of 100,000")] * (sys.platform == "linux")
     side_by_side(check, [(package, *case) for package in PACKAGES for case in cases], subtests)
 
 
@@ -165,11 +155,12 @@ def test_a_long_chunk_gets_a_progress_line(run):
 
 
 @support.linux_only
-def test_a_deadlocked_worker_is_ended(run, subtests):
+def test_a_deadlocked_worker_is_told_of_and_ended_only_on_request(run, subtests):
     def check(package):
-        body = f"print(error_of(through_{package}, [0, 'deadlock']))"
-        printed = run(body, "--notice-after", "4").stdout
-        assert re.search(r"on item 1 \(work\), is deadlocked.*\n  at job.py:16", printed)
+        flags = "--notice-after", "1", "--exit-if-stuck", "15"
+        done = run(f"through_{package}([0, 'deadlock'])", *flags, check=False)
+        assert re.search(r"on item 1 \(work\), is deadlocked.*(\n  .*)*job.py:16", done.stderr)
+        assert done.returncode == 124 and "death" not in [event["kind"] for event in done.events]
 
     side_by_side(check, PACKAGES, subtests)
 
@@ -222,7 +213,6 @@ def test_healthy_pools_are_silent_and_leave_nothing(run):
             before = held()
             use()
             support.wait_until(lambda: all(now <= then for now, then in zip(held(), before)))
-            assert not any(thread.name == "unstuck-watch" for thread in threading.enumerate())
     """)
     assert (done.stderr, done.events) == ("", [])
 
@@ -278,11 +268,11 @@ def test_install_reaches_packages_imported_before_and_can_be_undone(tmp_path):
 
         before = state()
         unstuck.install()
-        assert "job.py:12" in str(error_of(through_joblib, ["_exit"]))
+        assert "job.py:12" in notes_of(error_of(through_joblib, ["_exit"]))
         with multiprocess.Pool(1) as pool:
             unstuck.uninstall()
             assert state() == before
-            assert "job.py:12" in str(error_of(pool.map, work, ["_exit"]))
-        assert "unstuck" not in str(error_of(through_joblib, ["_exit"]))
+            assert pool.map(work, range(3)) == [0, 1, 2]
+        assert not notes_of(error_of(through_joblib, ["_exit"]))
     """
     support.run_script(tmp_path, TASKS + body)

@@ -1,0 +1,1 @@
+"""The patches of each package, in the process that starts the workers. They import little."""
