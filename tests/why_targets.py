@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import warm
 
 PROGRAMS = Path(__file__).parent / "cli" / "programs"
 VERSIONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
@@ -68,6 +69,19 @@ class Target:
                 now = [(p.pid, [t.user_time + t.system_time for t in p.threads()]) for p in family]
                 quiet = quiet + 1 if now == last and not any(map(_wants_to_run, family)) else 0
                 last = now
+
+    def let_run(self, seconds: float) -> None:
+        """For a program that polls or spins. Time in which it waits for a core does not count."""
+        spent, asleep, deadline = {}, 0.0, time.monotonic() + PATIENCE
+        while asleep + sum(now - first for first, now in spent.values()) < seconds:
+            assert time.monotonic() < deadline, "the program never got to run"
+            time.sleep(0.1)
+            with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
+                family = self.family()
+                asleep += 0.1 * (not any(map(_wants_to_run, family)))
+                for process in family:
+                    now = sum(process.cpu_times()[:2])
+                    spent.setdefault(process.pid, [now, now])[1] = now
 
 
 def _wants_to_run(process: psutil.Process) -> bool:
@@ -121,6 +135,14 @@ def unstuck(*arguments: object, prefix: Iterable[str] = (), **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
+def unstuck_python(*arguments: object) -> str:
+    """What a Python that has imported `why` prints. Looks in threads would slow each other."""
+    command = [*warm.python("unstuck._cli.main", "unstuck._cli.diagnose"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, ""), done
+    return done.stdout
+
+
 def without_ptrace_rights() -> list[str]:
     """A command prefix. Root can read any process until it gives up CAP_SYS_PTRACE."""
     drop = "ctypes.CDLL(None).prctl(24, 19)"  # PR_CAPBSET_DROP; fails harmlessly for others
@@ -137,7 +159,10 @@ def wait_until(condition: Callable[[], object]):
 
 
 def why(pid: int, *arguments: str, **options) -> dict:
-    result = unstuck("why", pid, "--json", "--seconds", 2, *arguments, **options)
+    words = "why", pid, "--json", "--seconds", 2, *arguments
+    if not options:
+        return json.loads(unstuck_python("-m", "unstuck", *words))
+    result = unstuck(*words, **options)
     assert (result.returncode, result.stderr) == (0, "")
     return json.loads(result.stdout)
 

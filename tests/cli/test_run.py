@@ -1,12 +1,14 @@
-"""`unstuck run`: the program is on our engine, and cannot tell otherwise."""
+"""`unstuck run` reaches every interpreter of a job, and the program cannot tell."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import venv
+from pathlib import Path
 
 import pytest
 import support
@@ -110,6 +112,13 @@ def test_killing_it_ends_the_program(tmp_path):
     support.wait_until(lambda: not support.is_running(pid))
 
 
+@support.linux_only
+def test_with_no_locale_the_program_is_in_utf8_mode_as_under_python(tmp_path):
+    code = "import sys; print(sys.flags.utf8_mode)"
+    no_locale = dict.fromkeys(["LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8"], "")
+    assert [run(tmp_path, "-c", code, ours=o, **no_locale).stdout for o in (0, 1)] == ["1\n"] * 2
+
+
 def test_it_imports_nothing_for_the_program(tmp_path):
     code = "import sys; print(*sys.modules)"
     stock, ours = (set(run(tmp_path, "-c", code, ours=o).stdout.split()) for o in (False, True))
@@ -119,7 +128,7 @@ def test_it_imports_nothing_for_the_program(tmp_path):
     code = (
         f"{PROBE}\nimport sys; print(engine(), {{'torch', 'numpy', 'joblib'}} & set(sys.modules))"
     )
-    assert run(tmp_path, "-c", code).stdout == "ours set()\n"
+    assert run(tmp_path, "--engine", "-c", code).stdout == "ours set()\n"
 
 
 def test_it_reaches_children_and_subprocesses(tmp_path):
@@ -140,14 +149,32 @@ def test_it_reaches_children_and_subprocesses(tmp_path):
     """,
     )
     assert run(tmp_path, "job.py", ours=False).stdout.split() == ["stock"] * 3
-    done = run(tmp_path, "job.py")
+    done = run(tmp_path, "--engine", "job.py")
     assert (done.stdout.split(), done.stderr) == (["ours"] * 3, "")
+    done = run(tmp_path, "--verbose", "job.py")
+    assert done.stdout.split() == ["stock"] * 3 and done.stderr.count("unstuck: watched: ") == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "expected"),
+    [
+        ([], {}, "stock"),
+        (["--stats", "--quiet", "--notice-after", "99", "--retries", "0"], {}, "stock"),
+        (["--retries", "2"], {}, "ours"),
+        (["--max-workers", "auto"], {}, "ours"),
+        ([], {"UNSTUCK_TASK_TIMEOUT": "99"}, "ours"),
+        ([], {"UNSTUCK_ENGINE": "yes"}, "ours"),
+    ],
+)
+def test_an_option_that_needs_the_engine_chooses_it(tmp_path, words, variables, expected):
+    done = run(tmp_path, *words, "-c", f"{PROBE}\nprint(engine())", **variables)
+    assert done.stdout == f"{expected}\n", done.stderr
 
 
 def test_it_runs_a_command_and_may_be_nested(tmp_path):
-    code = f"{PROBE}\nimport os; print(engine(), os.environ['PYTHONPATH'].count('boot'))"
-    done = run(tmp_path, sys.executable, "-u", "-m", "unstuck", "run", "-c", code)
-    assert (done.stdout, done.stderr) == ("ours 1\n", "")
+    inner = [sys.executable, "-u", "-m", "unstuck", "run", "-c", f"{PROBE}\nprint(engine())"]
+    done = run(tmp_path, "--engine", *inner)
+    assert (done.stdout, done.stderr) == ("ours\n", "")
 
 
 @support.needs_signals
@@ -167,27 +194,76 @@ def test_an_existing_sitecustomize_works_as_before(tmp_path, theirs):
     assert "3" in stock.stdout or "not_there" in stock.stderr
 
 
-@pytest.mark.skipif(support.WINDOWS, reason="its launcher has no exec, so only --verbose tells")
-def test_another_environment_is_left_alone(tmp_path):
+@pytest.fixture
+def other(tmp_path):
+    """The Python of an environment that has no unstuck."""
+    if support.WINDOWS:
+        pytest.skip("these environments are laid out for POSIX")
     venv.create(tmp_path / "other", symlinks=True)
-    other = str(tmp_path / "other" / "bin" / "python")
+    return str(tmp_path / "other" / "bin" / "python")
+
+
+def test_another_environment_is_left_alone(tmp_path, other):
     inner = f"{PROBE}\nimport sys; print(engine(), 'unstuck' in sys.modules)"
     outer = f"import subprocess; subprocess.run([{other!r}, '-c', {inner!r}])"
-    done = run(tmp_path, "-c", outer)
-    assert (done.stdout, done.stderr) == ("stock False\n", "")
-    for words in (["--verbose", "-c", outer], [other, "-c", inner]):
+    for words in (["--engine", "-c", outer], [other, "-c", inner]):
         done = run(tmp_path, *words)
-        assert done.stdout == "stock False\n"
-        assert f"{other} is left to stock: it is another environment" in done.stderr
+        assert (done.stdout, done.stderr) == ("stock False\n", "")
+
+
+@pytest.fixture
+def apart(tmp_path, other):
+    """Runs the command as pipx installs it, with another environment's Python on PATH."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "unstuck").symlink_to(Path(sysconfig.get_path("scripts"), "unstuck"))
+    path = os.pathsep.join([os.path.dirname(other), str(tmp_path / "bin"), os.defpath])
+
+    def run_apart(*words, command=tmp_path / "bin" / "unstuck"):
+        return run(tmp_path, command, "run", *words, ours=False, PATH=path)
+
+    return run_apart
+
+
+def test_installed_apart_it_runs_the_python_on_path(tmp_path, other, apart):
+    write(tmp_path / "job.py", "import os, sys; print(sys.prefix, os.environ['PYTHONPATH'])")
+    tests = support.script_environment()["PYTHONPATH"]
+    assert apart("job.py").stdout == f"{tmp_path / 'other'} {tests}\n"
+    own = apart("job.py", command=Path(sysconfig.get_path("scripts"), "unstuck"))
+    assert own.stdout.startswith(f"{sys.prefix} ")
+    for words in (["--retries", "2", "job.py"], ["--stats", "sh", "-c", "python job.py"]):
+        done = apart(*words)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert f"{words[0]} needs unstuck in the job's own environment" in done.stderr
+        assert f"{other} -m pip install " in done.stderr
+    with open(tmp_path / "other" / "pyvenv.cfg", "a") as config:
+        config.write("uv = 0.5.0\n")
+    assert f"uv pip install --python {other} " in apart("--engine", "job.py").stderr
+
+
+@support.linux_only
+def test_installed_apart_a_hang_is_named_with_what_an_install_would_add(tmp_path, other, apart):
+    write(tmp_path / "job.py", "import threading\nthreading.Event().wait()\n")
+    done = apart("--exit-if-stuck", "2", "job.py")
+    assert done.returncode == 124 and "job.py:2" in done.stderr
+    assert "with unstuck beside the job" in done.stderr and f"{other} -m pip" in done.stderr
+
+
+def test_the_few_lines_for_yama_are_hidden_from_the_program(tmp_path, other):
+    from unstuck._cli.environments import _BOOT_PATH
+
+    show = "import os, sys; print(os.environ.get('PYTHONPATH'), 'sitecustomize' in sys.modules)"
+    code = f"{show}; sys.stdout.flush(); os.system('echo $PYTHONPATH')"
+    done = subprocess.run([other, "-c", code], env={"PYTHONPATH": _BOOT_PATH}, capture_output=True)
+    assert (done.stdout.decode(), done.stderr) == (f"None False\n{_BOOT_PATH}\n", b"")
 
 
 def test_every_setting_has_a_flag(tmp_path):
     values = {"log": "events", "on_error": "skip", "max_memory": "2GB", "worker_method": "thread"}
     switches = {"quiet", "stats", "verbose", "seed_per_item", "read_ahead", "reuse_workers"}
     switches.add("no_watchdog")
-    switches.add("profile")
+    switches |= {"profile", "engine"}
     words, expected = [], {}
-    for option in settings.OPTIONS.keys() - {"exit_if_stuck"}:  # It needs the watchdog.
+    for option in settings.OPTIONS.keys() - {"exit_if_stuck", "on_stuck"}:  # They need a watchdog.
         value = "1" if option in switches else values.get(option, "3")
         words += [f"--{option.replace('_', '-')}", *[value] * (option not in switches)]
         expected[f"UNSTUCK_{option.upper()}"] = value
@@ -212,6 +288,8 @@ def test_max_workers_caps_a_count_that_the_program_gave(tmp_path):
     ("words", "options", "complaint"),
     [
         ([], {}, "give a script"),
+        (["--retries", "2", "-c", "print(1)"], {"UNSTUCK_ENGINE": "0"}, "needs the engine"),
+        (["-u", "job.py"], {}, "unstuck run python -u SCRIPT"),
         (["-m"], {}, "-m needs a value"),
         (["--max-workers", "0", "-c", "print(1)"], {}, "--max-workers must be a whole number"),
         (["-c", "print(1)"], {"UNSTUCK_MAX_WORKER": "1"}, "did you mean UNSTUCK_MAX_WORKERS"),
@@ -233,7 +311,8 @@ def test_verbose_lists_each_decision_once(tmp_path):
         multiprocessing.pool.ThreadPool(1).terminate()
     """,
     )
-    assert run(tmp_path, "--verbose", "job.py").stderr.splitlines() == [
-        "unstuck: taken over: concurrent.futures.process.ProcessPoolExecutor at job.py:3",
-        "unstuck: left to stock: multiprocessing.pool.ThreadPool at job.py:4: it runs threads",
-    ]
+    for flags, outcome in ([], "watched"), (["--engine"], "taken over"):
+        assert run(tmp_path, "--verbose", *flags, "job.py").stderr.splitlines() == [
+            f"unstuck: {outcome}: concurrent.futures.process.ProcessPoolExecutor at job.py:3",
+            "unstuck: left to stock: multiprocessing.pool.ThreadPool at job.py:4: it runs threads",
+        ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def test_the_screen_even_with_an_odd_path_and_a_console_that_is_not_utf8(tmp_pat
         result = unstuck("why", target.pid, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     lines = result.stdout.splitlines()
     assert (result.returncode, result.stderr) == (0, "")
-    assert lines[0].startswith("working: item ") and " of 1,000,000, " in lines[0]
+    assert lines[0].startswith("working: item ") and " of 1,000,000; " in lines[0]
     assert sum(line.startswith("2 Pool workers (") for line in lines) == 1
     assert result.stdout.count("in step:  time.sleep(0.005)") == 1
     assert r"at \u8bad\u7ec3.py:" in result.stdout
@@ -67,6 +68,15 @@ def test_values_are_printed_only_when_asked_for(tmp_path):
     assert all("job.py" in output and SECRET not in output for output in unasked)
 
 
+@linux_only
+@pytest.mark.parametrize("title", [f"sync db://a:{SECRET}@b", SECRET, f"python db://{SECRET}"])
+def test_a_title_is_never_printed(title):
+    with subprocess.Popen([title, "3600"], executable=shutil.which("sleep")) as titled:
+        line = one_line_of_refusal(unstuck("why", titled.pid))
+        titled.kill()
+    assert "(sleep)" in line and SECRET not in line
+
+
 def test_without_a_pid_it_lists_programs_but_not_their_workers():
     with running("stock_waiting.workers_sleep", readies=2) as target:
         family = {process.pid for process in target.family()}
@@ -74,6 +84,27 @@ def test_without_a_pid_it_lists_programs_but_not_their_workers():
     (ours,) = (candidate for candidate in listed if candidate["pid"] in family)
     assert (ours["pid"], ours["descendants"]) == (target.pid, len(family) - 1)
     assert ours["command"].endswith(" stock_waiting.py")
+
+
+@linux_only
+@needs_ptrace
+def test_a_job_is_found_by_its_scripts_name_and_several_are_listed(tmp_path):
+    name = f"job_{os.getpid()}.py"
+    first, second = (tmp_path / folder / name for folder in "ab")
+    for script, program in ((first, "stock_working.py"), (second, "stock_waiting.py")):
+        script.parent.mkdir()
+        shutil.copy(PROGRAMS / program, script)
+    assert f"no Python program named {name}" in one_line_of_refusal(unstuck("why", name))
+    with (
+        running("a.nested_ranges", script=first) as working,
+        running("b.sleeps", script=second) as sleeping,
+    ):
+        assert why(first)["pid"] == working.pid
+        table = unstuck("why", name.removesuffix(".py")).stdout.splitlines()
+    rows = {int(row.split()[0]): row for row in table[1:-2]}
+    assert rows.keys() == {working.pid, sleeping.pid}
+    assert re.search(rf" working +[\d.]+ to [\d.]+ (h|days) +python\S* {name}", rows[working.pid])
+    assert re.search(r" waiting +- ", rows[sleeping.pid])
 
 
 def one_line_of_refusal(result: subprocess.CompletedProcess) -> str:
@@ -110,7 +141,7 @@ def test_another_users_process():
     if os.getuid() != 0:
         pytest.skip("only root can become another user")
     as_nobody = (
-        "import gettext, locale, os, pwd, sys, unstuck._cli.diagnose;"
+        "import gettext, locale, os, pwd, sys, unstuck._cli.diagnose, unstuck._cli.run;"
         "from unstuck._cli.main import main;"
         "os.setuid(65534); sys.exit(main(['why', str(os.getppid())]))"
     )
@@ -127,6 +158,20 @@ def test_too_short_a_look_is_refused(seconds, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["why", "1", "--seconds", seconds])
     assert "from 2 to 3600" in capsys.readouterr().err
+
+
+@linux_only
+@needs_ptrace
+@pytest.mark.parametrize("step", ["watch.judge", "collect.loops.Loops.read", "collect.ranks.read"])
+def test_a_rule_that_fails_leaves_the_stacks_and_how_to_report_it(monkeypatch, capfd, step):
+    from unstuck._cli.main import main
+
+    monkeypatch.setattr(f"unstuck._diagnose.{step}", lambda *given: {}[SECRET])
+    with running("stock_hangs.lock_entered_twice") as target:
+        assert main(["why", str(target.pid), "--seconds", "2"]) == 0
+    text = capfd.readouterr().out
+    assert text.startswith("unknown: a rule of unstuck's has failed (KeyError)")
+    assert "in lock_entered_twice" in text and "please report" in text and SECRET not in text
 
 
 @linux_only
@@ -203,6 +248,7 @@ def test_a_quota_that_throttles(quota_group):
 def test_jobs_on_our_engine_add_their_own_counts_and_rates(subtests):
     def check(program):
         with running(f"on_our_engine.{program}") as target:
+            target.let_run(0.2)
             answer = why(target.pid)
         owner, *others = (p for p in answer["processes"] if p["role"] != "helper")
         assert (answer["verdict"], answer["position"]["total"]) == ("working", 1_000_000)

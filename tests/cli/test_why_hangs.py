@@ -6,11 +6,11 @@ import ast
 import re
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 import psutil
 import pytest
+from diagnose.recordings import LOOK
 from why_targets import (
     PROGRAMS,
     VERSIONS,
@@ -19,14 +19,15 @@ from why_targets import (
     needs_ptrace,
     running,
     side_by_side,
-    unstuck,
+    unstuck_python,
     wait_until,
     why,
 )
 
-from unstuck._diagnose.job_watch import JobWatch
-from unstuck._diagnose.render import jobs
-from unstuck._diagnose.rules.conclusion import conclude
+from unstuck._diagnose import codec
+from unstuck._diagnose.judge.report import judge
+from unstuck._diagnose.render import report as render
+from unstuck._diagnose.watch import Watch
 
 pytestmark = [linux_only, needs_ptrace]
 SOURCE = (PROGRAMS / "stock_hangs.py").read_text()
@@ -38,7 +39,7 @@ class Hang:
     function: str
     verdict: str
     cause: str
-    fix: str
+    fix: str | None  # None if nothing would help
     version: str = "{}.{}".format(*sys.version_info)
     readies: int = 1
 
@@ -58,19 +59,23 @@ class Hang:
 
 
 def look(pid):
-    job = JobWatch(pid, 2).look()
-    return job, conclude(job)
+    return Watch(pid).look(2)
+
+
+def look_from_outside(pid):
+    """For threads, in several of which at once Python 3.11 cannot parse a source."""
+    return judge(codec.loads(unstuck_python("-c", LOOK, pid)))
 
 
 def check(hang):
     with running(f"stock_hangs.{hang.function}", hang.readies, find_python(hang.version)) as target:
-        time.sleep(0.5)  # Some of these poll or spin, so they never come to rest.
-        result = unstuck("why", target.pid, "--seconds", 2)
+        target.let_run(0.5)
+        screen = unstuck_python("-m", "unstuck", "why", target.pid, "--seconds", 2)
         assert target.process.poll() is None
-    paragraph = result.stdout.partition("\n\n")[0]
+    paragraph = screen.partition("\n\n")[0]
     headline = paragraph.partition("\n")[0]
-    assert headline.startswith(f"{hang.verdict}: ") and re.search(hang.cause, headline), result
-    assert re.search(f"help: .*{hang.fix}", paragraph), paragraph
+    assert headline.startswith(f"{hang.verdict}: ") and re.search(hang.cause, headline), screen
+    assert re.search(f"help: .*{hang.fix}", paragraph) if hang.fix else "help:" not in paragraph
     for number in hang.lines:
         assert f"stock_hangs.py:{number} " in paragraph, paragraph
     for culprit in (line.split()[1] for line in target.output if line.startswith("culprit")):
@@ -101,12 +106,17 @@ def test_sockets_pipes_and_input(subtests):
             "unix_server_never_accepts", "waiting", "service, which was never accepted", "restart"
         ),
         Hang("daemon_keeps_the_pipe", "waiting", r"a pipe.*\(sleep\)", "keeps that pipe open"),
-        Hang("unread_pipe_on_a_thread", "deadlocked", "full pipe.*thread convert", "communicate"),
+        Hang(
+            "unread_pipe_on_a_thread",
+            "deadlocked",
+            "stdout of .* full pipe.*thread convert",
+            "communicate",
+        ),
         Hang("log_goes_to_a_full_pipe", "waiting", "thread upload.*full pipe", "must read"),
         Hang("tool_asks_a_question", "waiting", r"\(head\).*standard input", "DEVNULL"),
         Hang("own_server_is_stuck", "waiting", "socket.*thread serve.*queue", "end marker"),
         Hang("manager_never_answers", "waiting", "Manager", "timeout"),
-        Hang("shell_polls", "waiting", r"\(sh\) is polling", "time limit"),
+        Hang("shell_polls", "unknown", r"\(sh\) is running `sleep`", None),
         Hang("forgotten_debugger", "waiting", "debugger", "PYTHONBREAKPOINT"),
     ]
     side_by_side(check, cases, subtests)
@@ -117,8 +127,8 @@ BETWEEN_THREADS = [
     ("lock_entered_twice", "deadlocked", "held by itself", "RLock"),
     ("import_joins_its_importer", "deadlocked", "import lock of plugin", "into a function"),
     ("pool_waits_for_itself", "deadlocked", "full thread pool", "their own pool"),
-    ("producer_is_stuck", "waiting", "queue, likely served by thread prefetch.*pipe", "writes"),
-    ("task_is_parked", "waiting", "task write_rows is parked", "end marker"),
+    ("producer_is_stuck", "waiting", "queue, likely served by thread prefetch.*pipe", None),
+    ("task_is_parked", "waiting", "task write_rows is waiting for an item", "end marker"),
 ]
 
 
@@ -130,13 +140,13 @@ def test_threads(subtests):
         Hang("cycle_of_acquires", "deadlocked", r"thread two.*thread one\\nhelp", "same order"),
         Hang("barrier_lacks_a_thread", "deadlocked", "Barrier that no living", "fewer threads"),
         Hang("task_done_was_skipped", "deadlocked", "items to be done", "task_done"),
-        Hang("task_waits_for_a_thread", "waiting", "thread asyncio_0.*sleep", "sleep ends"),
-        Hang("semaphore_behind_as_completed", "waiting", "task call is parked", "async with"),
-        Hang("polls_so_many_times", "waiting", "is polling", "time limit"),
+        Hang("task_waits_for_a_thread", "waiting", "thread asyncio_0.*sleep", None),
+        Hang("semaphore_behind_as_completed", "waiting", "task call is .* Semaphore", "async with"),
+        Hang("polls_so_many_times", "waiting", "polling for the file done", "a limit"),
         Hang("producer_is_gone", "waiting", "queue that no living thread", "end marker"),
         Hang("consumer_is_gone", "deadlocked", "room in a full queue", "consumer"),
-        Hang("retries_for_ever", "waiting", r"retry loop.*\(FileNotFoundError\)", "attempts"),
-        Hang("polls_beside_a_ticking_child", "waiting", "is polling", "time limit"),
+        Hang("retries_for_ever", "waiting", "ends in `except FileNotFoundError`", "attempts"),
+        Hang("polls_beside_a_ticking_child", "unknown", "is polling", "a limit"),
     ]
     side_by_side(check, cases, subtests)
 
@@ -150,17 +160,17 @@ def test_threads_on_other_pythons(subtests):
 def test_exits_forks_and_workers(subtests):
     finished = "the script has finished, but "
     cases = [
-        Hang("exit_held_by_a_thread", "waiting", finished + ".*thread uploader", "daemon=True"),
+        Hang("exit_held_by_a_thread", "unknown", finished + ".*thread uploader", "daemon=True"),
         Hang("exit_held_by_a_hook", "waiting", finished + "its exit hook flush_m", "unregister"),
         Hang("exit_held_by_a_queue", "waiting", finished + ".*queue.*full", "cancel_join_thread"),
         Hang("import_lock_copied_by_fork", "deadlocked", "import lock of slow_models", "spawn"),
         Hang("fork_loses_an_event_loop", "deadlocked", "fsspec, whose threads fork", "spawn"),
         Hang("fork_loses_a_thread_pool", "deadlocked", "thread that fork did not copy", "spawn"),
         Hang("no_end_marker", "deadlocked", "to read from a pipe", "end marker"),
-        Hang("one_of_many_consumers_crashed", "deadlocked", "from a pipe", "child's error"),
+        Hang("one_of_many_consumers_crashed", "deadlocked", r"^\w+: child \d+ died", "that error"),
         Hang("worker_keeps_a_shared_lock", "waiting", "shared between", "taken that lock before"),
-        Hang("one_unfinished_task", "waiting", "Pool worker.*other 3 workers are idle", "writes"),
-        Hang("renamed_by_cloudpickle", "waiting", "in a sleep", "sleep ends"),
+        Hang("one_unfinished_task", "waiting", "Pool worker.*other 3 workers are idle", None),
+        Hang("renamed_by_cloudpickle", "waiting", "in a sleep", None),
         Hang("one_holds_the_others_lock", "waiting", "shared .* held by", "the lock", readies=3),
         Hang("still_importing", "waiting", "still importing slow_models", "__main__"),
     ]
@@ -170,9 +180,9 @@ def test_exits_forks_and_workers(subtests):
 def test_the_json_has_the_chain_and_the_screen_has_a_line_for_each_hop():
     with running("stock_hangs.server_waits_for_a_lock") as target:
         target.settle()
-        job, conclusion = look(target.pid)
+        report = look(target.pid)
     holder, server = (int(line.split()[1]) for line in target.output[:2])
-    data = jobs.as_data(job, conclusion, {})
+    data = render.as_data(report, {})
     hops = [(h["pid"], h["kind"], h["in_job"], h["waits_for"]) for h in data["chain"]]
     assert hops == [
         (target.pid, "socket", True, 1),
@@ -180,7 +190,7 @@ def test_the_json_has_the_chain_and_the_screen_has_a_line_for_each_hop():
         (holder, "sleep", False, None),
     ]
     assert [process["pid"] for process in data["processes"]] == [target.pid]
-    listed = "\n".join(jobs.screen(job, conclusion, {})).split("\n\n")[1].splitlines()
+    listed = "\n".join(render.screen(report, {})).split("\n\n")[1].splitlines()
     assert [line[:3] for line in listed] == ["1. ", "2. ", "3. "]
 
 
@@ -203,7 +213,7 @@ def test_a_job_in_another_network_namespace(tmp_path, subtests):
 def test_the_odd_one_out_is_the_headline_and_never_cut_off():
     with running("stock_hangs.many_wait_alike", readies=12) as target:
         target.settle()
-        screen = jobs.screen(*look(target.pid), {})
+        screen = render.screen(look(target.pid), {})
     (odd,) = (line.split()[1] for line in target.output if line.startswith("culprit"))
     assert screen[0].startswith(f"waiting: process {odd} is waiting on the file")
     assert sum(line.startswith("11 processes (") for line in screen) == 1
@@ -214,13 +224,16 @@ def test_only_a_wait_on_purpose_is_rest(subtests):
     resting.append("stock_hangs.task_sleeps")
     stuck = ["stock_waiting.reads_stdin", "stock_waiting.workers_sleep"]
 
-    def judge(program):
+    def check_fate(program):
         with running(program) as target:
             target.settle()
-            _, conclusion = look(target.pid)
-        assert (conclusion.verdict, conclusion.at_rest) == ("waiting", program in resting)
+            report = look_from_outside(target.pid)
+        assert (report.verdict, report.fate) == (
+            "waiting",
+            "rests" if program in resting else "stuck",
+        )
 
-    side_by_side(judge, [*resting, *stuck, "stock_hangs.exit_held_by_a_hook"], subtests)
+    side_by_side(check_fate, [*resting, *stuck, "stock_hangs.exit_held_by_a_hook"], subtests)
 
 
 def test_a_stopped_holder_is_to_be_continued():

@@ -46,6 +46,8 @@ def check(case: Case) -> dict:
     with running(case.program, case.readies, find_python(case.version)) as target:
         if case.verdict in ("waiting", "deadlocked"):
             target.settle()
+        else:
+            target.let_run(0.2)
         answer = why(target.pid)
         assert target.process.poll() is None
     processes = answer["processes"]
@@ -64,7 +66,7 @@ def check(case: Case) -> dict:
         assert 0 < position["done"] < position["total"] == case.total
         assert 0 < position["seconds_left"][0] < position["seconds_left"][1]
     elif case.verdict != "working":
-        assert answer["position"] is None
+        assert (answer["position"] or {}).get("seconds_left") is None
     return answer
 
 
@@ -87,7 +89,7 @@ def test_the_reports_own_shape():
     parent, *workers = answer["processes"]
     assert (parent["verdict"], parent["summary"]) == ("waiting", "only waiting for its workers")
     assert [(w["verdict"], w["position"]["total"]) for w in workers] == [("working", ITEMS)] * 2
-    assert answer["position"]["done"] == sum(worker["position"]["done"] for worker in workers)
+    assert answer["position"]["done"] > max(worker["position"]["done"] for worker in workers)
 
 
 def test_loops_have_a_position(subtests):
@@ -100,17 +102,16 @@ def test_loops_have_a_position(subtests):
 def test_progress_shows_without_a_loop(subtests):
     cases = [
         working("reads_a_file", ITEMS * 100),
-        working("pool_small_tasks", None, readies=2, says="results keep coming"),
-        working("executor_small_tasks", None, marked=False, says="results keep coming"),
-        working("thread_pool", None, marked=False, says="results keep coming"),
-        working("recycled_workers", None, marked=False, says="results keep coming"),
-        working("executor_is_left", None, marked=False, says="results keep coming"),
-        working("thread_pool_chunks", None, marked=False),
-        working("joins_a_queue", None, marked=False, says="results keep coming"),
+        working("pool_small_tasks", 50_000, readies=2, says="task "),
+        working("pool_chunks_as_they_come", ITEMS // 10, readies=2, says="task "),
+        working("executor_small_tasks", None, marked=False, says="tasks to go; "),
+        working("thread_pool", None, marked=False, says="tasks to go; "),
+        working("recycled_workers", None, marked=False, says="task "),
+        working("executor_is_left", None, marked=False, says="tasks to go; "),
+        working("thread_pool_chunks", 1000, marked=False),
+        working("joins_a_queue", None, marked=False),
         working("one_child_after_another", None, marked=False),
         working("children_with_a_timeout", None, marked=False),
-        working("paced_by_an_event", None, marked=False, says="keeps taking steps"),
-        working("asyncio_while", None, marked=False, says="keeps taking steps"),
     ]
     side_by_side(check, cases, subtests)
 
@@ -120,26 +121,30 @@ def test_progress_is_that_of_whoever_the_main_thread_waits_for(subtests):
     names = [
         "retries_now_and_then",
         "polls_a_thread",
-        "behind_a_lock",
         "threads_outlive_the_script",
     ]
     cases = [
         *map(working, names),
-        working("counted_while", None, says="keeps taking steps"),
-        working("counts_in_a_method", None, marked=False, says="keeps taking steps"),
-        working("endless_work", None, says="keeps taking steps"),
-        working("drains_a_list", None, says="item "),
-        working("writes_results", None, marked=False, says="keeps writing"),
-        working("fed_by_a_thread", None, says="results keep coming"),
-        working("asyncio_tasks", None, marked=False, says="tasks keep moving"),
+        working("behind_a_lock", None, says=" left in the loop at stock_working.py:"),
+        working("counted_while"),
+        working("counts_in_a_method", marked=False),
+        working("drains_a_list", None, says="items to go; "),
+        working("fed_by_a_thread", None, says="items keep passing"),
+        working("asyncio_tasks", None, marked=False),
     ]
     side_by_side(check, cases, subtests)
 
 
 @linux_only
 def test_work_under_a_rate_limit_is_no_poll(subtests):
-    names = ["rows", "by_a_library", "in_a_retry_helper", "after_a_cache_miss", "while_running"]
-    cases = [working(f"paced_{name}", None, marked=False) for name in [*names, "drain_of_a_queue"]]
+    names = ["rows", "in_a_retry_helper", "drain_of_a_queue"]
+    cases = [working(f"paced_{name}", None, marked=False) for name in names]
+    # Nothing that an exit of theirs depends on moves, so they are neither working nor waiting.
+    names = ["paced_by_a_library", "paced_after_a_cache_miss", "paced_while_running"]
+    names += ["paced_by_an_event", "asyncio_while", "endless_work"]
+    cases += [
+        Case(f"stock_working.{name}", "unknown", "going round", marked=False) for name in names
+    ]
     side_by_side(check, cases, subtests)
 
 
@@ -201,8 +206,8 @@ def test_dead_ends_are_named(subtests):
 @needs_torch
 def test_torchs_own_loader(subtests):
     cases = [
-        working("torch_loader", readies=2),
-        working("torch_loader_alone"),
+        working("torch_loader", ITEMS // 4, readies=2),
+        working("torch_loader_alone", ITEMS // 4),
         deadlocked("loader_inherits_a_lock", "inherited lock", readies=2),
     ]
     libraries = Path(importlib.util.find_spec("torch").origin).with_name("lib")

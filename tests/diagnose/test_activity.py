@@ -2,14 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from unstuck._diagnose.rules.activity import (
-    ProcessSample,
-    ThreadSample,
-    Wait,
-    proves_deadlock,
-    signal_is_harmless,
-    summarise,
-)
+from unstuck._diagnose.judge.activity import proves_deadlock, signal_is_harmless, summarise
+from unstuck._diagnose.snapshot import ProcessSample, ThreadSample, Wait
 
 PARKED = ThreadSample(1, "sleeping", 1.0, 5, 2, Wait("lock", timed=False, resumes=True))
 RUNNING = ThreadSample(1, "running", 1.0, 5, 2)

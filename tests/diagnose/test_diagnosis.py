@@ -1,4 +1,4 @@
-"""A Watch on real processes, used as the engine uses it."""
+"""A watch on one real process, used as the engine uses it."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import psutil
@@ -20,8 +21,9 @@ from why_targets import (
     without_ptrace_rights,
 )
 
-from unstuck._diagnose.process_watch import Watch
-from unstuck._diagnose.render.findings import advice, as_data, headline, location_lines
+from unstuck._diagnose.judge import report
+from unstuck._diagnose.watch import Watch as JobWatch
+from unstuck._diagnose.worker_watch import WorkerWatch as Watch
 
 PARKED = """
 import ctypes, faulthandler, os, signal, subprocess, threading
@@ -48,22 +50,23 @@ SETUPS = {
 
 @linux_only
 def test_a_deadlock_is_proven_unless_something_could_wake_it(tmp_path, subtests):
+    parsing = threading.Lock()  # Python 3.11 cannot parse in several threads at once.
+
     def check(setup):
         script = tmp_path / f"parked{list(SETUPS).index(setup)}.py"
         script.write_text(PARKED.format(setup))
         with running("parked.main", script=script) as target:
             target.settle()
             watch = Watch(target.pid)
-            watch.sample()
-            assert not watch.deadlocked()
+            assert not watch.is_deadlocked()
             for _ in range(5):
                 time.sleep(0.5)
-                watch.sample()
-            assert watch.deadlocked() is SETUPS[setup]
-            finding = watch.finding()
+                is_deadlocked = watch.is_deadlocked()
+            assert is_deadlocked is SETUPS[setup]
+            with parsing:
+                finding = watch.finding()
         assert finding.verdict == ("deadlocked" if SETUPS[setup] else "waiting")
-        assert location_lines(finding)[0] == f"at {script.name}:12 in <module>:  lock.acquire()"
-        assert advice(finding)
+        assert finding.places[0] == f"at {script.name}:12 in <module>:  lock.acquire()"
 
     side_by_side(check, SETUPS, subtests)
 
@@ -74,11 +77,11 @@ def test_a_long_task_gets_a_position_and_the_users_random_stream_is_left_alone()
     with running("stock_working.comprehension") as target:
         watch = Watch(target.pid)
         # On a crowded machine one call has too little time for enough readings; they add up.
-        first = wait_until(lambda: watch.finding().position)
+        first = wait_until(lambda: watch.finding().facts["position"])
         finding = watch.finding()
-    assert first.done < finding.position.done < finding.position.total == 1_000_000
-    assert headline(finding).startswith("is working: item ")
-    assert target.is_marked(json.loads(json.dumps(as_data(finding)))["where"])
+    assert first["done"] < finding.facts["position"]["done"] < first["total"] == 1_000_000
+    assert finding.headline.startswith("is working: item ")
+    assert target.is_marked(json.loads(json.dumps(finding.facts))["where"])
     assert random.getstate() == state
 
 
@@ -90,17 +93,16 @@ def test_a_stopped_process_is_starved_and_is_not_signalled():
         wait_until(lambda: target.process.status() == psutil.STATUS_STOPPED)
         finding = Watch(target.pid, lambda: asked.append(True) or "").finding()
     assert (finding.verdict, asked) == ("starved", [])
-    assert "stopped" in headline(finding) and "SIGCONT" in advice(finding)[-1]
+    assert "stopped" in finding.headline and "SIGCONT" in finding.helps[-1]
 
 
 def test_a_process_that_is_gone_raises_nothing():
     with running("stock_waiting.sleeps") as target:
         watch = Watch(target.pid)
-        watch.sample()
+        watch.is_deadlocked()
     for late in (watch, Watch(target.pid)):
-        late.sample()
-        assert not late.deadlocked()
-        assert (late.finding().verdict, headline(late.finding())) == ("unknown", "is gone")
+        assert not late.is_deadlocked()
+        assert (late.finding().verdict, late.finding().headline) == ("unknown", "is gone")
 
 
 @linux_only
@@ -129,7 +131,7 @@ def test_where_ptrace_is_refused_the_signal_is_sent_only_if_harmless(tmp_path, t
     watcher = textwrap.dedent("""
         import os, pathlib, sys, time
         from unstuck._os.stacks import STACK_SIGNAL
-        from unstuck._diagnose.process_watch import Watch
+        from unstuck._diagnose.worker_watch import WorkerWatch as Watch
         pid, file = int(sys.argv[1]), pathlib.Path(sys.argv[2])
         def ask():
             print("asked", end=" ")
@@ -137,8 +139,8 @@ def test_where_ptrace_is_refused_the_signal_is_sent_only_if_harmless(tmp_path, t
             while "<module>" not in file.read_text():
                 time.sleep(0.01)
             return file.read_text()
-        where = Watch(pid, ask).finding().where
-        print(where and where.function)
+        where = Watch(pid, ask).finding().facts["where"]
+        print(where and where["function"])
     """)
     with running("sealed.main", script=script) as target:
         if "poll" in task:
@@ -147,3 +149,37 @@ def test_where_ptrace_is_refused_the_signal_is_sent_only_if_harmless(tmp_path, t
         output = subprocess.check_output([*without_ptrace_rights(), *command], text=True)
         assert target.process.poll() is None
     assert output.strip() == expected
+
+
+@linux_only
+def test_a_program_that_is_no_python_does_not_seem_to_stir_when_old_samples_are_dropped():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        watch = JobWatch(process.pid)
+        reports = [watch.glance(60) for _ in range(100)]
+    first, last = (report.job.root.process.samples[0].time for report in (reports[0], reports[-1]))
+    assert first < last
+    assert reports[-1].graph.stirred_at() < last
+
+
+@linux_only
+@needs_ptrace
+def test_workers_in_the_same_wait_cost_one_search_of_the_job(tmp_path, monkeypatch):
+    (script := tmp_path / "idle.py").write_text(
+        "import multiprocessing\n"
+        "fork = multiprocessing.get_context('fork')\n"
+        "begun, empty = fork.Barrier(21), fork.Queue()\n"
+        "def take(_):\n"
+        "    begun.wait()\n"
+        "    return empty.get()\n"
+        "results = fork.Pool(20).map_async(take, range(20), 1)\n"
+        "begun.wait(); print('ready', flush=True); results.get()\n"
+    )
+    with running("idle.main", script=script) as target:
+        workers = psutil.Process(target.pid).children()
+        wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+        snapshot = JobWatch(target.pid).look(2).job.snapshot
+    searches, search = [], report.Graph
+    monkeypatch.setattr(report, "Graph", lambda *a, **k: searches.append(a) or search(*a, **k))
+    assert report.judge(snapshot).verdict == "waiting"
+    assert len(snapshot.processes) == 21 and 2 <= len(searches) <= 5

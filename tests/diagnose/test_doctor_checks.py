@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from unstuck._diagnose.probes.machine import Machine, TorchImport
-from unstuck._diagnose.render.doctor import checks
+from unstuck._diagnose.doctor.checks import checks
+from unstuck._diagnose.doctor.machine import Machine, TorchImport
 from unstuck._os.limits import MemoryRoom
 
 GB = 10**9
@@ -29,6 +29,12 @@ HEALTHY = Machine(
 
 def fixes(**changes) -> list[str]:
     return [check.fix for check in checks(replace(HEALTHY, **changes)) if check.fix]
+
+
+def test_a_torch_without_a_recorder_of_collectives_is_told():
+    assert "newer torch" in fixes(torch=TorchImport("2.7.1", 3.0, GB, cuda=False))[0]
+    assert fixes(torch=TorchImport("2.7.1", 3.0, GB, cuda=True)) == []
+    assert "unset it" in fixes(recorder_variables={"TORCH_FR_BUFFER_SIZE": "0"})[0]
 
 
 def test_a_healthy_machine_and_a_page_file_that_can_grow_need_no_fix():

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from why_targets import linux_only, running
 
-from unstuck._diagnose.probes.linux_waits import decode
+from unstuck._diagnose.collect.linux_waits import decode
 
 
 @linux_only

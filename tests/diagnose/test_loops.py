@@ -4,13 +4,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
-from why_targets import VERSIONS, find_python, needs_ptrace, running
+from why_targets import VERSIONS, find_python, linux_only, needs_ptrace, running
 
 import unstuck
-from unstuck._diagnose.probes import own_python, pyspy
-from unstuck._diagnose.probes.cpython import Interpreter
-from unstuck._diagnose.probes.loops import read_loops
+from unstuck._diagnose.collect import own_python
+from unstuck._diagnose.collect.job import Collector
 
 HELD_LOOPS = Path(__file__).with_name("held_loops.py")
 
@@ -21,11 +21,12 @@ pytestmark = needs_ptrace
 def test_every_kind_of_loop_is_found_at_its_exact_item(version):
     with running("held_loops.all", python=find_python(version), script=HELD_LOOPS) as target:
         idents, pid = list(map(int, target.output[0].split())), int(target.output[1])
-        dump = own_python.dump(pid, [pid]) or pyspy.dump(pid, [pid], timeout=60)
-        assert "{}.{}".format(*dump.interpreter.version) == version
-        loops = read_loops(pid, dump.interpreter)
-    assert {loop.function for loop in loops if loop.thread == idents[-2]} == {"<lambda>"}
-    found = [[(x.done, x.left) for x in loops if x.thread == ident] for ident in idents]
+        collector = Collector(pid)
+        assert collector.read([])
+        assert "{}.{}".format(*collector.recorders[pid].interpreter.version) == version
+        strands = {s.id: s for s in collector.snapshot(0, closely=False).processes[0].strands}
+    assert {tally.function for tally in strands[idents[-2]].tallies} == {"<lambda>"}
+    found = [[(x.done, x.left) for x in strands[ident].tallies] for ident in idents]
     assert found == [[(7, 93)]] * 13
 
 
@@ -33,11 +34,14 @@ def test_every_kind_of_loop_is_found_at_its_exact_item(version):
 def test_stacks_of_our_own_interpreter_without_py_spy(version):
     python = find_python(version)
     reader = (
-        "import sys; from unstuck._diagnose.probes.own_python import dump; pid = int(sys.argv[1])\n"
-        "main, first, *others = dump(pid, [pid]).stacks\n"
-        "print(main.frames[0].line, len(others), *(f.function for f in first.frames[2:4]))"
+        "import sys; from unstuck._diagnose.collect import job, pyspy; pyspy.dump = None\n"
+        "collector = job.Collector(int(sys.argv[1])); collector.read([])\n"
+        "strands = collector.snapshot(0, False).processes[0].strands\n"
+        "main, first, *others = (strand.sightings[0].frames for strand in strands)\n"
+        "print(main[0].line, len(others), *(f.function for f in first[2:4]))"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(unstuck.__file__).parent.parent)}
+    homes = (str(Path(package.__file__).parent.parent) for package in (unstuck, psutil))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(homes)}
     with running("held_loops.all", python=python, script=HELD_LOOPS) as target:
         target.settle()
         command = [python, "-B", "-c", reader, target.output[1]]
@@ -46,7 +50,21 @@ def test_stacks_of_our_own_interpreter_without_py_spy(version):
     assert result.stdout.split() == [str(last_line), "12", "step", "loop_over"], result.stderr
 
 
-def test_another_interpreter_or_a_wrong_address_gives_nothing():
+@linux_only
+def test_the_main_thread_is_found_among_hundreds(tmp_path):
+    (script := tmp_path / "crowd.py").write_text(
+        "import threading\n"
+        "for _ in range(300):\n"
+        "    threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+        "print('ready', flush=True); input()\n"
+    )
+    with running("crowd.main", script=script) as target:
+        recorder = Collector(target.pid).recorder(target.pid)
+        assert recorder.read()
+        with recorder.heap() as (_, (main, *others)):
+            assert (main.frames[0].place.function, len(others)) == ("<module>", 300)
+
+
+def test_another_interpreter_is_left_to_py_spy():
     with running("stock_waiting.sleeps", python=find_python("3.8")) as target:
-        assert own_python.dump(target.pid, [target.pid]) is None
-        assert read_loops(target.pid, Interpreter((3, 8), 8)) is None
+        assert own_python.find(target.pid) is None

@@ -1,13 +1,11 @@
 """Reading another process's objects by name, on every version of Python."""
 
-import sys
-
 import pytest
 from why_targets import VERSIONS, find_python, needs_ptrace, running
 
-from unstuck._diagnose.probes import own_python, pyspy
-from unstuck._diagnose.probes.objects import Objects
-from unstuck._diagnose.probes.remote_memory import Memory
+from unstuck._diagnose.collect import own_python, pyspy
+from unstuck._diagnose.collect.objects import Objects
+from unstuck._diagnose.collect.remote_memory import Memory
 
 PROGRAM = """
 import time
@@ -38,10 +36,10 @@ def test_variables_attributes_and_containers(tmp_path, version):
     script.write_text(PROGRAM, encoding="utf-8")
     with running("held.main", python=find_python(version), script=script) as target:
         target.settle()
-        dump = own_python.dump(target.pid, [target.pid]) or pyspy.dump(target.pid, [target.pid], 60)
+        interpreter = own_python.find(target.pid) or pyspy.dump(target.pid, 60).interpreter
         with Memory(target.pid) as memory:
-            heap = Objects(memory, dump.interpreter.version)
-            (thread,) = heap.threads(dump.interpreter.address)
+            heap = Objects(memory, interpreter.version)
+            (thread,) = heap.threads(interpreter.address)
             found = heap.variables(thread.frames[-1])
             assert heap.integer(found["LIMIT"]) == -(2**40) and "UNUSED" not in found
             assert "UNUSED" in heap.globals(thread.frames[-1])
@@ -56,5 +54,4 @@ def test_variables_attributes_and_containers(tmp_path, version):
             assert heap.integer(heap.by_name(found["table"])["key"]) == 7
             assert heap.integer(*heap.items(*heap.items(found["rows"]))) == 5
             assert heap.type_name(heap.handled_exception(thread)) == "KeyError"
-            known = sys.version_info >= (3, 11) or heap.version < (3, 11)
-            assert heap.place(thread.frames[-1]).line == 18 * known
+            assert thread.frames[-1].place.line == 18

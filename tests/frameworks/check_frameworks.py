@@ -1,6 +1,7 @@
 """Real jobs under real frameworks. `run`, beside this file, installs them and starts it."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,10 +63,14 @@ def job(name):
     return [JOBS / f"with_{name}.py"]
 
 
-def survived(folder, command, flags=(), kills=1, **variables):
-    """Ours, though workers are killed, must give what an undisturbed stock run gives."""
+def survived(folder, command, flags=("--retries", "2"), kills=1, **variables):
+    """Watched, and on the engine though workers are killed, it must give what stock gives."""
     stock = Run(folder / "stock", command)
     assert stock.code == 0 and len(stock.results) == kills, stock.stderr
+    watched = Run(folder / "watched", command, ())
+    assert (watched.code, watched.results) == (0, stock.results), watched.stderr
+    assert {event["kind"] for event in watched.events} == {"takeover"}, watched.stderr
+    assert " watched: " in watched.stderr and "watching failed" not in watched.stderr
     ours = Run(folder / "ours", command, flags, kill=True, **variables)
     assert ours.code == 0, ours.stderr
     assert ours.kills == kills
@@ -110,7 +115,7 @@ def test_torchrun_survives_in_both_ranks(tmp_path):
 
 
 def test_webdataset_without_a_seed_raises_rather_than_repeat_samples(tmp_path):
-    ours = Run(tmp_path / "ours", [*job("webdataset"), "unseeded"], (), kill=True)
+    ours = Run(tmp_path / "ours", [*job("webdataset"), "unseeded"], ["--retries", "2"], kill=True)
     assert (ours.kills, ours.code) == (1, 1)
     assert "NotRepeatable" in ours.stderr and "SIGKILL" in ours.stderr
 
@@ -124,18 +129,23 @@ def test_scikit_learn_survives_with_retries(tmp_path):
     survived(tmp_path, job("scikit_learn"), ["--retries", "1"], BACKEND="unstuck")
 
 
-@pytest.mark.parametrize("name", ["tqdm", "scikit_learn"])
-def test_a_killed_task_is_named(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("tqdm", "BrokenProcessPool"), ("scikit_learn", "WorkerDied"), ("accelerate", "RuntimeError")],
+)
+def test_a_killed_task_is_named(tmp_path, name, error):
     ours = Run(tmp_path / "ours", job(name), (), kill=True, BACKEND="unstuck")
     assert (ours.kills, ours.code) == (1, 1)
-    assert "WorkerDied" in ours.stderr and "SIGKILL" in ours.stderr
+    assert re.search(rf"(?s){error}: .*killed by SIGKILL on .*retries", ours.stderr), ours.stderr
 
 
 @pytest.mark.parametrize(
     ("name", "kind"), [("torchdata", "StatefulDataLoader"), ("litdata", "StreamingDataLoader")]
 )
 def test_an_iterator_of_its_own_is_left_alone(tmp_path, name, kind):
-    stock, ours = Run(tmp_path / "stock", job(name)), Run(tmp_path / "ours", job(name), ())
-    assert stock.code == ours.code == 0, stock.stderr + ours.stderr
-    assert ours.results == stock.results != []
-    assert ours.decisions() == {kind: "it has an iterator of its own"}
+    stock = Run(tmp_path / "stock", job(name))
+    for level, flags in {"watched": [], "engine": ["--engine"]}.items():
+        ours = Run(tmp_path / level, job(name), flags)
+        assert stock.code == ours.code == 0, stock.stderr + ours.stderr
+        assert ours.results == stock.results != []
+        assert ours.decisions() == {kind: "it has an iterator of its own"}

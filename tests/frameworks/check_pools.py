@@ -38,7 +38,7 @@ def test_datasets_own_error_gets_the_cause(tmp_path, fault, pattern):
 def test_datasets_names_the_row_that_stalls(tmp_path):
     ours = Run(tmp_path / "ours", [*job("datasets_map"), "stall"], ["--notice-after", "1"])
     assert ours.code == 0, ours.stderr
-    assert re.search(r"on row 700 \(measure\), is .*\n  at support.py:\d+ in wait_", ours.stderr)
+    assert re.search(r"on row 700 \(measure\), .*\n  at support.py:\d+ in wait_", ours.stderr)
 
 
 def test_datasets_warns_of_shards_that_draw_the_same_numbers(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 
+import psutil
 import support
 from ranks import answers
 from ranks.rank_jobs import RUN, SCENES, line_of, started
@@ -37,6 +38,12 @@ if rank:
     wait_for("go on")
 dist.barrier()
 assert "torch._inductor" not in sys.modules, "reading the recorder has imported it"
+class Rows(torch.utils.data.IterableDataset):
+    __iter__ = lambda self: iter(torch.arange(9.0)[:, None])
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+for batch in torch.utils.data.DataLoader(Rows()):
+    model(batch).sum().backward()
+wait_for("warned")
 if rank:  # It outlives the store by several checks.
     wait_for("first has ended")
     time.sleep(2)
@@ -61,17 +68,28 @@ def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
         def told():
             return [event for job in jobs for event in job.events("rank_stall")]
 
+        def is_watchdog(process):
+            with contextlib.suppress(psutil.Error):
+                is_ours = process.environ().get("UNSTUCK_LOG", "").startswith(str(tmp_path))
+                return is_ours and "unstuck._watchdog" in " ".join(process.cmdline())
+
         first.wait_for(told, "a notice")
         (tmp_path / "go on").touch()
+        first.wait_for(lambda: first.events("same_rows") + second.events("same_rows"), "a warning")
+        watchdogs = [p for p in psutil.process_iter() if is_watchdog(p)]
+        assert len(watchdogs) == 2 and sum(len(p.net_connections("tcp")) for p in watchdogs) == 1
+        (tmp_path / "warned").touch()
         assert first.process.wait(support.PATIENCE) == 0
         (tmp_path / "first has ended").touch()
         assert second.process.wait(support.PATIENCE) == 0
     assert first.stdout.endswith("[] 1\n"), "a healthy job writes no keys, and sees no thread"
     assert len({event["seconds"] for event in told()}) == len(told()), "each answer is printed once"
     assert "rank 0 waits in barrier #32 (job.py:25) for rank 1" in told()[0]["message"]
+    assert len(first.events("same_rows") + second.events("same_rows")) == 1
     assert "# late" in told()[0]["message"]
     printed = (first.stderr + second.stderr).splitlines()
-    assert all(line.startswith(("unstuck: ", "  ")) for line in printed if line)
+    printed = [line for line in printed if line and "hostname of the client" not in line]  # no DNS
+    assert all(line.startswith(("unstuck: ", "  ")) for line in printed)
 
 
 def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
@@ -81,6 +99,7 @@ def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
     before = job.stderr.partition("Traceback")[0]
     assert f"rank 0 waits in barrier ({line_of('short: waits')}) for rank 1" in before
     assert line_of("short: late") in before
+    assert "TORCH_FR_BUFFER_SIZE turns torch's Flight Recorder off" in before
 
 
 @needs_ptrace

@@ -1,8 +1,11 @@
-"""The programs in examples/reports, which have stock imports only, end well under `unstuck run`."""
+"""Plain `unstuck run` explains each program in examples/reports, and what it advises cures it."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import support
@@ -31,34 +34,57 @@ def result(done):
     return re.search(r"(?m)^result (\w+)", done.stdout)[1]
 
 
-def test_first_batch_gives_stocks_weights_in_a_spawned_trainer():
-    ours = run("first_batch", "--epochs", "2", flags=["--verbose"])
+def first_notice(name, *arguments, flags=(), advice=""):
+    """What is printed up to the first advice that begins so. The job would not end, or not soon."""
+    command = [sys.executable, "-m", "unstuck", "run", *flags, REPORTS / f"{name}.py", *arguments]
+    lines = []
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as job:
+        timer = threading.Timer(support.PATIENCE, os.killpg, (job.pid, signal.SIGKILL))
+        timer.start()
+        for line in job.stderr:
+            lines.append(line)
+            if line.startswith(f"  help: {advice}"):
+                os.killpg(job.pid, signal.SIGKILL)
+                break
+        timer.cancel()
+    return "".join(lines)
+
+
+def advised_flags(text):
+    return re.search(r"help: `unstuck run (--.*?)`", text)[1].split()
+
+
+def test_first_batch_waits_for_starts_which_the_engine_shares():
+    watched = run("first_batch", "--epochs", "2", flags=["--stats"])
+    assert "the wait: start-up" in watched.stderr
+    ours = run("first_batch", "--epochs", "2", flags=[*advised_flags(watched.stderr), "--verbose"])
     assert "taken over: torch.utils.data.dataloader.DataLoader" in ours.stderr
-    assert result(ours) == result(run("first_batch", "--epochs", "2"))
+    assert result(ours) == result(watched)
 
 
 @support.linux_only
 def test_first_batch_names_the_lock_that_was_held_at_the_fork():
-    ours = run("first_batch", "--lock", flags=[], code=1)
-    for part in ("Deadlock", "with vocabulary_lock:", "vocabulary saver"):
-        assert part in ours.stderr
+    told = first_notice("first_batch", "--lock", flags=["--notice-after", "5"])
+    for part in ("deadlocked", "with vocabulary_lock:", "spawn"):
+        assert part in told
+    assert result(run("first_batch", "--epochs", "1", "--lock", "spawn", flags=[]))
 
 
 def test_broken_pipe_gives_the_batches_of_four_workers_with_room_for_two():
-    ours = run("broken_pipe", flags=[])
+    told = first_notice("broken_pipe")
+    assert re.search(r"unstuck: worker 2 .* could not start: .*paging file is too small", told)
+    ours = run("broken_pipe", flags=advised_flags(told))
     assert ours.stderr.count("running 4 workers on 2 processes") == 1
-    assert "paging file is too small" in ours.stderr
     assert result(ours) == result(run("broken_pipe", "--room", "4"))
 
 
 def test_wait_or_hung_tells_its_position():
-    """The job is far longer than a notice takes, and is ended once it has given one."""
-    launcher = [sys.executable, "-m", "unstuck", "run", "--notice-after", "0.3"]
-    command = [*launcher, REPORTS / "wait_or_hung.py", "--texts", "2000000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        told = any(re.search(r"working.* item [\d,]+ of [\d,]+", line) for line in process.stderr)
-        process.kill()
-    assert told
+    # Sending a worker its gigabyte may itself outlast the limit, and get a notice first.
+    flags = ["--notice-after", "2"]
+    told = first_notice("wait_or_hung", "--texts", "4000000", flags=flags, advice="let it run")
+    assert re.search(r"working.* [\d,]+ of [\d,]+.* left", told) and "let it run" in told, told
 
 
 def test_wait_or_hung_obeys_the_cap():

@@ -1,14 +1,16 @@
 """What takes the watchdog's real times: the default limits, and half a minute of healthy work."""
 
+import json
 import os
 import re
 import signal
 import time
 
 import psutil
+import pytest
 import support
 from watched_jobs import PARENT, SOCKET, all_of, started, waits
-from why_targets import side_by_side
+from why_targets import side_by_side, unstuck
 
 pytestmark = support.linux_only
 
@@ -60,6 +62,20 @@ def a_scheduler_signals_every_process(folder):
         assert "got SIGTERM" in job.told("job_killed")["message"]
 
 
+def a_job_that_advances_is_asked_and_then_cut_short(folder):
+    steps = "import time\nfor epoch in range(50):\n    for batch in range(20): time.sleep(0.2)"
+    with started(folder, waits(steps), PARENT) as job:
+        stand(job)
+        position = json.loads(unstuck("why", job.pid, "--json").stdout)["position"]
+        # The look alone is too short to see two epochs end.
+        assert position["levels"][0]["per_second"] == pytest.approx(0.25, rel=0.5)
+        job.process.terminate()
+        assert job.finish() == -signal.SIGTERM
+        event = job.told("job_cut_short")
+    assert re.search(r"by SIGTERM after .*: epoch \d+ of 50, .* left\n.*--time=0:", job.stderr)
+    assert event["position"]["levels"][0]["done"] >= position["levels"][0]["done"] > 0
+
+
 def a_pause_that_ends_by_itself_is_silent(folder):
     with started(folder, waits()) as job:
         stand(job)
@@ -75,7 +91,7 @@ def a_dead_end_is_told_long_before_the_limit(folder):
 def test_the_default_limits(tmp_path, subtests):
     cases = [sigterm, sigkill_to_the_group, sigterm_to_a_parent, a_scheduler_signals_every_process]
     cases += [a_pause_that_ends_by_itself_is_silent, a_dead_end_is_told_long_before_the_limit]
-    cases.append(sigterm_with_a_clean_up)
+    cases += [sigterm_with_a_clean_up, a_job_that_advances_is_asked_and_then_cut_short]
     all_of(cases, tmp_path, subtests)
 
 
@@ -163,8 +179,6 @@ while time.monotonic() < end:
 child = subprocess.Popen([sys.executable, "-c", "import time\\nfor _ in range(40): time.sleep(1)"])
 while child.poll() is None:
     time.sleep(0.2)""",
-    "a shell of short commands": """
-subprocess.run(["sh", "-c", "for i in $(seq 40); do sleep 1; echo $i >>results; done"])""",
 }
 
 

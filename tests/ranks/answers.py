@@ -4,7 +4,7 @@ import socket
 import sys
 
 from ranks.rank_jobs import RUN, SCENES, line_of, started
-from why_targets import side_by_side, unstuck, why
+from why_targets import side_by_side, unstuck, unstuck_python, why
 
 HOST = socket.gethostname()
 # What the answer for each scene holds. {pid} is the process that reached the fault.
@@ -19,8 +19,9 @@ IN_BOTH_MODES = {
     "stopped": [f"({line_of('stopped: waits')}) for rank 1", "kill -CONT {pid}"],
     "never_joined": [f"({line_of('rendezvous: waits')}) for rank 1, which has not joined", "pid"],
     "both_receive": ["ranks 0 and 1 each wait to receive", "recv from rank 1", "recv from rank 0"],
-    "hidden_error": ["rank 1 raised KeyError: 'x'", line_of("error: waits")],
+    "hidden_error": ["rank 1 raised KeyError", line_of("error: waits")],
     "uneven": ["batch", f"a backward pass ({line_of('uneven: 1')})", line_of("uneven: 0")],
+    "validates_alone": [line_of("validates: 0"), "the module's buffers", "`model.module`"],
     "in_a_thread": [f"({line_of('thread: waits')}) for rank 1\n"],
     "timed_wait": ["for rank 1\n", line_of("timed: late")],
     "slow": ["for rank 0", "rank 0 needs about", "more minutes; the barrier"],
@@ -35,17 +36,19 @@ UNDER_RUN = {
         f"all_gather_object #2 ({line_of('different: 1')})",
     ],
     "shapes": ["different shapes", "float[2, 1048576]", "float[4, 1048576]"],
-    "hidden_error": [f"KeyError: 'x' at {line_of('error: raised')}"],
+    "hidden_error": [f"KeyError at {line_of('error: raised')}"],
     "uneven": ["rank 0 has 3 batches; rank 1 has 7 batches", "model.join()"],
     "uneven_stream": ["rank 0 has 3 batches; rank 1 has at least 4 batches"],
     "skipped_backward": ["rank 1 skipped a backward pass"],
     "slow": ["the timeout will come first", "the barrier times out in"],
+    "queued_on_a_gpu": ["all_reduce #2 (train.py:88) for rank 1", line_of("queued: late")],
     "goes_on": ["for rank 1"],
     "beside_a_short_timeout": ["the recv times out in 10.0 h"],
     "own_timeout": ["the monitored_barrier times out in 10.0 h"],
 }
 # The main suite has time for these. tests/frameworks/check_ranks_without_launcher.py has the rest.
 QUICK_RUN = ["one_of_eight", "hidden_error", "uneven", "different", "dead", "skipped_backward"]
+QUICK_RUN += ["queued_on_a_gpu"]
 QUICK_WHY = ["hidden_error", "stuck_item"]
 
 
@@ -81,7 +84,8 @@ def check_why(tmp_path, subtests, scenes):
         asked = pid if scene in ("one_of_eight", "hidden_error") else launcher
 
         def is_named():
-            first = unstuck("why", asked, "--seconds", 2).stdout.partition("\n\n")[0] + "\n"
+            screen = unstuck_python("-m", "unstuck", "why", asked, "--seconds", 2)
+            first = screen.partition("\n\n")[0] + "\n"
             return not lacks(first, [*IN_BOTH_MODES[scene], "timeout"], pid) and first
 
         # The other ranks may still be on their way to the collective.

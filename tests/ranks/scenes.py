@@ -7,14 +7,17 @@ answer must name says so in a comment.
 import datetime
 import json
 import os
+import queue
 import signal
 import socket
 import sys
 import threading
 import time
+import types
 
 import torch
 import torch.distributed as dist
+from ranks.nccl import Nccl
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -253,6 +256,142 @@ def beside_a_short_timeout(rank):
     dist.recv(torch.ones(1), 1)
 
 
+@job()
+def queued_on_a_gpu(rank):
+    """As on NCCL, the collective returns at once, and the rank stands in a later line."""
+    recorder = Nccl(rank).install()
+    dist.barrier()
+    if rank == 1:
+        reached()
+        os.read(os.pipe()[0], 1)  # queued: late
+    recorder.transfer("irecv", 1)
+    recorder.collectives = 1
+    recorder.collective("all_reduce", line=88)
+    gpu = types.SimpleNamespace(synchronize=signal.pause)
+    gpu.synchronize()
+
+
+@job()
+def pipeline(rank):
+    """Healthy. Its batches' members never end, and its irecv is posted long before it is needed."""
+    recorder = Nccl(rank).install()
+    recorder.end(recorder.batch(("isend", 1 - rank), ("irecv", 1 - rank)))
+    recorder.transfer("irecv", 1 - rank)
+    gpu = types.SimpleNamespace(synchronize=time.sleep)
+    reached()
+    for _ in range(100_000):
+        gpu.synchronize(0.1)
+
+
+@job(size=3)
+def gather_and_leave(rank):
+    """Healthy. Rank 1 has done its part and is gone, while rank 2 still works."""
+    for _ in range(4000 * (rank == 2)):
+        time.sleep(0.1)
+    if rank == 0:
+        reached()
+    dist.gather(torch.ones(1), None if rank else [torch.ones(1) for _ in range(3)])
+    dist.destroy_process_group()
+    print("gathered", flush=True)
+
+
+@job()
+def validates_alone(rank):
+    net = DistributedDataParallel(torch.nn.BatchNorm1d(4))
+    if rank == 0:
+        reached()
+        with torch.no_grad():
+            net.eval()(torch.ones(2, 4))  # validates: 0
+    dist.barrier()
+
+
+@job()
+def not_to_be_read(rank):
+    """Says how often the recorder was read in each kind of pause. Only the last is worth it."""
+    if rank == 1:
+        signal.pause()
+    recorder, helper = Nccl(rank).install(), sys.modules["unstuck._watchdog.ranks.helper"]
+    helper.LONGEST_PATIENCE = 0
+    readings, posts, post = {}, queue.SimpleQueue(), helper.notes.post
+    helper.notes.post = lambda *note: (post(*note), posts.put(1))
+    gpu = types.SimpleNamespace(synchronize=posts.get)
+
+    def stand(name):
+        work = recorder.collective("all_reduce")
+        if name == "ended":
+            recorder.end(work)
+        for _ in range(6):  # Each is a note of the helper's.
+            if name == "elsewhere":
+                posts.get()
+            else:
+                gpu.synchronize()
+        readings[name] = recorder.readings
+        recorder.end(work)
+
+    stand("ended")
+    stand("elsewhere")
+    compiler = compile("stand('compile')", torch._dynamo.convert_frame.__file__, "exec")
+    exec(compiler, {"stand": stand})
+    graph = type("Graph", (), {"capture_begin": id, "capture_end": id})
+    helper._watch_captures(graph)
+    graph.capture_begin(graph)
+    stand("capture")
+    graph.capture_end(graph)
+    stand("waits")
+    print(json.dumps(readings), flush=True)
+
+
+class Numbers(IterableDataset):
+    def __init__(self, first=0):
+        self.first = first
+
+    def __iter__(self):
+        return iter(torch.arange(self.first, self.first + 48.0).reshape(12, 4))
+
+
+def train(net, rows, **options):
+    for batch in DataLoader(rows, **options):  # rows: loop
+        net(batch).sum().backward()
+
+
+@job()
+def same_rows(rank):
+    net = model()
+    net.training = False  # Lightning leaves the wrapper so after its first validation.
+    next(iter(DataLoader(Numbers())))
+    for _ in range(2):
+        train(net, Numbers(), num_workers=1)
+    reached()
+    signal.pause()
+
+
+@job()
+def same_rows_under_fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    train(fully_shard(torch.nn.Linear(4, 2)), Numbers())
+    reached()
+    signal.pause()
+
+
+@job(size=4)
+def rows_shared_on_purpose(rank):
+    """A split layer, a pass to count, an evaluation, and then pairs with rows of their own."""
+    across = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+    for batch in DataLoader(Numbers()):
+        dist.all_reduce(torch.nn.Linear(4, 2)(batch).detach())
+    net = DistributedDataParallel(torch.nn.Linear(4, 2), process_group=across)
+    sum(1 for _ in DataLoader(Numbers()))
+    for batch in DataLoader(Numbers()):
+        with torch.no_grad():
+            dist.all_reduce(net(batch))
+    step = torch.no_grad()(lambda batch: dist.all_reduce(net(batch)))
+    list(map(step, DataLoader(Numbers())))
+    train(net, Numbers(first=100 * (rank // 2)))
+    reached()
+    signal.pause()
+
+
 def start(function, *arguments):
     if pid := os.fork():
         return pid
@@ -289,7 +428,8 @@ def launch(name):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    import torch._dynamo  # DDP imports it, which would take seconds in each rank.
+    if {*sys.argv[1:]} - {"pipeline", "gather_and_leave"}:
+        import torch._dynamo  # DDP imports it, which would take seconds in each rank.
 
     for pid in [start(launch, name) for name in sys.argv[1:]]:
         os.waitpid(pid, 0)

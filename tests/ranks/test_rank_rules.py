@@ -1,20 +1,19 @@
-"""The rules and the words, on facts alone. NCCL's entries are made up after torch's source."""
+"""The rules and the words, on facts alone."""
 
 import json
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unstuck._core.frames import Frame, Stack
+from unstuck._core.frames import Frame
+from unstuck._diagnose import codec, collectives
+from unstuck._diagnose.judge.ranks import is_due, judge
+from unstuck._diagnose.known import BACKWARD, FORWARD
 from unstuck._diagnose.render import ranks as render
-from unstuck._diagnose.rules import collectives
-from unstuck._diagnose.rules.collectives import BACKWARD, Batches, Call, Rank
-from unstuck._diagnose.rules.ranks import is_due, judge
+from unstuck._diagnose.snapshot import Batches, Call, Rank
 from unstuck._watchdog import messages
-from unstuck._watchdog.ranks.recorder import Recorder
 
 HERE = Frame("/project/train.py", 7, "step")
 SITE = "/venv/lib/python3.11/site-packages/"
@@ -24,7 +23,7 @@ C10D = "torch/distributed/distributed_c10d.py"
 def waiting(number, size=2, operation="barrier", at=5, waited=20.0, facts=None, **more):
     call = Call(operation, HERE, group="0", number=at, recorded_as=operation, waited=waited)
     call = replace(call, **{"timeout": 600.0, **more})
-    return Rank(number, size, 100 + number, "a", call=call, counts={"0": at}, **facts or {})
+    return Rank(number, size, 100 + number, "a", call=call, counts={"0": at or 0}, **facts or {})
 
 
 def late(number, size=2, **facts):
@@ -84,7 +83,7 @@ def test_an_except_block_that_all_ranks_run_in_is_not_the_cause():
 def test_a_rank_that_works_in_an_except_block_is_only_slow():
     slow = late(1, error="FileNotFoundError", verdict="working", seconds_left=(3000, 3630))
     wait = judge([waiting(0), slow])
-    text = "\n".join(messages.ranks_wait(wait.verdict, render.lines(wait), wait.waited))
+    text = "\n".join(messages.stalled(wait.verdict, render.lines(wait), wait.waited))
     assert "held up for 20 s: rank 0" in text and "`timeout=`" in text and "rror" not in text
     assert judge([waiting(0), replace(slow, verdict="waiting")]).raised
 
@@ -95,8 +94,46 @@ def test_a_rank_that_will_be_in_time_needs_no_fix():
 
 
 def test_a_forward_pass_on_one_rank_may_be_an_evaluation():
-    forward = waiting(0, 2, collectives.UNNAMED, None, inside=collectives.FORWARD)
-    assert "`model.module`" in render.lines(judge([forward, waiting(1, at=None)]))[-1]
+    forward = waiting(0, 2, collectives.UNNAMED, None, inside=FORWARD)
+    first = render.advice(judge([forward, waiting(1, at=None)]))[1]
+    assert "broadcasts the module's buffers" in first and "`model.module`" in first
+
+
+@pytest.mark.parametrize("others", ["", BACKWARD, FORWARD, "a synced metric"])
+def test_a_checkpoint_on_one_rank_is_told_to_be_a_collective(others):
+    saves = waiting(0, at=None, inside="a checkpoint")
+    wait = judge([saves, waiting(1, 2, "all_reduce", None, inside=others)])
+    assert "help: saving a checkpoint is a collective" in "\n".join(render.lines(wait))
+
+
+def test_a_rank_that_did_its_part_of_a_gather_and_finished_proves_nothing():
+    done = replace(late(1, 3, state="finished"), counts={"0": 5})
+    ranks = [waiting(0, 3, "gather"), late(2, 3, verdict="working")]
+    wait = judge([*ranks, done])
+    assert (wait.culprits, wait.fate) == ([2], "open")
+    assert judge([*ranks, replace(done, counts={"0": 4})]).fate == "dead"
+
+
+def test_a_job_is_not_stuck_while_any_rank_works():
+    ranks = [waiting(0, 3), late(1, 3, verdict="waiting")]
+    assert judge([*ranks, waiting(2, 3)]).fate == "stuck"
+    assert judge([*ranks, late(2, 3, verdict="busy")]).fate == "open"
+
+
+def test_a_wait_for_unrecorded_work_is_not_called_a_different_collective():
+    waits = waiting(0, 2, collectives.UNNAMED, None, certainty="likely")
+    wait = judge([waits, waiting(1)])
+    lines = render.lines(wait)
+    assert wait.fate == "open" and "different places" in lines[0] and "partner" in lines[-1]
+
+
+def test_a_send_that_has_its_receiver_is_a_transfer():
+    pair = [waiting(0, 2, "send", None, peer=1), waiting(1, 2, "recv", None, peer=0)]
+    assert (judge(pair).kind, judge(pair).fate) == ("together", "open")
+
+
+def test_ranks_in_one_barrier_agree_before_all_have_read_their_recorder():
+    assert judge([waiting(0), waiting(1, at=None, group="")]).kind == "together"
 
 
 def test_an_exit_is_no_error_to_fix():
@@ -112,10 +149,10 @@ def test_ranks_that_each_wait_to_send_are_told_so():
 
 def test_a_thread_that_listens_or_is_not_awaited_is_not_the_rank_s_wait():
     def at(file, function):
-        return Stack((Frame(SITE + file, 1, function), HERE))
+        return Frame(SITE + file, 1, function), HERE
 
     joins, reduces = at("threading.py", "join"), at(C10D, "all_reduce")
-    assert collectives.awaited_thread(joins, [joins, reduces]) is reduces
+    assert collectives.awaited_thread(joins, [joins, reduces]) == 1
     assert collectives.awaited_thread(joins, [at(C10D, "recv")]) is None
     assert collectives.awaited_thread(at("queue.py", "get"), [reduces]) is None
 
@@ -155,7 +192,7 @@ CALLS = st.builds(
     Call,
     st.sampled_from(["barrier", "recv", "send", "init_process_group", collectives.UNNAMED]),
     st.none() | st.just(HERE),
-    st.sampled_from(["", BACKWARD, collectives.FORWARD, "a checkpoint"]),
+    st.sampled_from(["", BACKWARD, FORWARD, "a checkpoint"]),
     st.none() | st.integers(0, 3),
     number=st.none() | st.integers(1, 2),
     recorded_as=st.sampled_from(["barrier", "all_reduce"]),
@@ -179,7 +216,7 @@ RANKS = st.builds(
 
 @given(st.lists(RANKS, max_size=5))
 def test_any_facts_survive_json_and_give_an_answer(ranks):
-    ranks = [collectives.rank_from(json.loads(json.dumps(asdict(rank)))) for rank in ranks]
+    ranks = [codec.build(Rank, json.loads(json.dumps(asdict(rank)))) for rank in ranks]
     wait = judge(ranks)
     assert (wait is None) == (not any(rank.call for rank in ranks))
     if wait:
@@ -191,7 +228,7 @@ def test_any_facts_survive_json_and_give_an_answer(ranks):
     [
         (f"{C10D}:all_gather {C10D}:all_gather_object", "all_gather_object", ""),
         (f"{C10D}:barrier torchmetrics/metric.py:sync", "barrier", "a synced metric"),
-        (f"{C10D}:barrier lightning/trainer.py:save_checkpoint", "barrier", "a checkpoint"),
+        (f"{C10D}:barrier trainer/trainer.py:save_checkpoint", "barrier", "a checkpoint"),
         ("torch/autograd/__init__.py:backward torch/utils/checkpoint.py:f", "all_reduce", BACKWARD),
         ("torch/distributed/checkpoint/filesystem.py:_write_item", None, None),
         ("torch/nn/modules/linear.py:forward torch/nn/parallel/distributed.py:forward", None, None),
@@ -199,42 +236,8 @@ def test_any_facts_survive_json_and_give_an_answer(ranks):
 )
 def test_a_stack_shows_its_collective(frames, operation, inside):
     places = (frame.split(":") for frame in frames.split())
-    stack = Stack((*(Frame(SITE + file, 1, function) for file, function in places), HERE))
-    assert collectives.call_in(stack, "") == (operation and Call(operation, HERE, inside))
-
-
-def nccl(name, number, state, p2p=False, created=2e9):
-    return {
-        "profiling_name": name,
-        "process_group": ("7", "undefined"),
-        "collective_seq_id": number,
-        "time_created_ns": created + number,
-        "state": state,
-        "retired": False,
-        "is_p2p": p2p,
-        "timeout_ms": 600_000,
-        "input_sizes": [[8, 2]],
-        "input_dtypes": ["BFloat16"],
-        "frames": [],
-    }
-
-
-def test_nccl_is_believed_by_its_oldest_open_entry():
-    world = SimpleNamespace(pg_names={"pg": "7"}, pg_group_ranks={"pg": {2: 0, 6: 1}})
-    torch = SimpleNamespace(_C=SimpleNamespace(_distributed_c10d=None))
-    recorder = Recorder(SimpleNamespace(_world=world, torch=torch), since=1)
-    assert recorder.read().counts is None
-    read = recorder.interpret(
-        [
-            nccl("nccl:broadcast", 99, "started", created=0),
-            nccl("nccl:all_reduce", 1, "completed"),
-            nccl("nccl:all_reduce", 2, "started"),
-            nccl("nccl:all_reduce_barrier", 3, "scheduled"),
-        ]
+    stack = (*(Frame(SITE + file, 1, function) for file, function in places), HERE)
+    call = collectives.call_in(stack, "")
+    assert (call and (call.operation, call.where, call.inside)) == (
+        operation and (operation, HERE, inside)
     )
-    call = read.pending
-    assert (read.on_gpu, read.counts, read.recent[-1].operation) == (True, {"7": 3}, "barrier")
-    assert (call.number, call.inside, call.members) == (2, BACKWARD, [(2, 7, 4)])
-    assert (call.shapes, call.timeout) == ("bfloat16[8, 2]", 600)
-    receive = recorder.interpret([nccl("nccl:recv 0<-1", 3, "started", p2p=True)]).pending
-    assert (receive.operation, receive.peer, receive.number) == ("recv", 6, None)

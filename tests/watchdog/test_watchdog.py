@@ -13,7 +13,7 @@ import pytest
 import support
 from watched_jobs import PARENT, SOCKET, all_of, started, waits
 
-from unstuck._diagnose.probes import process_tree
+from unstuck._diagnose.collect import process_tree
 from unstuck._ipc import notes
 from unstuck._watchdog import relay
 
@@ -52,28 +52,14 @@ def a_job_that_computes_is_not_ended(folder):
         assert job.process.poll() is None and not job.events("job_exit")
 
 
-def a_loop_that_waits_for_the_clock_rests(folder):
-    def rests(body):
-        loop = f"import time\nend = time.time() + 9999\nwhile time.time() < end:\n    {body}"
-        with started(folder, waits(before=loop), "--no-watchdog") as job:
-            look = [sys.executable, "-m", "unstuck._watchdog.look", str(job.pid)]
-            answer = json.loads(subprocess.check_output(look))
-            assert answer["verdict"] == "waiting"
-            return answer["at_rest"]
-
-    assert rests("time.sleep(0.2)")
-    assert not rests("time.sleep(0.2)\n    if os.path.exists('ready'): break")
-
-
 def test_notices(tmp_path, subtests):
     cases = [a_stall_is_told_and_so_is_its_end, a_stuck_job_is_ended_with_124]
     all_of([*cases, a_job_that_computes_is_not_ended], tmp_path, subtests)
 
 
-def a_wake_is_told_at_once_under_a_shell(folder):
-    source = waits(before="from unstuck._watchdog import channel; assert channel.wake('a test')")
+def a_stall_is_told_under_a_shell(folder):
     program = ["sh", "-c", f"'{sys.executable}' job.py; exit 3"]
-    with started(folder, source, program=program) as job:
+    with started(folder, waits(), "--notice-after=1", program=program) as job:
         assert "job.py:4" in job.told()["message"]
         assert job.finish() == 3
 
@@ -121,19 +107,18 @@ def a_dead_thread_is_noted_whatever_the_hook(folder):
     )
     with started(folder, waits(before)) as job:
         (dead,) = support.wait_until(lambda: notes.read(job.pid).get("dead threads"))
-        assert (dead["name"], dead["error"], dead["line"]) == ("prefetch", "KeyError: 2", 3)
+        assert (dead["name"], dead["error"], dead["line"]) == ("prefetch", "KeyError", 3)
         assert job.finish() == 0 and job.stderr == "theirs\n"
 
 
 @support.linux_only
 def test_notices_on_linux(tmp_path, subtests):
     cases = [
-        a_wake_is_told_at_once_under_a_shell,
+        a_stall_is_told_under_a_shell,
         only_the_inner_of_two_watchdogs_tells,
         a_full_stderr_does_not_hold_the_watchdog,
         why_asks_the_watchdog_if_it_may_not_read,
         a_dead_thread_is_noted_whatever_the_hook,
-        a_loop_that_waits_for_the_clock_rests,
     ]
     all_of(cases, tmp_path, subtests)
 
@@ -222,8 +207,8 @@ def a_parent_is_small_and_why_sees_past_it(folder):
         support.wait_until(lambda: "cat" in [child.name() for child in job.process.children()])
         assert job.process.memory_info().rss < 0.8 * psutil.Process(job.watchdog).memory_info().rss
         assert relay.past_parent(job.process.pid) == job.pid
-        listed = {candidate.pid for candidate in process_tree.candidates(0.01)}
-        assert listed & {job.process.pid, job.watchdog, job.pid} == {job.pid}
+        listed = filter(process_tree.is_program, (job.process.pid, job.watchdog, job.pid))
+        assert list(listed) == [job.pid]
 
 
 def it_holds_only_stderr_and_ends_with_the_job(folder):

@@ -6,11 +6,11 @@ import os
 import sys
 
 from unstuck import _settings as settings
-from unstuck._watchdog import messages, output
+from unstuck._core.stalls import Stall
+from unstuck._watchdog import messages, on_stuck, output
 from unstuck._watchdog.channel import Inbox
 from unstuck._watchdog.job_end import JobEnd
 from unstuck._watchdog.loop import Watchdog
-from unstuck._watchdog.stalls import Stalls
 
 
 def main(root: int, pidfd: int, inbox: int) -> int:
@@ -20,12 +20,16 @@ def main(root: int, pidfd: int, inbox: int) -> int:
             root,
             JobEnd(root, pidfd if pidfd >= 0 else None),
             Inbox(inbox) if inbox >= 0 else None,
-            Stalls(settings.setting("notice_after"), settings.setting("exit_if_stuck")),
+            Stall(
+                settings.setting("notice_after"), settings.setting("exit_if_stuck"), is_exact=False
+            ),
             reporter,
         ).run()
     except Exception as error:
         output.say(reporter, "watchdog_failed", messages.failed(error))
         return 1
+    finally:
+        on_stuck.finish()
 
 
 if __name__ == "__main__":

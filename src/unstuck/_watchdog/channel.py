@@ -4,16 +4,6 @@ from __future__ import annotations
 
 import os
 
-from unstuck._ipc import watchdog
-
-
-def wake(reason: str) -> bool:
-    """Have the watchdog look now and tell, although its limit has not passed.
-
-    It never blocks, and is False if there is no watchdog to hear it.
-    """
-    return watchdog.send("wake", reason)
-
 
 class Inbox:
     """The watchdog's end of the pipe."""

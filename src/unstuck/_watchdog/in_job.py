@@ -6,14 +6,15 @@ import atexit
 import os
 import sys
 
-from unstuck._install.patches import ImportHooks
 from unstuck._ipc import watchdog
+from unstuck._watch.patches import ImportHooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _MOST_DEAD_THREADS = 5
+_MOST_CALLS = 24
 _INTERRUPTED = -2
 _dead_threads: dict[int, list[dict[str, object]]] = {}  # by pid, since a fork copies this
 
@@ -47,6 +48,13 @@ def _watch_threads(threading: Any) -> None:
                 except Exception:  # The interpreter may be shutting down.
                     pass
 
+        # Each Thread makes its own, so this is where the thread is made.
+        frame: Any = sys._getframe(1)
+        calls: list[tuple[str, int, str]] = []
+        while frame and len(calls) < _MOST_CALLS:
+            calls.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+            frame = frame.f_back
+        record_and_call.made_in = calls  # type: ignore[attr-defined]
         return record_and_call
 
     threading._make_invoke_excepthook = make_recording_hook
@@ -55,7 +63,6 @@ def _watch_threads(threading: Any) -> None:
 def _record_death(name: str, error: BaseException | None) -> None:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return
-    import time
     import traceback
 
     from unstuck._core.frames import Frame
@@ -65,10 +72,9 @@ def _record_death(name: str, error: BaseException | None) -> None:
     calls = traceback.walk_tb(error.__traceback__)
     frames = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in calls][::-1]
     where = users_frame(frames) or frames[0]
-    text = str(error).partition("\n")[0][:200]
-    summary = type(error).__name__ + (f": {text}" if text else "")
     dead = _dead_threads.setdefault(os.getpid(), [])
-    dead.append({"name": name, "error": summary, **vars(where), "time": time.time()})
+    # The error's text may hold a secret, which the program's own hook has kept out of the log.
+    dead.append({"name": name, "error": type(error).__name__, **vars(where)})
     del dead[:-_MOST_DEAD_THREADS]
     notes.post("dead threads", dead)
 

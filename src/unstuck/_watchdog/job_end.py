@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from unstuck._watchdog import readings
+from unstuck._diagnose.collect import process_tree
 
 _PIDFD_GET_INFO = 0xC040FF0B  # with the 64 bytes of its first version
 _PIDFD_INFO_EXIT = 8
@@ -19,17 +19,14 @@ class JobEnd:
     def __init__(self, pid: int, descriptor: int | None) -> None:
         self._pid = pid
         self.descriptor = descriptor
-        if sys.platform == "win32":
-            from unstuck._diagnose.probes.process_tree import ExitCodeReader
-
-            self._reader = ExitCodeReader(pid)
+        self._reader = process_tree.ExitCodeReader(pid)
 
     def has_come(self) -> bool:
         if self.descriptor is not None:
             import select
 
             return bool(select.select([self.descriptor], [], [], 0)[0])
-        return not readings.state(self._pid)[0]
+        return not process_tree.is_alive(self._pid)
 
     def exit_code(self) -> int | None:
         """Negative for a signal. None if the parent was quicker, and the system keeps no record."""
@@ -38,8 +35,8 @@ class JobEnd:
         if sys.platform == "linux":
             import fcntl
 
-            with contextlib.suppress(IndexError, ValueError):
-                return os.waitstatus_to_exitcode(int(readings.stat_fields(self._pid)[49]))
+            if (code := process_tree.exit_code(self._pid)) is not None:
+                return code
             if self.descriptor is not None:
                 with contextlib.suppress(OSError, ValueError):  # It needs Linux 6.15.
                     request = struct.pack("Q56x", _PIDFD_INFO_EXIT)

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Callable
 
-import unstuck
 from unstuck import _settings as settings
 from unstuck._ipc import watchdog
 from unstuck._os.native import processes
-from unstuck._watchdog import EXIT_CODE
-
-# The watchdog begins so much later. A short job neither shares the CPU with that nor waits for it.
-HEAD_START = 1.0 if sys.platform == "win32" else 0.5
-# Other PYTHON* variables are meant for the program, and would make the watchdog print or stop.
-_KEPT = [
-    f"PYTHON{name}"
-    for name in ("HOME", "PLATLIBDIR", "UTF8", "IOENCODING", "PYCACHEPREFIX", "DONTWRITEBYTECODE")
-]
+from unstuck._watchdog import APART, EXIT_CODE, ON_STUCK, invocation
 
 
-def launch(start_program: Callable[..., int]) -> int:
-    """`start_program` is `exec_program` for the job's command."""
+def launch(start_program: Callable[..., int], install_command: str = "") -> int:
+    """`start_program` is `exec_program` for the job's command.
+
+    `install_command` is given if the job's Python has no unstuck, and would install it.
+    """
+    invocation.variables[APART] = install_command
+    if on_stuck := settings.setting("on_stuck"):
+        python = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+        invocation.variables[ON_STUCK] = json.dumps([on_stuck, invocation.absolute("."), python])
     watchdog.send("nested")  # An outer job's watchdog leaves this part to ours.
     os.environ.pop(watchdog.VARIABLE, None)
     if settings.setting("no_watchdog"):
@@ -37,43 +36,16 @@ def launch(start_program: Callable[..., int]) -> int:
         return posix_launcher.launch(start_program)
 
 
-def command(root: int, pidfd: int = -1, inbox: int = -1) -> list[str]:
-    return [sys.executable, "-S", "-m", "unstuck._watchdog", str(root), str(pidfd), str(inbox)]
-
-
-def environment() -> dict[str, str]:
-    """The watchdog imports what we can, but none of the user's files or start-up hooks."""
-    found = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith("PYTHON")}
-    standard = os.path.dirname(os.__file__)
-    paths = sys.path[sys.path.index(standard) :] if standard in sys.path else []
-    home = os.path.dirname(os.path.dirname(os.path.abspath(unstuck.__file__)))
-    before = [] if home in paths else [home]
-    others = [path for path in sys.path[1:] if path not in paths]
-    first = [standard, *(path for path in paths if path.endswith(("lib-dynload", "DLLs")))]
-    entries = filter(None, map(_absolute, [*first, *before, *paths, *others]))
-    found["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
-    found["PYTHONHASHSEED"] = "0"  # Looks are compared as text.
-    if log := settings.setting("log"):
-        found["UNSTUCK_LOG"] = _absolute(log)
-    return found
-
-
-def _absolute(path: str) -> str:
-    with contextlib.suppress(OSError):  # The current directory may have been deleted.
-        return os.path.abspath(path)
-    return ""
-
-
 def _launch_on_windows(start_program: Callable[..., int]) -> int:
     import threading
 
     def watch(job: int) -> None:
-        if has_ended.wait(HEAD_START):
+        if has_ended.wait(invocation.HEAD_START):
             return
         with contextlib.suppress(OSError):
             code = subprocess.call(
-                command(job),
-                env=environment(),
+                invocation.command(job),
+                env=invocation.environment(),
                 cwd=sys.prefix,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import stat
 import sys
 import threading
+from collections.abc import Callable
 
-from unstuck._report.output import Reporter, paragraph, write
+from unstuck._report.console import write
+from unstuck._report.output import Reporter, paragraph
+from unstuck._watchdog import ON_STUCK, on_stuck
 
 _PATIENCE = 0.5
 
 
 def say(reporter: Reporter, kind: str, lines: list[str], **facts: object) -> None:
-    """The job may be stuck because nobody reads its stderr, and that must not hold us too."""
+    """Nobody may be reading the job's stderr, or its mount may be dead. That must not hold us."""
 
     def show() -> None:
         if not _at_start_of_line():
             write("\n")
         reporter.show(paragraph(lines))
 
-    reporter.say(kind, lines, shown=False, **facts)
-    if not reporter.quiet:
-        writer = threading.Thread(target=show, daemon=True)
+    log = functools.partial(reporter.say, kind, lines, shown=False, **facts)
+    writes: list[Callable[[], None]] = [log] if reporter.quiet else [log, show]
+    for each in writes:
+        writer = threading.Thread(target=each, daemon=True)
         writer.start()
         writer.join(_PATIENCE)
+
+    def complain(how: str) -> None:  # The command's text may hold a secret.
+        say(reporter, "on_stuck_failed", [f"the command of --on-stuck {how}"])
+
+    if kind in on_stuck.KINDS and ON_STUCK in os.environ:
+        run = functools.partial(on_stuck.start, complain=complain)
+        Reporter(reporter.job, on_event=run).say(kind, lines, shown=False, **facts)
 
 
 def _at_start_of_line() -> bool:

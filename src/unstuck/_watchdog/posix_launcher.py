@@ -16,7 +16,7 @@ from unstuck import _settings as settings
 from unstuck._ipc import watchdog
 from unstuck._os.posix import processes
 from unstuck._report.output import Reporter, paragraph
-from unstuck._watchdog import launcher
+from unstuck._watchdog import invocation
 
 assert sys.platform != "win32"
 
@@ -147,14 +147,14 @@ def _close_all_but(*kept: int) -> None:
 
 def _become_watchdog(root: int, pidfd: int, inbox: int) -> NoReturn:
     _close_all_but(pidfd, inbox)
-    if pidfd >= 0 and select.select([pidfd], [], [], launcher.HEAD_START)[0]:
+    if pidfd >= 0 and select.select([pidfd], [], [], invocation.HEAD_START)[0]:
         os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    _exec(launcher.command(root, pidfd, inbox))
+    _exec(invocation.command(root, pidfd, inbox))
 
 
 def _exec(command: list[str]) -> NoReturn:
-    environment = launcher.environment()
+    environment = invocation.environment()
     os.chdir("/")
     os.execve(command[0], command, environment)

@@ -9,18 +9,19 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import operator
 import os
 import select
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
-from unstuck._diagnose.probes.remote_memory import Memory
+from unstuck._diagnose.collect import paths, process_tree
 from unstuck._ipc import watchdog
-from unstuck._watchdog import children, readings
 
-SWITCHES = ("json", "locals", "watch")
+SWITCHES = ("json", "locals", "watch", "stack", "snapshot")
 _MOST_AT_ONCE = 8
 _PATIENCE = 10.0  # The watchdog may be stopped, or frozen with its job.
 _ACCEPTED = b"accepted\n"
@@ -32,42 +33,39 @@ class Unanswered(Exception):
 
 def _arguments(pid: int | str) -> tuple[int, int] | None:
     """If the process is a watchdog of this user's: its job's first process, and its pipe."""
-    words = readings.read(f"/proc/{pid}/cmdline").split("\0")
+    words = paths.read_proc(f"/proc/{pid}/cmdline").split("\0")
     with contextlib.suppress(OSError, ValueError, IndexError):
-        if words[2:4] == ["-m", "unstuck._watchdog"] and os.stat(f"/proc/{pid}").st_uid == _user():
+        owners = (os.stat(f"/proc/{each}").st_uid for each in (pid, "self"))
+        if words[2:4] == ["-m", "unstuck._watchdog"] and operator.eq(*owners):
             return int(words[4]), int(words[6])
     return None
 
 
-def _user() -> int:
-    return os.stat("/proc/self").st_uid
-
-
 def past_parent(pid: int) -> int:
     """The job itself, if `pid` is a launcher that has stayed as the parent of job and watchdog."""
-    below = readings.children(pid) if sys.platform == "linux" else []
+    below = process_tree.children(pid) if sys.platform == "linux" else []
     return next((job for job, _ in filter(None, map(_arguments, below)) if job in below), pid)
 
 
 def address_if_needed(pid: int) -> str | None:
-    """The address of the watchdog of a process that we may not read ourselves.
+    """The address of the watchdog of a process that we may not read ourselves."""
+    return None if process_tree.is_readable(pid) else address_of(pid)
 
-    The process's environment has it too, but a program that sets its title overwrites that.
-    """
-    with contextlib.suppress(OSError), Memory(pid):
-        return None
+
+def address_of(pid: int) -> str | None:
+    """The process's environment has it too, but a program that sets its title overwrites that."""
     if sys.platform == "linux":
         others = filter(str.isdecimal, os.listdir("/proc"))
         watchdogs = {found[0]: (dog, found[1]) for dog in others if (found := _arguments(dog))}
         with contextlib.suppress(OSError, IndexError):
             while pid not in watchdogs:
-                pid = int(readings.stat_fields(pid)[1])
+                pid = int(process_tree.stat_fields(pid)[1])
             dog, pipe = watchdogs[pid]
             return f"{dog} {pipe} {os.stat(f'/proc/{dog}/fd/{pipe}').st_ino}"
     return None
 
 
-def ask(address: str, pid: int, seconds: float, switches: Iterable[str]) -> Iterator[Any]:
+def ask(address: str, pid: int, seconds: float | None, switches: Iterable[str]) -> Iterator[Any]:
     """The views that the watchdog's `why` gives. Raises Unanswered before the first, if at all."""
     ours, theirs = os.pipe()
     with open(ours, "rb") as answers:
@@ -88,6 +86,30 @@ def ask(address: str, pid: int, seconds: float, switches: Iterable[str]) -> Iter
             raise Unanswered
 
 
+def pipe_of(asker: int, descriptor: str) -> IO[bytes]:
+    """Opens a pipe of the asker's for writing. Raises OSError or ValueError if it is none."""
+    path = f"/proc/{asker}/fd/{int(descriptor)}"
+    if sys.platform != "linux" or not os.readlink(path).startswith("pipe:"):
+        raise ValueError("it is no pipe")
+    pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    os.set_blocking(pipe, True)
+    return open(pipe, "wb")
+
+
+def _start(arguments: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-S", "-m", "unstuck", *arguments]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+    )
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    """With the py-spy that it runs. This does not wait, since a dead mount may hold the child."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and child.returncode is None:
+            os.killpg(child.pid, signal.SIGKILL)
+
+
 class Relays:
     """The watchdog's side."""
 
@@ -98,24 +120,23 @@ class Relays:
         self.reap()
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError):
             request = json.loads(text)
-            path = f"/proc/{asker}/fd/{int(request['pipe'])}"
-            seconds = float(request["seconds"])
-            if sys.platform != "linux" or not os.readlink(path).startswith("pipe:"):
-                return
-            arguments = ["why", str(int(request["pid"])), "--relay", f"--seconds={seconds}"]
+            seconds = float(request["seconds"] or 0)
+            arguments = ["why", str(int(request["pid"])), "--relay"]
+            arguments += [f"--seconds={seconds}"] if seconds else []
             arguments += [f"--{name}" for name in SWITCHES if name in request["switches"]]
-            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+            with pipe_of(asker, request["pipe"]) as pipe:
+                os.set_blocking(pipe.fileno(), False)
                 os.write(pipe.fileno(), _ACCEPTED)
                 os.set_blocking(pipe.fileno(), True)
                 if len(self._running) < _MOST_AT_ONCE and math.isfinite(seconds):
-                    self._running.append((children.start("unstuck", arguments, pipe), asker))
+                    self._running.append((_start(arguments, pipe), asker))
 
     def reap(self) -> None:
         for child, asker in self._running:
-            if not readings.state(asker)[0]:
-                children.end(child)
+            if not process_tree.is_alive(asker):
+                _end(child)
         self._running = [entry for entry in self._running if entry[0].poll() is None]
 
     def end(self) -> None:
         for child, _ in self._running:
-            children.end(child)
+            _end(child)

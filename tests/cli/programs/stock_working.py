@@ -106,7 +106,13 @@ def pool_chunks():
 
 def pool_small_tasks():
     with multiprocessing.Pool(2) as pool:
-        pool.map(step, range(50_000), chunksize=1)
+        pool.map(step, range(50_000), chunksize=1)  # here
+
+
+def pool_chunks_as_they_come():
+    with multiprocessing.Pool(2) as pool:
+        for _ in pool.imap(step, range(ITEMS), 10):  # here
+            pass
 
 
 def executor_small_tasks():
@@ -146,13 +152,6 @@ def drains_a_list():
 def endless_work():
     while True:
         step()
-
-
-def writes_results():
-    step()
-    with open("results.txt", "w") as results:
-        while True:
-            print(encode("the quick brown fox" * 9), file=results, flush=True)
 
 
 def retries_now_and_then():

@@ -1,1 +1,1 @@
-"""Puts verdicts into words and into JSON."""
+"""Puts a `Report` into words and into JSON."""

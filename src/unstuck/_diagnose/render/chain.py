@@ -7,209 +7,270 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from unstuck._core.frames import Frame
-from unstuck._diagnose.render.hops import doing, link
-from unstuck._diagnose.rules import stock
-from unstuck._diagnose.rules.graph import Chain, Hop
-from unstuck._diagnose.rules.job import Job
-from unstuck._diagnose.rules.nodes import Node
-from unstuck._os.native import processes
-from unstuck._os.stacks import origin, users_frame
-from unstuck._report.text import location, place, plural, short_name, some
+from unstuck._diagnose import known
+from unstuck._diagnose.judge import progress
+from unstuck._diagnose.judge.graph import Chain, Hop, wait_of
+from unstuck._diagnose.judge.job import Member, Node
+from unstuck._diagnose.render import hops, words
+from unstuck._diagnose.render.hops import link, name
+from unstuck._os.stacks import origin
+from unstuck._report.text import cell_number, file_and_line, location, plural, some
 
+A_TASK = "a task"
 _MOST_IN_SUMMARY = 3
 _MOST_PLACES = 4
 
 
-def summary(job: Job, chain: Chain) -> str:
-    """One sentence, from the first wait that is more than one for workers, to the culprit."""
-    hops = _telling(chain)
-    text = f"{_subject(job, chain, hops[0])} {doing(job, chain, hops[0])}"
-    for before, hop in pairwise(hops):
-        if hop not in hops[1 - _MOST_IN_SUMMARY :]:
-            continue
-        words = link(before) if before in (hops[0], *hops[-2:]) else ", and so in the end for"
-        text += f"{words} {_named(job, chain, hop)}, which is {doing(job, chain, hop)}"
+def summary(chain: Chain, about: Node | None = None) -> str:
+    """One sentence: the cause, and the waits that lead to it. `about` has been named already."""
+    text = _unread_pipe(chain) or _waits(chain, about)
+    finished = next((hop.node for hop in chain.hops if hop.node.has_finished), None)
+    if finished and feeds_its_joiner(chain):
+        joiner = _named(chain, chain.hops[chain.cycle or 0])
+        text = (
+            f"{joiner} is waiting for {name(finished)}, which cannot exit until its items are taken"
+            " from a queue, whose pipe is full"
+        )
+    elif finished:
+        who = "the script" if finished.member is finished.job.root else name(finished)
+        text = f"{who} has finished, but {text}"
+    death = next(iter(deaths(chain)), "") if has_lost_one(chain) else ""
+    if death and chain.cycle is not None:  # The others only wait for one another because of that.
+        waiter = chain.hops[chain.cycle].node
+        return f"{death}, and {name(waiter)} is still waiting for what it should have done"
+    return f"{death}, and {text}" if death else text
+
+
+def feeds_its_joiner(chain: Chain) -> bool:
+    """Whether a child's exit waits for a queue to be read by the one who waits for that exit."""
+    feeder = chain.end.node
+    is_a_child = feeder.member is not chain.hops[chain.cycle or 0].node.member
+    is_held = is_a_child and feeder.member.main.has_finished and feeder.runs("feeder")
+    return bool(is_held) and unread_writer(chain) is chain.end
+
+
+def _doing(chain: Chain, hop: Hop) -> str:
+    return hops.doing(hop, ends=hop is chain.end and chain.cycle is None)
+
+
+def _waits(chain: Chain, about: Node | None) -> str:
+    told, job = _telling(chain), chain.end.node.job
+    text = f"{_subject(chain, told[0])} {_doing(chain, told[0])}"
+    if told[0].node is about and not about.has_finished:
+        text = hops.doing(told[0], told[0] is chain.end and chain.cycle is None, with_item=False)
+    for before, hop in pairwise(told):
+        if hop in told[1 - _MOST_IN_SUMMARY :]:
+            between = link(before) if before in (told[0], *told[-2:]) else ", and so in the end for"
+            text += f"{between} {_named(chain, hop)}, which is {_doing(chain, hop)}"
     if chain.cycle is not None:
         first = chain.hops[chain.cycle]
-        text += f"{link(chain.end)} {'itself' if first is chain.end else _named(job, chain, first)}"
-    elif len(hops) == 1 and len(chain.alike) > 1:
-        text += f" (pid {some(list(dict.fromkeys(str(n.member.pid) for n in chain.alike)))})"
-    elif hops[0].node.member.is_worker and (idle := sum(m.idle for m in job.members)):
+        text += f"{link(chain.end)} {'itself' if first is chain.end else _named(chain, first)}"
+    elif len(told) == 1 and len(chain.alike) > 1 and chain.end.node.is_main:
+        text += f" (pid {some([str(hop.node.member.pid) for hop in chain.alike])})"
+    elif told[0].node.member.is_worker and (idle := sum(m.is_idle for m in job.members)):
         text += f"; the other {'worker is' if idle == 1 else f'{idle} workers are'} idle"
-    if finished := next((hop.node for hop in chain.hops if hop.node.finished), None):
-        return f"{_has_finished(job, finished)}, but {text}"
+    elif chain.end.edge.kind == "poll" and (workers := [m for m in job.members if m.is_worker]):
+        text += "; its pool has no task left" * all(worker.is_idle for worker in workers)
     return text
 
 
-def places(job: Job, chain: Chain) -> list[str]:
+def unread_writer(chain: Chain) -> Hop | None:
+    """The one in a cycle whose output is not read. A child's comes before its parent's."""
+    cycle = chain.hops[chain.cycle :] if chain.cycle is not None else ()
+    writers = (h for h in reversed(cycle) if (w := h.node.wait) and w.kind == "pipe" and w.writing)
+    return next(writers, None)
+
+
+def _unread_pipe(chain: Chain) -> str:
+    writer = unread_writer(chain)
+    if writer is not chain.end or not (writer and writer.node.wait and writer.node.wait.stream):
+        return ""
+    reader = chain.hops[chain.cycle or 0]
+    return (
+        f"the {writer.node.wait.stream} of {name(writer.node)} is a full pipe that nobody reads,"
+        f" since {_named(chain, reader)} is waiting for that process"
+    )
+
+
+def has_lost_one(chain: Chain) -> bool:
+    """Whether the chain ends in a wait that a dead thread or child may have had to serve."""
+    last = chain.hops[chain.cycle if chain.cycle is not None else -1 :]
+
+    def is_unserved(hop: Hop) -> bool:
+        wait, kind = hop.node.wait, hop.edge.kind
+        is_shared = wait and wait.kind in ("pipe", "shared lock") and not wait.stream
+        return (
+            kind in ("queue", "event", "future", "poll", "task")
+            or (kind == "unsure" and bool(hop.node.member.dead_children))
+            or (kind == "lock" and not hop.edge.targets)
+            or bool(is_shared)
+        )
+
+    return bool(deaths(chain)) and all(map(is_unserved, last))
+
+
+def deaths(chain: Chain) -> list[str]:
+    members: dict[Member, None] = dict.fromkeys(hop.node.member for hop in chain.hops)
+    children = [
+        f"child {exit.pid} died ({words.exit_words(exit.code or 0)})"
+        for member in members
+        for exit in member.dead_children
+    ]
+    threads = [
+        f"thread {dead.name} died of {dead.error} at {location(dead.where)}"
+        if dead.where
+        else f"{A_TASK} has raised {dead.error}"
+        for member in members
+        for dead in reversed(member.process.dead_threads)
+    ]
+    broken = any(hop.node.runs("broken pool") for hop in chain.hops)
+    return [*(children[:2] or ["a worker has most likely died"] * broken), *threads[:2]]
+
+
+def places(chain: Chain) -> list[str]:
     """The user's lines that the summary is about, then what else is known of the cause."""
-    own = [hop for hop in chain.hops if hop.node.runs_users_code or hop.node.facts.tasks]
-    shown = [hop for hop in own if hop in _telling(chain)]
-    if not any(job.has(hop.node.member) for hop in shown):
-        shown = [hop for hop in own if job.has(hop.node.member)][-1:] + shown
+    own, told = [hop for hop in chain.hops if hop.node.runs_users_code], _telling(chain)
+    shown = [hop for hop in own if hop in told]
+    if not any(hop.node.member.in_job for hop in shown):
+        shown = [hop for hop in own if hop.node.member.in_job][-1:] + shown
     shown = shown or [hop for hop in chain.hops if hop.node.where][-1:]
     if len(shown) > _MOST_PLACES:
         del shown[1 : 1 - _MOST_PLACES]
     lines = []
     for hop in shown:
-        label = (
-            f"{_named(job, chain, hop).partition(' (')[0]} "
-            if len(shown) > 1 or hop is not _telling(chain)[0]
-            else ""
-        )
-        lines += [label + line for line in _lines(hop.node)]
-    if inside := _inside(chain.end.node):
-        lines.append(inside)
-    return lines + _deaths(job, chain)
-
-
-def hop_lines(job: Job, chain: Chain) -> list[str]:
-    lines = []
-    for index, hop in enumerate(chain.hops):
-        following = index + 1 if hop is not chain.end else chain.cycle
-        line = f"{index + 1}. {name(job, hop.node)}"
-        if where := hop.node.where:
-            line += f" at {short_name(where.file)}:{where.line}"
-        line += f" is {doing(job, chain, hop)}"
-        lines.append(line if following is None else f"{line}{link(hop)} ({following + 1})")
-    return lines
-
-
-def as_data(job: Job, chain: Chain) -> list[dict[str, Any]]:
-    return [
-        {
-            "pid": (node := hop.node).member.pid,
-            "thread": node.stack.name if node.stack else None,
-            "command": node.member.command,
-            "in_job": job.has(node.member),
-            "kind": node.wait.kind if node.wait and hop.step.kind == "system" else hop.step.kind,
-            "summary": doing(job, chain, hop),
-            "where": asdict(node.where) if node.where else None,
-            "target": (node.wait and node.wait.target) or None,
-            "native": _native(node) or None,
-            "waits_for": index + 1 if hop is not chain.end else chain.cycle,
-            "sure": hop.step.sure,
-        }
-        for index, hop in enumerate(chain.hops)
+        is_named = len(shown) > 1 or hop is not told[0]
+        label = f"{_named(chain, hop).partition(' (')[0]} " if is_named else ""
+        lines += [label + line for line in lines_of(hop)]
+    lines += [
+        inside(chain.end.node),
+        *(hops.twins(hop.node) for hop in chain.hops if hop.node.member.in_job),
     ]
+    lines += _kept_out(chain)
+    if (made_at := chain.end.node.strand.made_at) and chain.hops[0].node.has_finished:
+        lines.append(f"that thread was made {words.place(chain.end.node.job, made_at)}")
+    lines += deaths(chain)[has_lost_one(chain) :]
+    if (doubt := chain.doubt) and doubt.node.member.in_job:
+        if doubt is not chain.end:
+            lines.append(
+                f"{name(doubt.node)} may be at work: it is {hops.doing(doubt, ends=False)}"
+            )
+        elif doubt.node.is_task and any(t.strand.has_callback for t in doubt.node.member.threads):
+            lines.append("it may be at work all the same: its event loop has a callback to run")
+        elif doubt.edge.kind not in ("unsure", "elsewhere", "unknown"):
+            lines.append("it may be at work all the same: something in it keeps changing")
+    return list(filter(None, lines))
 
 
-def name(job: Job, node: Node) -> str:
-    member, stack = node.member, node.stack
-    process = f"{member.role} {member.pid}"
-    if rank := next((rank for rank in job.ranks if rank.pid == member.pid), None):
-        process = f"rank {rank.number} (pid {rank.pid})"
-        return process if stack is None or stack.main else f"thread {stack.name} of {process}"
-    if stack is None or not job.has(member) or member.command != job.root.command:
-        process += (
-            ""
-            if stack and (member.is_worker or member.command.endswith("-c ...")) and job.has(member)
-            else f" ({member.command})"
-        )
-    if stack is None or stack.main:
-        return process
-    thread = (
-        "the thread that feeds a queue" if stock.feeds_a_queue(stack) else f"thread {stack.name}"
-    )
-    return thread if member.pid == job.root.pid else f"{thread} of {process}"
+def _kept_out(chain: Chain) -> list[str]:
+    """A thread that needs a lock of one in the chain may be the one that could end the wait."""
+    holders = {
+        hop.node.strand.id: hop for hop in chain.hops if hop.node.member is chain.end.node.member
+    }
+    for node in chain.end.node.siblings():
+        lock = node.awaited
+        if lock and lock.kind == "lock" and lock.sure and node.strand.id not in holders:
+            for holder in filter(None, map(holders.get, lock.strands)):
+                at = f", at {location(node.where)}" if node.where else ""
+                return [f"{_named(chain, holder)} holds a lock that {name(node)} waits for{at}"]
+    return []
 
 
-def _named(job: Job, chain: Chain, hop: Hop) -> str:
-    among_threads = any(o.node.member is job.root and o.node.key[1] for o in chain.hops)
-    is_main = hop.node.key == (job.root.pid, 0)
-    return "the main thread" if is_main and among_threads else name(job, hop.node)
-
-
-def _telling(chain: Chain) -> Sequence[Hop]:
-    """The hops without those at the start that only wait for their children."""
-    last = len(chain.hops) - 1 if chain.cycle is None else chain.cycle
-    for index, hop in enumerate(chain.hops[:last]):
-        same_process = chain.hops[index + 1].node.member is hop.node.member
-        if (
-            hop.step.kind != "workers"
-            or hop.node.finished
-            or (same_process and len(chain.alike) < 2)
-        ):
-            return chain.hops[index:]
-    return chain.hops[last:]
-
-
-def _subject(job: Job, chain: Chain, hop: Hop) -> str:
-    if hop is chain.end and len(chain.alike) > 1 and chain.cycle is None:
-        kind = "thread" if hop.node.key[1] else hop.node.member.role
-        return f"{plural(len(chain.alike), kind)} are"
-    if hop.node.finished and hop.node.stack:
-        hook = hop.node.stack.frames[-1]
-        return "it is" if origin(hook.file) == "stdlib" else f"its exit hook {hook.function} is"
-    return f"{name(job, hop.node)} is"
-
-
-def _has_finished(job: Job, node: Node) -> str:
-    return (
-        "the script has finished" if node.member is job.root else f"{name(job, node)} has finished"
-    )
-
-
-def _lines(node: Node) -> list[str]:
-    if tasks := node.facts.tasks:
-        frames = dict.fromkeys(filter(None, (users_frame(task.frames) for task in tasks)))
-        return [place(frame) for frame in frames][:_MOST_PLACES]
-    lines = [place(node.where)] if node.where else []
-    if node.stack and stock.being_imported(node.stack):
-        script = [
-            frame
-            for frame in node.stack.frames
-            if frame.file.endswith(".py") and origin(frame.file) == "user"
-        ][-1:]
-        lines += [f"imported {place(frame)}" for frame in script if frame != node.where]
-    loop = node.facts.loop
-    # The loop's first line says what it polls for.
-    if loop and (loop.idles or loop.retries) and not loop.endless and _is_above(loop.header, node):
-        lines.append(f"in the loop {place(loop.header)}")
+def lines_of(hop: Hop) -> list[str]:
+    node = hop.node
+    lines = [words.place(node.job, node.where)] if node.where else []
+    if node.imports:
+        script = [f for f in node.frames if f.file.endswith(".py") and origin(f.file) == "user"][
+            -1:
+        ]
+        lines += [f"imported {words.place(node.job, f)}" for f in script if f != node.where]
+    if (cell := node.frames[-1] if node.frames else None) and cell_number(cell.file):
+        is_other = node.where is not None and node.where.file != cell.file
+        lines += [f"called {words.place(node.job, cell)}"] * is_other
+    loop = progress.standing(node).loop
+    is_round = hop.edge.kind in ("poll", "retry", "unsure", "computes")
+    if is_round and loop and origin(loop.header.file) == "user" and loop.header != node.where:
+        lines.append(f"in the loop {words.place(node.job, loop.header)}")
     return lines
 
 
-def _is_above(header: Frame, node: Node) -> bool:
-    return origin(header.file) == "user" and header != node.where
-
-
-def _inside(node: Node) -> str:
-    stack = node.facts.tasks[0] if node.facts.tasks else node.stack
-    frames = stock.below_user(stack).frames if stack else ()
+def inside(node: Node) -> str:
+    frames = () if node.is_an_idle_kernel else node.called
     # A library's frame says more than the standard library's below it.
     inner = next((f for f in frames if origin(f.file) == "library"), frames[0] if frames else None)
-    explained = node.facts.awaited or node.facts.tasks
-    hidden = ("unstuck", "stdlib") if explained else ("unstuck",)
+    hidden = ("unstuck", "stdlib") if node.awaited or node.is_task else ("unstuck",)
     shown = inner and inner != node.where and origin(inner.file) not in hidden
     native = _native(node) and f"native code: {_native(node)}"
     parts = filter(None, [location(inner) if inner and shown else "", native])
     return f"inside {text}" if (text := ", in ".join(parts)) else ""
 
 
+def hop_lines(chain: Chain) -> list[str]:
+    lines = []
+    for index, hop in enumerate(chain.hops):
+        following = index + 1 if hop is not chain.end else chain.cycle
+        line = f"{index + 1}. {name(hop.node)}"
+        # The script that starts a command such as pytest says nothing.
+        if (where := hop.node.where) and (known.is_users(where) or origin(where.file) != "user"):
+            line += f" at {file_and_line(where)}"
+        line += f" is {_doing(chain, hop)}"
+        lines.append(line if following is None else f"{line}{link(hop)} ({following + 1})")
+    return lines
+
+
+def as_data(chain: Chain) -> list[dict[str, Any]]:
+    return [
+        {
+            "pid": (node := hop.node).member.pid,
+            "thread": node.strand.name if node.frames else None,
+            "command": node.member.process.command,
+            "in_job": node.member.in_job,
+            "kind": wait.kind
+            if (wait := wait_of(node)) and hop.edge.kind == "system"
+            else hop.edge.kind,
+            "summary": _doing(chain, hop),
+            "where": asdict(node.where) if node.where else None,
+            "target": (wait and wait.target) or None,
+            "native": _native(node) or None,
+            "waits_for": index + 1 if hop is not chain.end else chain.cycle,
+            "sure": hop.edge.sure,
+        }
+        for index, hop in enumerate(chain.hops)
+    ]
+
+
+def _named(chain: Chain, hop: Hop) -> str:
+    root = hop.node.job.root
+    among_threads = any(o.node.member is root and not o.node.is_main for o in chain.hops)
+    return "the main thread" if hop.node is root.main and among_threads else name(hop.node)
+
+
+def _telling(chain: Chain) -> Sequence[Hop]:
+    """The hops without those at the start that only wait for their children or tasks."""
+    last = len(chain.hops) - 1 if chain.cycle is None else chain.cycle
+    for index, hop in enumerate(chain.hops[:last]):
+        is_for_one_thread = (
+            chain.hops[index + 1].node.member is hop.node.member and len(chain.alike) < 2
+        )
+        if hop.edge.kind != "tasks" and (
+            hop.edge.kind != "workers" or hop.node.has_finished or is_for_one_thread
+        ):
+            return chain.hops[index:]
+    return chain.hops[last:]
+
+
+def _subject(chain: Chain, hop: Hop) -> str:
+    node = hop.node
+    if hop is chain.end and len(chain.alike) > 1 and chain.cycle is None:
+        kind = node.member.role if node.is_main else "asyncio task" if node.is_task else "thread"
+        names = f" ({node.strand.name})" * node.is_task
+        return f"{plural(len(chain.alike), kind)}{names} are"
+    if node.has_finished:
+        hook = node.frames[-1]
+        return "it is" if origin(hook.file) == "stdlib" else f"its exit hook {hook.function} is"
+    return f"{name(node)} is"
+
+
 def _native(node: Node) -> str:
-    if node.stack is None or node.wait is None or not node.wait.libraries:
+    if not node.frames or node.wait is None or not node.wait.libraries:
         return ""
     return node.wait.libraries[0] + (f" ({node.wait.function})" if node.wait.function else "")
-
-
-def _deaths(job: Job, chain: Chain) -> list[str]:
-    """Whoever should have answered may have died before."""
-    members = {hop.node.member.pid: hop.node.member for hop in chain.hops}
-    lines = [
-        f"thread {dead.name} died earlier, at {location(dead.where)}: {dead.error}"
-        for member in members.values()
-        for dead in member.dead_threads[-2:]
-    ]
-    dead_children = (e for e in job.exits if e.unreaped and e.code and e.parent in members)
-    return (
-        lines
-        + [
-            f"child {exit.pid} died earlier ({exit_words(exit.code or 0)})"
-            for exit in dead_children
-        ][:2]
-    )
-
-
-def exit_words(code: int) -> str:
-    return f"exit code {code}" if code > 0 else processes.exit_name(code) or f"signal {-code}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from unstuck._diagnose.rules.collectives import FORWARD, RENDEZVOUS, UNNAMED, Rank
-from unstuck._diagnose.rules.ranks import RankWait
+from unstuck._diagnose.collectives import RENDEZVOUS, only_waits
+from unstuck._diagnose.judge.ranks import RankWait
+from unstuck._diagnose.known import TABLE
+from unstuck._diagnose.snapshot import Rank
 
 _EVEN_OUT = (
     "give all ranks the same number of batches (DistributedSampler, or stop all at the smallest"
@@ -13,17 +15,12 @@ _SAME_ORDER = (
     "all ranks must make the same collectives in one order; look for one under `if rank == 0:`, or"
     " one that depends on the data"
 )
+_PARTNERS = "check that each isend, irecv and asynchronous collective has its partner"
 _LIKELY = (
     "likely uneven batch counts; else a skipped backward pass, or a collective that only some ranks"
     " make"
 )
-_BY_PLACE = {
-    "a checkpoint": "save the checkpoint on all ranks: the library picks the one that writes",
-    "a synced metric": "compute and log a synced metric on all ranks, or turn its syncing off",
-    "DDP's forward pass": "to run the model on some ranks only, call `model.module`; and skip"
-    " backward() on all ranks or on none",
-    "DDP's constructor": "wrap the model in DDP on all ranks",
-}
+_BY_PLACE = {row.words: row.fix for row in TABLE if row.role == "hides collective" and row.fix}
 _ALL_JOIN = "every rank must call init_process_group"
 _SLOW_START = "to stay within it, give init_process_group a longer `timeout=`"
 _SLOW = f"{_SLOW_START}, share this work among the ranks, or do it before the job"
@@ -49,8 +46,9 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         ]
     if wait.likely_uneven:
         counts = "; `unstuck run` counts a loader's batches" * from_outside
-        evaluates = any(call.inside == FORWARD for call in wait.calls)
-        return [f"{_LIKELY}{counts}", _EVEN_OUT, _BY_PLACE[FORWARD] if evaluates else _SAME_ORDER]
+        if own := _for_places(wait):
+            return [*own, f"if instead the ranks have uneven batch counts: {_EVEN_OUT}"]
+        return [f"{_LIKELY}{counts}", _EVEN_OUT, _SAME_ORDER]
     if wait.kind == "late":
         return _for_late(wait)
     if wait.kind == "silent" and wait.calls[0].operation == RENDEZVOUS:
@@ -60,14 +58,17 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
         ]
     if wait.kind == "silent" and from_outside:
         return ["run `unstuck why` on the other machines too, or the job under `unstuck run`"]
-    if wait.kind != "silent" and all(c.operation == UNNAMED and not c.inside for c in wait.calls):
-        return ["if each waits for an irecv, let one side send first; a busy GPU looks the same"]
+    if wait.kind != "silent" and all(map(only_waits, wait.calls)):
+        return [f"{_PARTNERS}; if each waits for an irecv, let one side send first"]
     if wait.kind == "together" and from_outside and not wait.calls[0].number:
         return ["likely different shapes or groups, or a slow network; `unstuck run` shows shapes"]
     if wait.kind == "together" and wait.calls[0].operation in ("broadcast", "scatter"):
         return ["all ranks must pass the same `src`; else it is a large transfer, or the network"]
     return {
         "silent": ["look at those ranks' machines and logs"],
+        "behind": [
+            "look at the GPU and the network there: `nvidia-smi`, and Xid errors in `dmesg`"
+        ],
         "together": ["a large transfer, or the network: check GLOO_ or NCCL_SOCKET_IFNAME"],
         "shapes": ["pad the tensors to one shape and type, or use all_gather_object"],
         "receive": ["let one side send first, or use isend and irecv"],
@@ -76,9 +77,14 @@ def fixes(wait: RankWait, from_outside: bool) -> list[str]:
     }[wait.kind]
 
 
-def _for_paths(wait: RankWait) -> list[str]:
+def _for_places(wait: RankWait) -> list[str]:
     places = {rank.call.inside for rank in wait.parted or wait.waiting if rank.call}
-    return [next((fix for place, fix in _BY_PLACE.items() if place in places), _SAME_ORDER)]
+    return [fix for place, fix in _BY_PLACE.items() if place in places]
+
+
+def _for_paths(wait: RankWait) -> list[str]:
+    is_unnamed = not wait.late and any(map(only_waits, wait.calls))
+    return _for_places(wait) or [_PARTNERS if is_unnamed else _SAME_ORDER]
 
 
 def _for_late(wait: RankWait) -> list[str]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from unstuck._core.frames import Frame
+from unstuck._diagnose.collectives import RENDEZVOUS, is_guess, only_waits, runs
+from unstuck._diagnose.judge.job import grouped
+from unstuck._diagnose.judge.ranks import RankWait
 from unstuck._diagnose.render import rank_advice
-from unstuck._diagnose.rules.collectives import RENDEZVOUS, Call, Rank, is_guess, runs
-from unstuck._diagnose.rules.ranks import RankWait
-from unstuck._report.text import duration, location, place, plural, short_name
+from unstuck._diagnose.snapshot import Call, Rank
+from unstuck._report.text import duration, file_and_line, location, place, plural
 
 # Each of these says why nothing is known of some ranks.
 NOT_HERE = "not seen on this machine: on another one, or ended"
@@ -44,6 +44,12 @@ def summary(wait: RankWait) -> str:
             return f"{waits} for {named(wait.late)}{_fate(wait)}"
         case "silent":
             return f"{waits}, and nothing is known of {named(wait.silent)}"
+        case "behind":
+            what = _call(wait.behind[0].call) if len(wait.behind) == 1 else "a collective"
+            return f"{_do(wait.behind, 'has', 'have')} not ended {what} that the others are past"
+        case "together" if call := next(filter(only_waits, wait.calls[:1]), None):
+            at = f" ({file_and_line(call.where)})" if call.where else ""
+            return f"{_do(first, 'waits', 'wait')} for work begun earlier{at}, and no rank is late"
         case "together":
             return f"{waits}, and no rank is missing from it"
         case "shapes":
@@ -62,6 +68,8 @@ def summary(wait: RankWait) -> str:
             return "the ranks have different numbers of batches"
         case "different" if wait.skipped:
             return f"{named(wait.skipped)} skipped a backward pass that others wait in"
+        case "different" if any(map(only_waits, wait.calls)):
+            return "ranks wait for one another in different places"
         case "different":
             return "ranks are in different collectives"
 
@@ -97,6 +105,12 @@ def details(wait: RankWait, why_silent: str = NOT_HERE) -> list[str]:
         found.append(f"their paths had parted before: {', where '.join(made)}")
     if wait.silent:
         found.append(f"{_do(wait.silent, 'is', 'are')} silent ({why_silent})")
+    if wait.is_doubtful and not wait.proven:
+        found.append(
+            "a rank need not be waiting for its unfinished work: a busy GPU looks the same"
+        )
+    if reason := next((rank.unrecorded for rank in wait.waiting if rank.unrecorded), ""):
+        found.append(f"{reason}, so this goes by the stacks alone")
     return found + _batches(wait)
 
 
@@ -133,10 +147,7 @@ def _located(group: Sequence[Rank]) -> str:
 
 
 def _alike(ranks: Iterable[Rank], key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
-    groups: dict[Hashable, list[Rank]] = defaultdict(list)
-    for rank in ranks:
-        groups[key(rank)].append(rank)
-    return list(groups.values())
+    return list(grouped(ranks, key).values())
 
 
 def _headed(wait: RankWait) -> list[Rank]:
@@ -170,13 +181,9 @@ def _call(call: Call | None) -> str:
         text += f" {'to' if text.startswith('send') else 'from'} rank {call.peer}"
     if call.inside:
         text += f" inside {call.inside}"
-    notes = [_line(call.where)] if call.where else []
+    notes = [file_and_line(call.where)] if call.where else []
     notes += ["going by its stack"] * (is_guess(call) and not call.inside)
     return f"{text} ({', '.join(notes)})" if notes else text
-
-
-def _line(frame: Frame) -> str:
-    return f"{short_name(frame.file)}:{frame.line}"
 
 
 def _fate(wait: RankWait) -> str:
@@ -194,7 +201,7 @@ def _fate(wait: RankWait) -> str:
 def _late(group: Sequence[Rank], in_full: bool) -> list[str]:
     rank, who = group[0], _located(group[:1])
     alike = [f"{_located(group[1:])}: the same"] if group[1:] else []
-    at = [place(rank.where)] if rank.where else []
+    at = [place(rank.where, rank.source)] if rank.where else []
     if rank.state == "dead":
         last = f", last seen {at[0]}" if at else ""
         return [f"{_located(group)} died: killed, crashed or gone through os._exit{last}"]
@@ -204,24 +211,20 @@ def _late(group: Sequence[Rank], in_full: bool) -> list[str]:
     plain = "is stopped" if rank.state == "stopped" else "has not come to it"
     first, *rest = rank.account or [plain, *at]
     if not in_full:
-        return [f"{_located(group)}: {first}" + (f" ({_line(rank.where)})" if rank.where else "")]
+        line = f" ({file_and_line(rank.where)})" if rank.where else ""
+        return [f"{_located(group)}: {first}{line}"]
     return [f"{who} {left}{first}", *rest[:_MOST_HOPS], *alike]
 
 
 def _batches(wait: RankWait) -> list[str]:
-    if wait.uneven:
-        by_count: dict[tuple[int, bool], list[int]] = defaultdict(list)
-        for number, count in wait.uneven.items():
-            by_count[count].append(number)
-        counts = sorted(by_count)
-        shown = counts if len(counts) <= _MOST_GROUPS else [*counts[:2], *counts[-2:]]
-        parts = [
-            f"{_do(by_count[count, ended], 'has', 'have')} {'' if ended else 'at least '}"
-            + plural(count, "batch")
-            for count, ended in shown
-        ]
-        return [f"in an epoch, {'; '.join(parts)}"]
-    return []
+    if not (uneven := wait.uneven):
+        return []
+    counts = sorted(grouped(uneven, uneven.__getitem__).items())
+    parts = (
+        f"{_do(ranks, 'has', 'have')} {'' if ended else 'at least '}{plural(count, 'batch')}"
+        for (count, ended), ranks in (counts[:2] + counts[2:][-2:])
+    )
+    return [f"in an epoch, {'; '.join(parts)}"]
 
 
 def _deadline(wait: RankWait) -> str:

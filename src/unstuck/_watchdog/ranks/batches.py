@@ -8,26 +8,42 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from unstuck._diagnose.rules.collectives import Batches
+from unstuck._diagnose.snapshot import Batches
+from unstuck._watchdog.ranks.streams import Streams
 
 _MOST_LOADERS = 16
 # Ranks meet their datasets in the same order, so a loader's place here names it on all of them.
 _tallies: dict[int, list[Any]] = {}  # the fields of Batches, by the dataset's id
 _latest = 0
+_streams: Streams | None = None
+_ITERABLE = 1  # torch's kind of dataset
 
 
 def counts() -> tuple[Batches, ...]:
     return tuple(Batches(e, n, t, p, key == _latest) for key, (e, n, t, p) in [*_tallies.items()])
 
 
-def start() -> None:
-    module = sys.modules.get("torch.utils.data.dataloader")
-    kinds = [module._BaseDataLoaderIter] if module else []
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-        take = vars(kind).get("__next__")
-        if take and not hasattr(take, "counts_batches"):
-            kind.__next__ = _counting(take)
+def start(streams: Streams) -> None:
+    global _streams
+    _streams = streams
+    if module := sys.modules.get("torch.utils.data.dataloader"):
+        kinds = [base := module._BaseDataLoaderIter]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            _count_in(kind)
+
+        # Our own iterators, and those of libraries, may be imported later.
+        def __init_subclass__(kind: Any, /, **options: Any) -> None:
+            super(base, kind).__init_subclass__(**options)
+            with contextlib.suppress(Exception):
+                _count_in(kind)
+
+        base.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def _count_in(kind: Any) -> None:
+    if (take := vars(kind).get("__next__")) and not hasattr(take, "counts_batches"):
+        kind.__next__ = _counting(take)
 
 
 def _counting(take: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -52,6 +68,9 @@ def _counting(take: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 # Any other sampler may be endless, or costly to measure.
                 sampler = iterator._index_sampler
                 tally[3] = len(sampler) if draws.is_predictable(sampler) else None
+        if _streams and getattr(iterator, "_dataset_kind", None) == _ITERABLE:
+            with contextlib.suppress(Exception):
+                _streams.see(iterator._dataset, tally[2], batch)
         return batch
 
     counting.counts_batches = True  # type: ignore[attr-defined]

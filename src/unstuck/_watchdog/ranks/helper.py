@@ -18,25 +18,25 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from datetime import timedelta
-from types import FrameType
 from typing import Any
 from urllib.parse import urlparse
 
 from unstuck import _settings as settings
 from unstuck._core import launch
-from unstuck._core.frames import Frame, Stack
-from unstuck._diagnose.rules import collectives
-from unstuck._diagnose.rules.collectives import RENDEZVOUS, UNNAMED, Call, Rank, State
+from unstuck._diagnose import collectives
+from unstuck._diagnose.collect.flight_recorder import FlightRecorder
+from unstuck._diagnose.snapshot import Rank, RankState
 from unstuck._ipc import notes, watchdog
-from unstuck._os.stacks import own_frames, source_line, users_frame
-from unstuck._watchdog.ranks import batches
-from unstuck._watchdog.ranks.recorder import Recorder, Recording, timeout_of
+from unstuck._os.stacks import users_frame
+from unstuck._watchdog.ranks import batches, standing
+from unstuck._watchdog.ranks.standing import LONGEST_PATIENCE, Standing
+from unstuck._watchdog.ranks.streams import Streams
 
 _LONGEST_TICK = 0.5
-_FIRST_PATIENCE, _LONGEST_PATIENCE = 1.5, 30.0
+_FIRST_PATIENCE = 1.5
+_MOST_GROUPS = 32  # whose counts fit in a message to the watchdog
 _STOP_WAIT = 2.0
 _helper: Helper | None = None
 
@@ -77,7 +77,29 @@ def patch(c10d: Any) -> None:
     )
 
 
-def _stop(state: State) -> None:
+def _watch_captures(graph: Any) -> None:
+    """Reading the recorder queries CUDA events, which would spoil another thread's capture."""
+
+    def telling(stock: Callable[..., Any], begins: bool) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(*arguments: Any, **options: Any) -> Any:
+            if _helper and begins:
+                _helper.note_capture(True)
+            try:
+                return stock(*arguments, **options)
+            finally:
+                if _helper and not begins:
+                    _helper.note_capture(False)
+
+        method.tells_captures = True  # type: ignore[attr-defined]
+        return method
+
+    for name in ("capture_begin", "capture_end", "capture_end_post"):
+        if (stock := vars(graph).get(name)) and not hasattr(stock, "tells_captures"):
+            setattr(graph, name, telling(stock, name == "capture_begin"))
+
+
+def _stop(state: RankState) -> None:
     with contextlib.suppress(Exception):
         if _helper:
             _helper.stop(state)
@@ -86,7 +108,10 @@ def _stop(state: State) -> None:
 class Helper:
     def __init__(self, c10d: Any, given: dict[str, Any]) -> None:
         self._c10d, self._thread = c10d, _thread.get_ident()
-        self._recorder = Recorder(c10d, time.time())
+        self._recorder = FlightRecorder()
+        self._recorder.turn_on()
+        # Earlier entries are of another process group. None forbids reading any.
+        self._entries_after: float | None = time.time()
         number, size = launch.rank_and_size(os.environ) or (-1, -1)
         if given.get("rank", -1) >= 0 and given.get("world_size", -1) > 0:
             number, size = int(given["rank"]), int(given["world_size"])
@@ -99,8 +124,10 @@ class Helper:
         self._job = str(self._store or path or launch.job_name(os.environ))[-200:]
         self._is_joining, self._is_started = True, False
         self._working, self._stopped = threading.RLock(), threading.Event()
-        self._made, self._status, self._since = -1, list[bytes](), time.time()
-        self._recording: Recording | None = None
+        self._made, self._since = -1, time.time()
+        self._status: list[tuple[int, int]] | None = None
+        self._standing: Standing | None = None
+        self._stream: dict[str, Any] | None = None
         self._patience = _FIRST_PATIENCE
         self._start()
 
@@ -114,7 +141,20 @@ class Helper:
         self._is_joining, self._made, self._since = False, -1, time.time()
         self._start()
         if self._is_started:
-            batches.start()
+            batches.start(Streams(lambda: sum(self._recorder.counts().values()), self._tell_stream))
+            _watch_captures(self._c10d.torch.cuda.CUDAGraph)
+
+    def _tell_stream(self, stream: dict[str, Any]) -> None:
+        self._stream = stream
+        self._post(self._rank, announce=True)
+
+    def note_capture(self, begins: bool) -> None:
+        self.pause()
+        # A captured send is recorded and never ends, and its events may be freed. So entries from
+        # before are left out, and from now on only a long pause is worth the risk of a reading.
+        self._entries_after, self._standing = None if begins else time.time(), None
+        self._patience = LONGEST_PATIENCE
+        self.resume()
 
     def _start(self) -> None:
         if self._rank.size > 1:
@@ -132,13 +172,16 @@ class Helper:
         with contextlib.suppress(RuntimeError):
             self._working.release()
 
-    def stop(self, state: State) -> None:
+    def stop(self, state: RankState) -> None:
         self.pause()
         self._stopped.set()
         self.resume()
         if self._is_started:
             error = sys.exc_info()[1] or getattr(sys, "last_value", None)
             self._rank = _with_error(self._rank, error) if error else self._rank
+            # A rank may have done its part of a collective in which others still wait.
+            if 0 < len(counts := self._recorder.counts()) <= _MOST_GROUPS:
+                self._rank = replace(self._rank, counts=counts)
             self._post(replace(self._rank, state=state, loaders=batches.counts()), announce=True)
 
     def _run(self) -> None:
@@ -150,120 +193,58 @@ class Helper:
                         self._check()
 
     def _check(self) -> None:
-        now, made = time.time(), self._recorder.calls_made()
+        now, counts = time.time(), self._recorder.counts()
         if (timeout := self._recorder.shortest_timeout()) and timeout != self._timeout:
             self._timeout = timeout
             self._post(self._rank, announce=True)
-        status = self._recorder.status() if made == self._made else []
-        if made != self._made or (self._status and status != self._status):
+        made, haste = sum(counts.values()), min(self._timeout / 8, self._limit / 4)
+        status = self._recorder.status() if made == self._made else None
+        if made != self._made or (self._status is not None and status != self._status):
             stood, self._made, self._since = now - self._since, made, now
-            if self._recording:
-                # Reading the recorder was in vain, so let pauses like this one pass.
-                self._recording = None
-                self._patience = min(max(self._patience, 2 * stood), _LONGEST_PATIENCE)
+            if self._standing:
+                # Following that pause was in vain, so let others like it pass.
+                self._standing = None
+                self._patience = min(max(self._patience, 2 * stood), LONGEST_PATIENCE)
                 self._post(_with_error(self._rank, self._handled_error()))
         self._status = status
-        if now - self._since < min(self._patience, self._timeout / 8, self._limit / 4):
+        if now - self._since < min(self._patience, haste):
             return
-        self._recording = recording = self._recording or self._recorder.read()
-        frame, stack = _calling_frame(self._thread)
-        rank = replace(
-            self._rank,
-            call=self._call(frame, stack, recording, now),
-            where=users_frame(stack.frames),
-            counts=recording.counts,
-            recent=recording.recent,
-            loaders=batches.counts(),
-        )
-        del frame  # It would keep the program's variables alive.
-        self._post(_with_error(rank, self._handled_error()), standing=True)
-        timeout = (rank.call and rank.call.timeout) or self._timeout
-        if rank.call and now - self._since >= min(3.0, timeout / 10, self._limit / 2):
-            watchdog.send("rank", json.dumps([self._job, None]))
-
-    def _call(
-        self, frame: FrameType, stack: Stack, recording: Recording, now: float
-    ) -> Call | None:
-        seen = collectives.call_in(stack, source_line(stack.frames[0]))
+        rank = replace(self._rank, counts=counts, loaders=batches.counts())
         if self._is_joining:
-            seen = Call(RENDEZVOUS, users_frame(stack.frames))
-        is_between_two = seen is not None and seen.operation.startswith(("send", "recv"))
-        if (pending := recording.pending) and (recording.on_gpu or (seen and not is_between_two)):
-            # The stack knows all_gather_object, where the recorder has only its parts.
-            is_same = seen and seen.where == pending.where and not collectives.is_guess(seen)
-            return replace(
-                pending,
-                operation=seen.operation if seen and is_same else pending.operation,
-                where=pending.where or users_frame(stack.frames),
-                waited=now - recording.since,
-                timeout=_own_timeout(frame) or pending.timeout,
-            )
-        if seen is None or (recording.counts and seen.inside and collectives.is_guess(seen)):
-            return None
-        peer = _peer(frame) if is_between_two else None
-        # Only torch's own waits are sure to be for other ranks.
-        timeout = None if seen.operation == UNNAMED and not seen.inside else self._timeout
-        if not self._is_joining and stack.is_at(collectives.C10D):
-            group = frame.f_locals.get("group") or self._c10d.GroupMember.WORLD
-            timeout = _own_timeout(frame) or timeout_of(group) or timeout
-        return replace(seen, peer=peer, waited=now - self._since, timeout=timeout)
+            rank = standing.joining(rank, self._thread, now - self._since, self._timeout)
+        else:
+            self._standing = self._standing or Standing(self._recorder, status, self._since)
+            rank = self._standing.see(rank, self._thread, self._timeout, haste, self._entries_after)
+        self._post(_with_error(rank, self._handled_error()), stands=True)
+        timeout = (rank.call and rank.call.timeout) or self._timeout
+        if rank.call and (rank.call.waited or 0) >= min(3.0, timeout / 10, self._limit / 2):
+            watchdog.send("rank", json.dumps([self._job, None]))
 
     def _handled_error(self) -> BaseException | None:
         found: Any = sys._current_exceptions().get(self._thread)
         return found[1] if isinstance(found, tuple) else found  # type: ignore[no-any-return]
 
-    def _post(self, rank: Rank, standing: bool = False, announce: bool = False) -> None:
+    def _post(self, rank: Rank, stands: bool = False, announce: bool = False) -> None:
         note = {
             "rank": asdict(rank),
-            "standing_at": time.time() if standing else None,
+            "standing_at": time.time() if stands else None,
             "made": self._made,
             "joined": not self._is_joining,
             "timeout": self._timeout,
             "store": self._store,
+            "stream": self._stream,
         }
         notes.post("rank", note)
         if announce:  # The watchdog keeps this, since a note ends with its process.
             watchdog.send("rank", json.dumps([self._job, note]))
 
 
-def _calling_frame(thread: int) -> tuple[FrameType, Stack]:
-    """Of the thread that joined the group, or of one that makes a collective for it."""
-    frames = sys._current_frames()
-    del frames[_thread.get_ident()]  # It would make a cycle, which keeps all the others alive.
-    frame = frames.get(thread) or frames[threading.main_thread().ident or 0]
-    stack = Stack(_frames(traceback.walk_stack(frame)))
-    others = (Stack(_frames(traceback.walk_stack(f)), ident=ident) for ident, f in frames.items())
-    other = collectives.awaited_thread(stack, others)
-    return (frames[other.ident], other) if other else (frame, stack)
-
-
-def _frames(walk: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
-    return own_frames(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk)
-
-
 def _with_error(rank: Rank, error: BaseException | None) -> Rank:
     if error is None:
         return rank
-    first = next(iter(error.args), "")
-    text = collectives.error_text(type(error).__name__, first if type(first) is str else "")
-    frames = _frames(list(traceback.walk_tb(error.__traceback__))[::-1])
+    text = collectives.error_text(type(error).__name__)
+    frames = standing.frames_of(list(traceback.walk_tb(error.__traceback__))[::-1])
     return replace(rank, error=text, raised_at=users_frame(frames)) if text else rank
-
-
-def _peer(frame: FrameType) -> int | None:
-    """The other rank of torch's send or recv, which gloo does not record."""
-    if frame.f_code.co_name not in ("send", "recv"):
-        return None
-    peer = frame.f_locals.get("src", frame.f_locals.get("dst"))
-    return peer if type(peer) is int else None
-
-
-def _own_timeout(frame: FrameType) -> float | None:
-    """The `timeout=` of torch's barriers, which replaces that of the group."""
-    if frame.f_code.co_name not in ("barrier", "monitored_barrier"):
-        return None
-    timeout = frame.f_locals.get("timeout")
-    return timeout.total_seconds() if type(timeout) is timedelta else None
 
 
 def _address(store: Any, method: str | None) -> tuple[str, int] | None:

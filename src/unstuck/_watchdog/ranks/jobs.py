@@ -9,16 +9,17 @@ import os
 from collections.abc import Callable
 
 from unstuck._core import launch
+from unstuck._core.stalls import Stall
 from unstuck._report.output import Reporter
 from unstuck._report.ranks import own_rank
+from unstuck._watchdog.look import Answer
 from unstuck._watchdog.ranks.watch import RankWatch
-from unstuck._watchdog.stalls import Answer, Stalls
 
 
 class DistributedJobs:
     """For the watchdog's main thread. No method blocks."""
 
-    def __init__(self, root: int, limits: Stalls, reporter: Reporter) -> None:
+    def __init__(self, root: int, limits: Stall, reporter: Reporter) -> None:
         self._new_watch = functools.partial(RankWatch, root, limits, reporter)
         self._watches: dict[str, RankWatch] = {}
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from dataclasses import replace
-from typing import Any
 
 import psutil
 
-from unstuck._diagnose.probes import process_tree, rank_notes
-from unstuck._diagnose.probes.rank_notes import Note
-from unstuck._diagnose.rules.collectives import Rank, rank_from
-from unstuck._watchdog.children import Look
+from unstuck._diagnose.collect import process_tree, published
+from unstuck._diagnose.collect.published import Note
+from unstuck._diagnose.snapshot import Rank
+from unstuck._diagnose.watch import Watch
+from unstuck._watchdog.look import Look
 
 _SHORTEST_LOOK = 3.0
 _FRESH_SECONDS = 2.0
@@ -24,6 +23,7 @@ class Machine:
         self._root = root
         self.notes: dict[int, Note] = {}  # the latest of each rank, by its number
         self._looked: dict[int, Rank] = {}
+        self._advanced_at: dict[int, float] = {}  # when a look last saw each do so, by its pid
         self._look: Look | None = None
         self._deadline = self._fresh_until = 0.0
 
@@ -54,10 +54,9 @@ class Machine:
     @property
     def launcher(self) -> int:
         """The nearest Python above all ranks, so that a look leaves out other jobs."""
-        lines = []
-        for note in self.notes.values():
-            with contextlib.suppress(psutil.Error):
-                lines.append([p.pid for p in psutil.Process(note["rank"]["pid"]).parents()])
+        pids = (note["rank"]["pid"] for note in self.notes.values())
+        above = (process_tree.ask(pid, psutil.Process.parents, None) for pid in pids)
+        lines = [[process.pid for process in line] for line in above if line]
         if lines and all(self._root in line for line in lines):
             for pid in lines[0][: lines[0].index(self._root)]:
                 if all(pid in line for line in lines) and process_tree.is_python(pid):
@@ -67,34 +66,46 @@ class Machine:
     def ranks(self) -> list[Rank]:
         found = dict(self._looked)
         for number, note in self.notes.items():
-            self.notes[number] = note = rank_notes.read(note["rank"]["pid"]) or note
-            found[number] = _merged(rank_notes.rank_now(note), found.get(number))
+            self.notes[number] = note = published.rank_note(note["rank"]["pid"]) or note
+            rank = published.rank_now(note)
+            if rank.call and rank.call.certainty != "sure":
+                # Its helper cannot tell one long synchronisation from a loop around a short one.
+                stood = time.monotonic() - self._advanced_at.get(rank.pid, -math.inf)
+                call = replace(rank.call, waited=min(stood, rank.call.waited or 0.0))
+                rank = replace(rank, call=call if stood > _FRESH_SECONDS else None)
+            found[number] = _merged(rank, found.get(number))
         return list(found.values())
 
-    def start_look(self, seconds: float) -> None:
-        """Follow the waits of the ranks that are late, if there are any and there is time."""
+    def start_look(self, seconds: float, is_proven: bool = False) -> None:
+        """Follow the waits of the ranks that may be late, if there are any and there is time."""
         if self._look is None:
             if seconds < _SHORTEST_LOOK or time.monotonic() < self._fresh_until:
                 return
-            late = any(not r.call and r.state not in ("dead", "finished") for r in self.ranks())
-            if not late and all(note["joined"] for note in self.notes.values()):
+            ranks = [r for r in self.ranks() if r.state not in ("dead", "finished")]
+            late = any(not r.call for r in ranks) or not all(
+                n["joined"] for n in self.notes.values()
+            )
+            is_unsure = any(r.call and r.call.certainty != "sure" for r in ranks)
+            if not (late or (is_unsure and not is_proven)):
                 return
-            self._look, self._deadline = Look(self.launcher), math.inf
+            self._look, self._deadline = Look(Watch(self.launcher)), math.inf
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def is_looking(self) -> bool:
-        if self._look and self._look.is_done:
+        if self._look and self._look.is_done():
             self.take_in(self._look.answer().ranks)
             self._look = None
         elif time.monotonic() > self._deadline or time.monotonic() < self._fresh_until:
             self.cancel()
         return self._look is not None
 
-    def take_in(self, looked: list[dict[str, Any]]) -> None:
+    def take_in(self, looked: list[Rank]) -> None:
         """The result of any look, which may be of another job. Any thread may call this."""
         pids = {note["rank"]["pid"] for note in list(self.notes.values())}
-        if any(rank["pid"] in pids for rank in looked):
-            self._looked = {rank.number: rank for rank in map(rank_from, looked)}
+        if any(rank.pid in pids for rank in looked):
+            self._looked = {rank.number: rank for rank in looked}
+            advancing = (rank.pid for rank in looked if rank.verdict == "working")
+            self._advanced_at |= dict.fromkeys(advancing, time.monotonic())
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
     def ranks_after_look(self, seconds: float) -> list[Rank]:
@@ -114,7 +125,7 @@ class Machine:
 
 
 def _has_ended(note: Note) -> bool:
-    return rank_notes.rank_now(note).state in ("dead", "finished")
+    return published.rank_now(note).state in ("dead", "finished")
 
 
 def _merged(rank: Rank, looked: Rank | None) -> Rank:
@@ -123,6 +134,7 @@ def _merged(rank: Rank, looked: Rank | None) -> Rank:
     return replace(
         rank,
         where=rank.where or looked.where,
+        source=rank.source or looked.source,
         verdict=looked.verdict,
         seconds_left=looked.seconds_left,
         account=looked.account,

@@ -11,14 +11,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from unstuck._diagnose.probes.rank_notes import Note
-from unstuck._diagnose.rules.ranks import RankWait, is_due, judge
+from unstuck._core.stalls import Stall
+from unstuck._diagnose.collect.published import Note
+from unstuck._diagnose.judge.ranks import RankWait, is_due, judge
+from unstuck._diagnose.render import ranks as render
 from unstuck._report.output import Reporter
 from unstuck._report.ranks import is_first_on_machine
-from unstuck._watchdog import messages, output, stalls
-from unstuck._watchdog.ranks.exchange import Answer, answer_from
+from unstuck._watchdog import messages, output
+from unstuck._watchdog.look import Answer
+from unstuck._watchdog.ranks.exchange import RankAnswer, answer_from
 from unstuck._watchdog.ranks.machine import Machine
 from unstuck._watchdog.ranks.others import Others
+from unstuck._watchdog.ranks.streams import BATCHES
 
 _LONGEST_LOOK = 30.0
 _FIRST_LOOK = 60.0
@@ -30,21 +34,23 @@ _BEFORE_RESUMED = 2.0
 class RankWatch:
     """The public methods are for the watchdog's main thread, and never block."""
 
-    def __init__(self, root: int, limits: stalls.Stalls, reporter: Reporter) -> None:
+    def __init__(self, root: int, limits: Stall, reporter: Reporter) -> None:
         self._limits, self._reporter = limits, reporter
         self.has_ended, self._heard_at = False, time.monotonic()
         self._inbox = queue.SimpleQueue[Any]()
         self._machine = Machine(root)
         self._others = Others(self._machine)
         self._longest_wait = 0.0
+        self._compared: set[int] | None = set()  # ranks' first batches; None after the warning
         self._resumed: tuple[float, float] | None = None  # when, and after how long
         self._start_over()
         threading.Thread(target=self._run, daemon=True).start()
 
     def _start_over(self) -> None:
-        self._answer: Answer | None = None  # the latest of this wait
+        self._answer: RankAnswer | None = None  # the latest of this wait
         self._made: dict[int, int] = {}  # by each rank, when the wait was last seen
-        self._waited = self._checked_at = 0.0
+        self._stall = Stall(self._limits.limit)  # The ranks themselves say how long it has lasted.
+        self._waited = 0.0
         self._is_checking = self._has_printed = False
         self._told: tuple[float, float] | None = None  # when, and after how long
         self._machine.forget()
@@ -58,11 +64,11 @@ class RankWatch:
         """A stall of this machine's processes is told only if no rank turns out to be waiting."""
         return lambda: self._inbox.put(tell)
 
-    def amend(self, answer: stalls.Answer) -> stalls.Answer:
+    def amend(self, answer: Answer) -> Answer:
         """Puts what all machines have said in place of a look at this one."""
         self._machine.take_in(answer.ranks)
         if (ours := self._answer) and not self._machine.has_all_ranks:
-            return replace(answer, verdict=ours.verdict, lines=list(ours.lines))
+            return replace(answer, verdict=ours.verdict, fate=ours.fate, lines=list(ours.lines))
         return answer
 
     def end(self) -> None:
@@ -95,6 +101,7 @@ class RankWatch:
                 self.has_ended = self._machine.has_ended and not self._others.is_connected
 
     def _step(self, a_rank_waits: bool, is_stalled: bool) -> None:
+        self._compare_streams()
         question = self._others.new_question()
         if not (a_rank_waits or is_stalled or question or self._made or self._resumed):
             return
@@ -105,6 +112,25 @@ class RankWatch:
             self._check(wait)
         elif is_stalled and not (wait or self._told or self._machine.has_all_ranks):
             self._take(self._others.ask(min(_LONGEST_LOOK, self._machine.timeout / 10), limit))
+
+    def _compare_streams(self) -> None:
+        streams = {n: s for n, note in self._machine.notes.items() if (s := note["stream"])}
+        for number, stream in streams.items():
+            if self._compared is None or number in self._compared:
+                continue
+            members = [member for run in stream["members"] for member in range(*run)]
+            # Under `srun unstuck run`, or beside tensor parallelism, the group is not all here.
+            if all(member in self._machine.notes for member in members):
+                digests = [streams.get(member, {}).get("digest") for member in members]
+                is_same: bool | None = len(set(digests)) == 1
+            else:
+                is_same = self._others.is_last_with(stream["digest"], number, members)
+            if is_same and len(members) > 1:
+                self._compared = None
+                lines = messages.same_rows(render.named(members), BATCHES, stream)
+                self._say("same_rows", lines, dataset=stream["dataset"], ranks=members[:64])
+            elif is_same is not None:
+                self._compared.add(number)
 
     def _follow(self) -> RankWait | None:
         """Reads the ranks' notes, and forgets a wait that is over."""
@@ -128,16 +154,20 @@ class RankWatch:
     def _is_time(self, wait: RankWait, is_stalled: bool) -> bool:
         timeout = (call.timeout if (call := wait.first_to_time_out) else None) or math.inf
         limit = self._limits.limit
-        if self._told:
-            # At the timeout, torch speaks for itself.
-            again = max(2 * self._told[1], 1.5 * self._checked_at, limit)
-            return again <= wait.waited and again < 0.9 * timeout
+        self._stall.seconds = wait.waited
+        if self._told:  # At the timeout, torch speaks for itself.
+            return self._stall.due < 0.9 * timeout and self._stall.wants_look_at([self._stall.due])
         if is_stalled or (wait.proven and is_due(wait, limit) and not self._answer):
             return True
         # An early look finds the rank that is too slow for the timeout, long before half of it.
-        early = max(min(_FIRST_LOOK, timeout / 10), 2 * self._longest_wait, 2 * self._checked_at)
-        moments = [early, limit, timeout / 2, timeout * 0.75, self._before_exit]
-        return any(self._checked_at < moment <= wait.waited for moment in moments)
+        early = max(min(_FIRST_LOOK, timeout / 10), 2 * self._longest_wait)
+        moments = [
+            *(first * 2**n for first in (early, limit) for n in range(16)),
+            timeout / 2,
+            timeout * 0.75,
+            self._before_exit,
+        ]
+        return self._stall.wants_look_at(moments)
 
     @property
     def _before_exit(self) -> float:
@@ -150,27 +180,29 @@ class RankWatch:
         if (call := wait.first_to_time_out) and call.timeout and call.time_left is not None:
             to_look = min(to_look, max(call.time_left - call.timeout / 2, call.time_left / 3))
         if not self._is_checking:
-            machine.start_look(to_look)
+            machine.start_look(to_look, wait.proven)
         self._is_checking = machine.is_looking()
         if self._is_checking or (looked := judge(ranks := machine.ranks())) is None:
             return
-        self._checked_at = looked.waited
+        self._stall.seconds = looked.waited
+        self._stall.look()
         if machine.has_all_ranks:
             self._take(answer_from(ranks, limit))
         elif is_due(looked, limit) or looked.waited >= self._before_exit:
             self._take(self._others.ask(to_look, limit))
 
-    def _take(self, answer: Answer) -> None:
+    def _take(self, answer: RankAnswer) -> None:
         self._answer = answer if answer.lines else None
         self._made = {number: note["made"] for number, note in self._machine.notes.items()}
         if not answer.due or (self._told and answer.waited < 1.5 * self._told[1]):
             return
-        self._told = time.monotonic(), answer.waited
+        self._told, self._stall.seconds = (time.monotonic(), answer.waited), answer.waited
+        self._stall.noticed()
         # Under `srun unstuck run` a machine has a watchdog for each rank, and all get this answer.
         if self._machine.has_all_ranks or is_first_on_machine(repr(answer), job="any"):
             self._has_printed = True
             facts = {"seconds": answer.waited, "verdict": answer.verdict, "ranks": answer.culprits}
-            lines = messages.ranks_wait(answer.verdict, list(answer.lines), answer.waited)
+            lines = messages.stalled(answer.verdict, list(answer.lines), answer.waited)
             self._say("rank_stall", lines, **facts)
 
     def _say(self, kind: str, lines: list[str], **facts: object) -> None:

@@ -1,0 +1,1 @@
+"""All the I/O of a diagnosis. It gives a `Snapshot`."""

@@ -1,0 +1,1 @@
+"""Measures what limits workers on this machine, and says how to lift it."""

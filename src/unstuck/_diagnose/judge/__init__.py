@@ -1,0 +1,1 @@
+"""Pure rules, from a `Snapshot` to a `Report`: progress, edges, then the graph."""

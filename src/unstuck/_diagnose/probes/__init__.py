@@ -1,1 +1,0 @@
-"""Gathers facts about any process."""

@@ -1,1 +1,0 @@
-"""Pure rules, from facts about processes to verdicts."""
