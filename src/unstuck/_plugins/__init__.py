@@ -1,0 +1,1 @@
+"""Front ends that other programs load: pytest's plugin and IPython's extension."""
