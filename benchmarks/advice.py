@@ -1,9 +1,9 @@
 """Follows the advice of `loader.stats()` on unlike workloads, and compares each gain with its word.
 
-python benchmarks/advice.py [--write] [NAME ...]
+python benchmarks/advice.py [NAME ...]
 
 It also plants a slow line in a JPEG pipeline and looks at which line is named, and measures what
-sampling costs. `--write` puts the results into docs/speed.md.
+sampling costs.
 """
 
 import argparse
@@ -308,7 +308,6 @@ def page(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*CASES, *OTHERS]))
-    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/speed.md")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if name := options.one:
@@ -324,11 +323,6 @@ def main():
         }
     )
     print(text)
-    if options.write:
-        file = Path(__file__).parents[1] / "docs" / "speed.md"
-        start, rest = file.read_text().split("<!-- measured -->")
-        end = rest.partition("<!-- end -->")[2]
-        file.write_text(f"{start}<!-- measured -->\n{text}\n<!-- end -->{end}")
 
 
 if __name__ == "__main__":

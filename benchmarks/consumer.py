@@ -6,13 +6,14 @@ import sys
 import time
 import warnings
 
+import bare
 import torch
 import workloads
 
 import unstuck
 
 COUNTS = (2, 16, 64)
-_BATCH, _WARM_UP, _MEASURED = 4, 500, 3000
+_BATCH, _WARM_UP, _MEASURED = 4, 300, 1500
 # Batches a second that the workers' sleeps allow. At the first the consumer sleeps before each
 # batch, and at the second it finds batches waiting, as it does when it is the ceiling.
 PACES = {"waits": 2000, "behind": 100_000}
@@ -22,12 +23,15 @@ def cost(peer, workers, pace):
     """CPU seconds for a batch, of all the process's threads."""
     seconds = workers / (_BATCH * PACES[pace])
     dataset = workloads.Reads(_BATCH * (_WARM_UP + _MEASURED + 2 * workers), seconds)
-    kind = unstuck.DataLoader if peer == "unstuck" else torch.utils.data.DataLoader
+    kind = {"torch": torch.utils.data.DataLoader, "bare": bare.shuffled}.get(peer)
+    kind = kind or unstuck.DataLoader
     batches = iter(kind(dataset, _BATCH, num_workers=workers))
     assert sum(1 for _ in itertools.islice(batches, _WARM_UP)) == _WARM_UP
     began = time.process_time()
     count = sum(1 for _ in itertools.islice(batches, _MEASURED))
-    return (time.process_time() - began) / count
+    seconds = (time.process_time() - began) / count
+    list(batches)
+    return seconds
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs peers on one workload in turn, each run in a process of its own. Linux."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -11,7 +12,6 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -19,13 +19,43 @@ import psutil
 _LONGEST_TRIAL = 90  # seconds
 
 
-@dataclass
+@dataclasses.dataclass
 class Work:
-    """The first peer is the baseline. A peer takes the input and returns what is to be timed."""
+    """A peer takes the input, and returns what is to be timed.
+
+    `rows` gives each of our peers the stock ones, of which it is compared with the fastest.
+    """
 
     title: str
     make_input: Callable
     peers: dict[str, Callable]
+    rows: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+
+def is_rival(name):
+    return not name.startswith(("unstuck", "bound"))
+
+
+def with_variable(name, value, prepare):
+    def changed(given):
+        os.environ[name] = value
+        return prepare(given)
+
+    return changed
+
+
+def from_source(folder, prepare):
+    """The same peer, on another copy of unstuck."""
+
+    def changed(given):
+        sys.path.insert(0, folder)
+        for name in [name for name in sys.modules if name.partition(".")[0] == "unstuck"]:
+            del sys.modules[name]  # The making of the input may have imported it.
+        run = prepare(given)
+        assert sys.modules["unstuck"].__file__.startswith(folder)
+        return run
+
+    return changed
 
 
 def cpu_seconds():
@@ -84,7 +114,7 @@ def trial(prepare, given, weigh):
             os._exit(code)
     os.close(writer)
     peak = 0
-    while weigh and not select.select([reader], [], [], 0.02)[0]:
+    while weigh and not select.select([reader], [], [], 0.01)[0]:
         peak = max(peak, footprint(shared_before))
     answer = os.read(reader, 4096)
     os.close(reader)
@@ -93,12 +123,23 @@ def trial(prepare, given, weigh):
     return {"pss": peak} if weigh else json.loads(answer)
 
 
-def measure(work, rounds, weigh):
-    """For each peer, a list of values for each figure. Weighing takes a round of its own."""
-    given = work.make_input()
-    figures = {name: {} for name in work.peers}
-    for weighing in [True] * weigh + [False] * rounds:
-        for name, prepare in work.peers.items():
-            for figure, value in trial(prepare, given, weighing).items():
+def measure(work, rounds, older=None):
+    """For each peer, a list of values for each figure. `older` is a folder with another unstuck."""
+    given, peers = work.make_input(), dict(work.peers)
+    for ours in work.rows:
+        peers[f"{ours}, retries=2"] = with_variable("UNSTUCK_RETRIES", "2", peers[ours])
+        if older:
+            peers[f"{ours}, older"] = from_source(older, peers[ours])
+    figures = {name: {} for name in peers}
+    weighed = dict.fromkeys(name for ours, stock in work.rows.items() for name in (ours, *stock))
+    for name in weighed:
+        figures[name]["pss"] = [trial(peers[name], given, weigh=True)["pss"]]
+    rivals = [name for name in peers if work.rows and is_rival(name) and name not in weighed]
+    for _ in range(rounds):
+        for name in list(peers):
+            for figure, value in trial(peers[name], given, weigh=False).items():
                 figures[name].setdefault(figure, []).append(value)
+        # A rival that is far behind the others needs no second run to show it.
+        best = {name: min(figures[name]["wall"]) for name in rivals}
+        peers = {n: peers[n] for n in peers if n not in best or best[n] < 1.3 * min(best.values())}
     return figures

@@ -5,12 +5,14 @@ import itertools
 import multiprocessing
 import warnings
 
+import bare
 import numpy as np
 import torch
 import workloads
 from harness import Work
 
 warnings.filterwarnings("ignore", category=UserWarning, module="torch")
+_ROW = {"unstuck": ["torch"]}
 
 
 def stock(**options):
@@ -118,7 +120,6 @@ def against_peers(title, dataset, batch_size, workers=2, waits=False):
         "unstuck": lambda: ours(num_workers=workers),
         "unstuck, read_ahead=True": lambda: ours(num_workers=workers, read_ahead=True),
         "torch, 0 workers": stock,
-        "torch, prefetch_factor=8": lambda: stock(num_workers=workers, prefetch_factor=8),
         "torch, prefetch_factor=8, in_order=False": lambda: stock(
             num_workers=workers, prefetch_factor=8, in_order=False
         ),
@@ -126,7 +127,8 @@ def against_peers(title, dataset, batch_size, workers=2, waits=False):
         "SPDL": lambda: spdl(workers),
         "grain": lambda: grain(workers, waits),
     }
-    return Work(title, dataset, {name: epoch(make, batch_size) for name, make in peers.items()})
+    peers = {name: epoch(make, batch_size) for name, make in peers.items()}
+    return Work(title, dataset, peers, _ROW)
 
 
 def auto_against_fixed(work, batch_size, counts):
@@ -153,6 +155,7 @@ WORKS = {
             "torch": epoch(lambda: stock(num_workers=2), 64, consume=torch.neg_),
             "unstuck": epoch(lambda: ours(num_workers=2), 64, consume=torch.neg_),
         },
+        _ROW,
     ),
     "jpeg": against_peers("JPEG decode and augment, batch 32", workloads.Jpegs, 32),
     "jpeg-resized": against_peers(
@@ -174,6 +177,7 @@ WORKS = {
             "torch": epoch(lambda: stock(num_workers=2), 2, epochs=30),
             "unstuck": epoch(lambda: ours(num_workers=2), 2, epochs=30),
         },
+        _ROW,
     ),
     "threads": Work(
         "20 ms reads, batch 4",
@@ -184,9 +188,13 @@ WORKS = {
             "SPDL, 32 threads": epoch(lambda: spdl(32), 4),
             "grain, 32 threads": epoch(lambda: grain(32, waits=True), 4),
         },
+        {"unstuck, 32 threads": ["torch"]},
     ),
 }
-WORKS["jpeg-resized"].peers["`__getitem__` alone, in 2 processes"] = reading_alone
+for name in ("jpeg", "jpeg-resized"):
+    WORKS[name].peers["bound: `__getitem__` alone"] = reading_alone
+for name, size in {"fashion": 32, "nine": 2}.items():
+    WORKS[name].peers["bound: a bare loader"] = epoch(lambda: bare.shuffled, size)
 for name, size in {"fashion": 32, "nine": 2, "frames": 64, "jpeg": 32, "uneven": 8}.items():
     counts = (8, 16, 32) if name == "uneven" else (0, 1, 2)
     WORKS[f"auto-{name}"] = auto_against_fixed(WORKS[name], size, counts)

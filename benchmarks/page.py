@@ -7,14 +7,17 @@ import re
 from pathlib import Path
 from statistics import median
 
+from harness import is_rival
+
 PACKAGES = ["torch", "torchdata", "spdl-core", "grain", "loky", "joblib", "mpire", "pebble"]
 CHARTED = ["fashion", "nine", "frames", "jpeg", "uneven", "threads", "submit", "arrays"]
 STARTS = {
-    "start": ("on Linux; a dataset of 5,000 paths", "start_up.py", "5000"),
-    "start-trainer": ("importing transformers; 5,000 paths", "start_up_trainer.py", "5000"),
+    "start": ("5,000 paths", "start_up.py", "5000"),
+    "start-trainer": ("With transformers, 5,000 paths", "start_up_trainer.py", "5000"),
     # With so small a dataset, stock too starts its workers all at once.
-    "start-trainer-small": ("importing transformers; 10 paths", "start_up_trainer.py", "10"),
-    "start-wine": ("under Wine; 5,000 paths", "start_up.py", "5000"),
+    "start-trainer-small": ("With transformers, 10 paths", "start_up_trainer.py", "10"),
+    "start-unlisted": ("The same, after another package", "start_up_unlisted.py", "10"),
+    "start-wine": ("Under Wine, 5,000 paths", "start_up.py", "5000"),
 }
 
 
@@ -52,64 +55,72 @@ def ratios(peers, figure="wall"):
     return {name: baseline / median(figures[figure]) for name, figures in peers.items()}
 
 
-def against_peers(result):
-    peers, speed = result["peers"], ratios(result["peers"])
-    rows = [
-        [
-            f"**{name}**" if name.startswith("unstuck") else name,
-            f"{speed[name]:.2f}x",
-            spread(figures["wall"]),
-            f"{median(figures['cpu']):.3g}",
-            f"{1000 * median(figures['first']):.0f}",
-            megabytes(figures["pss"][0]),
+def wall_of(peers, name):
+    return median(peers[name]["wall"])
+
+
+def rows_of(result):
+    """One row for each of our peers. A speed is stock's wall time over that peer's."""
+    peers = result["peers"]
+    for ours, stocks in result["rows"].items():
+        stock = min(stocks, key=lambda name: wall_of(peers, name))
+        speed = {name: wall_of(peers, stock) / wall_of(peers, name) for name in peers}
+        paired = [a / b for a, b in zip(peers[stock]["wall"], peers[ours]["wall"], strict=True)]
+        others = {*filter(is_rival, peers)} - {stock}
+        rivals = [f"{name}, {speed[name]:.2f}" for name in sorted(others, key=speed.get)[-1:]]
+        bounds = [f"{name[7:]}, {speed[name]:.2f}" for name in peers if name.startswith("bound")]
+        yield [
+            result["title"] + f": `{ours}`" * (len(result["rows"]) > 1),
+            f"{wall_of(peers, stock):.3g}",
+            f"**{speed[ours]:.2f}** ({min(paired):.2f} to {max(paired):.2f})",
+            f"{speed[f'{ours}, retries=2']:.2f}",
+            f"{speed[f'{ours}, older']:.2f}",
+            "; ".join(rivals + bounds),
+            f"{(peers[ours]['pss'][0] - peers[stock]['pss'][0]) / 1e6:+,.0f}",
         ]
-        for name, figures in peers.items()
-    ]
-    header = ["", "Speed", "Wall, s", "CPU, s", "First result, ms", "Peak, MB"]
-    if all("waiting" in figures for figures in peers.values()):
-        header[4] = "Waiting"
-        for row, figures in zip(rows, peers.values(), strict=True):
-            row[4] = f"{median(figures['waiting']):.0%}"
-    return f"### {result['title']}\n\n{table(header, rows)}"
+
+
+def against_peers(title, results):
+    header = ["", "Stock, s", "Our speed", "`retries=2`", "Older", "Fastest other", "Peak, MB"]
+    return f"### {title}\n\n{table(header, [row for each in results for row in rows_of(each)])}"
 
 
 def consumer(result):
     rows = [
         [
-            case.split()[1],
-            case.split()[0],
-            *(spread([1e6 * t for t in f[case]], ",.0f") for f in result.values()),
+            case.replace(" ", ", ") + " workers",
+            *(f"{1e6 * median(f[case]):,.0f}" for f in result.values()),
         ]
         for case in result["unstuck"]
     ]
-    header = ["Workers", "The consumer", *(f"{peer}, µs" for peer in result)]
-    return f"### The consumer's CPU time for a small batch\n\n{table(header, rows)}"
+    return f"### The consumer's CPU time for a small batch, µs\n\n{table(['', *result], rows)}"
 
 
-def auto(result):
-    walls = {name.partition("=")[2]: figures["wall"] for name, figures in result["peers"].items()}
-    best = min(median(wall) for count, wall in walls.items() if count != "auto")
-    rows = [
-        [count, spread(wall), f"{median(wall) / best - 1:+.0%}"] for count, wall in walls.items()
-    ]
-    header = ["num_workers", "Wall, s", "Against the best fixed count"]
-    return f'### `"auto"`: {result["title"]}\n\n{table(header, rows)}'
+def auto(results):
+    rows = []
+    for result in results:
+        walls = {name.partition("=")[2]: wall_of(result["peers"], name) for name in result["peers"]}
+        found, best = walls.pop("auto"), min(walls, key=walls.get)
+        rows.append(
+            [result["title"], best, f"{walls[best]:.3g}", f"{found / walls[best] - 1:+.0%}"]
+        )
+    header = ["", "Best fixed count", "Its time, s", '`"auto"`']
+    return f'### `num_workers="auto"`\n\n{table(header, rows)}'
 
 
-def start(result, where):
-    first, later = ratios(result, "first epoch"), ratios(result, "later epoch")
-    memory = ratios(result, "memory")
+def starts(results):
     rows = [
         [
-            name,
-            f"{spread(figures['first epoch'])}, {first[name]:.1f}x",
-            f"{spread(figures['later epoch'])}, {later[name]:.0f}x",
-            f"{megabytes(median(figures['memory']))}, {1 / memory[name]:.3f} of torch's",
+            f"{STARTS[name][0]}: {peer}",
+            spread(figures["first epoch"]),
+            spread(figures["later epoch"]),
+            megabytes(median(figures["memory"])),
         ]
-        for name, figures in result.items()
+        for name, result in results.items()
+        for peer, figures in result.items()
     ]
     header = ["", "First epoch, s", "Later epoch, s", "Memory, MB"]
-    return f"### First batch with 4 spawned workers, {where}\n\n{table(header, rows)}"
+    return f"### The first batch with 4 spawned workers\n\n{table(header, rows)}"
 
 
 def imports(result):
@@ -120,17 +131,16 @@ def imports(result):
 
 
 def watched(result):
-    rows = [
-        [
-            job,
-            *(spread(figures["wall"]) for figures in peers.values()),
-            f"{ratios(peers)['unstuck run']:.2f}x",
-            f"{1 / ratios(peers, 'cpu')['unstuck run']:.2f}",
-        ]
-        for job, peers in result.items()
-    ]
-    header = ["", "`python`, s", "`unstuck run`, s", "Speed", "CPU against stock's"]
-    return f"### Watching the pools of other packages\n\n{table(header, rows)}"
+    rows = []
+    for job, peers in result.items():
+        stock, ours = peers["python"], peers["unstuck run"]
+        paired = [a / b for a, b in zip(ours["cpu"], stock["cpu"], strict=True)]
+        more = (median(ours["memory"]) - median(stock["memory"])) / 1e6
+        watchdog = megabytes(median(ours["watchdog"]))
+        watchdog = f"{median(ours['watchdog_cpu']):.2f} s, {watchdog} MB"
+        rows.append([job, spread(stock["cpu"]), spread(paired, ".2f"), f"{more:+.0f}", watchdog])
+    header = ["", "CPU under `python`, s", "Watched, as a ratio", "The job, MB", "The watchdog"]
+    return f"### The cost of watching\n\n{table(header, rows)}"
 
 
 def shared(result):
@@ -170,12 +180,24 @@ def scale(result):
     )
 
 
-def section(name, result):
-    if name.startswith("start"):
-        return start(result, STARTS[name][0])
-    special = {"import": imports, "watched": watched, "shared": shared, "scale": scale}
-    special["consumer"] = consumer
-    return special.get(name, auto if name.startswith("auto") else against_peers)(result)
+def sections(results):
+    def named(*beginnings):
+        return {name: each for name, each in results.items() if name.startswith(beginnings)}
+
+    pools = named("submit", "arrays", "short-pools", "pool-map", "map-")
+    loaders = [each for name, each in results.items() if "rows" in each and name not in pools]
+    yield against_peers("Loaders", loaders)
+    yield against_peers("Pools and `map`", pools.values())
+    yield consumer(results["consumer"])
+    yield starts(named("start"))
+    yield auto(named("auto").values())
+    for write, name in (
+        (watched, "watched"),
+        (imports, "import"),
+        (shared, "shared"),
+        (scale, "scale"),
+    ):
+        yield write(results[name])
 
 
 def chart(results, path):
@@ -189,6 +211,7 @@ def chart(results, path):
     figure, grid = pyplot.subplots(4, 2, figsize=(11, 8), layout="constrained")
     for axes, name in zip(grid.flat, names, strict=False):
         speed = ratios(results[name]["peers"])
+        speed = {peer: ratio for peer, ratio in speed.items() if not re.search("older|bound", peer)}
         colours = ["#1f6feb" if peer.startswith("unstuck") else "#adb5bd" for peer in speed]
         axes.bar_label(axes.barh(list(speed), list(speed.values()), color=colours), fmt=" %.2fx")
         axes.invert_yaxis()
@@ -200,10 +223,15 @@ def chart(results, path):
 
 
 def write(results, docs):
-    """Replaces all that follows the marker."""
-    marker = "<!-- benchmarks/run.py writes the rest. -->"
-    page = docs / "benchmarks.md"
-    sections = [section(name, result) for name, result in results.items() if name != "machine"]
-    parts = [page.read_text().partition(marker)[0] + marker, results["machine"], *sections]
-    page.write_text("\n\n".join(parts) + "\n")
+    """Replaces what lies between the two markers."""
+    begin, end = "<!-- benchmarks/run.py writes from here -->", "<!-- to here -->"
+    page, figures = docs / "benchmarks.md", dict(results)
+    before, _, rest = page.read_text().partition(begin)
+    parts = [
+        before + begin,
+        figures.pop("machine"),
+        *sections(figures),
+        end + rest.partition(end)[2],
+    ]
+    page.write_text("\n\n".join(parts))
     chart(results, docs / "benchmarks.svg")

@@ -48,6 +48,10 @@ POOLS = {
     "mpire": (async_pool, "mpire", "WorkerPool"),
     "pebble": (pebble_pool, "pebble", "ProcessPool"),
 }
+_CALLS = {
+    "unstuck.ProcessPoolExecutor": ["ProcessPoolExecutor"],
+    "unstuck.Pool": ["multiprocessing.Pool"],
+}
 
 
 def calls(name, function, check, at_once):
@@ -210,7 +214,7 @@ def joblib_calls(function, check, **options):
 
 def against_pools(title, make_items, function, check, at_once):
     peers = {name: calls(name, function, check, at_once) for name in POOLS}
-    return Work(title, make_items, {**peers, "joblib": joblib_calls(function, check)})
+    return Work(title, make_items, {**peers, "joblib": joblib_calls(function, check)}, _CALLS)
 
 
 def against_maps(title, make_items, function, check, chunksizes):
@@ -222,7 +226,10 @@ def against_maps(title, make_items, function, check, chunksizes):
         "joblib": joblib_map(),
         "mpire": mpire_map,
     }
-    return Work(title, make_items, {name: mapping(m, function, check) for name, m in maps.items()})
+    peers = {name: mapping(make, function, check) for name, make in maps.items()}
+    executors = [name for name in maps if name.startswith("executor")]
+    rows = {"unstuck.map": executors, "unstuck.Pool.map": ["Pool.map"]}
+    return Work(title, make_items, peers, rows)
 
 
 def paragraphs():
@@ -252,16 +259,19 @@ WORKS = {
         "32 MiB arrays there and back, with no huge pages, 20 times",
         without_huge_pages(arrays),
         {name: calls(name, echo, check_array, 4) for name in list(POOLS)[:4]},
+        _CALLS,
     ),
     "arrays-in-place": Work(
         "32 MiB arrays there and back, then changed in place, 20 times",
         arrays,
         {name: calls(name, echo, double_array, 4) for name in list(POOLS)[:4]},
+        _CALLS,
     ),
     "short-pools": Work(
         f"A new Pool(2) for ten items, torch imported, {SHORT_POOLS} times",
         ten_items,
         {"Pool": short_pools("multiprocessing"), "unstuck.Pool": short_pools("unstuck")},
+        {"unstuck.Pool": ["Pool"]},
     ),
     "pool-map": Work(
         "abs over a list of 2 million integers",
@@ -275,6 +285,7 @@ WORKS = {
                 "executor.map, chunksize=50000": standard_map(50_000),
             }.items()
         },
+        {"unstuck.Pool.map": ["Pool.map"], "unstuck.map": ["executor.map, chunksize=50000"]},
     ),
     "map-tiny": against_maps(
         "map over 200,000 tiny items",

@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from torch.distributed import TCPStore
 
 from unstuck._core.frames import Frame
-from unstuck._diagnose.rules.collectives import BACKWARD, Batches, Call, Rank
+from unstuck._diagnose.known import BACKWARD
+from unstuck._diagnose.snapshot import Batches, Call, Rank
 from unstuck._watchdog.ranks.exchange import Exchange
-from unstuck._watchdog.ranks.store import Store
+from unstuck._watchdog.ranks.store import Store, connect
 
 PATIENCE = 120
 
@@ -23,14 +24,11 @@ PATIENCE = 120
 class CountingStore(Store):
     moved = queries = 0
 
-    def _send(self, query, *parts):
+    def _ask(self, query, *parts):
+        reply = super()._ask(query, *parts)
         self.queries += 1
-        self.moved += 1 + sum(map(len, parts))
-        super()._send(query, *parts)
-
-    def _receive(self, size):
-        self.moved += size
-        return super()._receive(size)
+        self.moved += 1 + sum(map(len, parts)) + len(reply)
+        return reply
 
 
 @dataclass
@@ -69,7 +67,7 @@ def loopback_store():
 def simulate(size, late, per_machine=8):
     server = loopback_store()
     firsts = range(0, size, per_machine)
-    stores = [CountingStore("127.0.0.1", server.port, PATIENCE) for _ in firsts]
+    stores = [CountingStore(connect("127.0.0.1", server.port), PATIENCE) for _ in firsts]
     judge, *others = map(Exchange, stores)
     facts = ([facts_of(n, size, late) for n in range(size)[f : f + per_machine]] for f in firsts)
     own, *theirs = facts

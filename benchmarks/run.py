@@ -3,16 +3,18 @@
     pip install -e ".[benchmarks]"; apt-get install dataset-fashion-mnist debian-handbook
     python benchmarks/run.py
 
-With --only, the other tables keep their last figures, which are in benchmarks/results.json.
+Every figure goes to benchmarks/results.json. With --only, the other works keep their last ones.
 """
 
 import argparse
+import compileall
 import fnmatch
 import importlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -33,9 +35,19 @@ WORKS = {
 UNDER_RUN = ("-m", "unstuck", "run")
 
 
-def script(*arguments, python=sys.executable, prefix=()):
+def script(*arguments, python=sys.executable, prefix=(), variables=None):
     command = [python, *prefix, HERE / arguments[0], *arguments[1:]]
-    return json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL).splitlines()[-1])
+    environment = os.environ | (variables or {})
+    printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, env=environment)
+    return json.loads(printed.splitlines()[-1])
+
+
+def source_at(commit, folder):
+    """Unpacks that commit's source, and returns the folder to import it from."""
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=HERE.parent)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return str(Path(folder, "src"))
 
 
 def interleaved(peers, rounds, run):
@@ -62,17 +74,27 @@ def under_run(job, rounds):
     return peers
 
 
-def measure(name, arguments):
+def measure(name, arguments, older):
     rounds = arguments.rounds
+    variants = {"unstuck, older": {"PYTHONPATH": older}}
     if name in WORKS:  # in a process of its own, which holds only this work's data and imports
-        return script("run.py", "--work", name, "--rounds", str(rounds), prefix=UNDER_RUN)
+        return script("run.py", "--work", name, older, "--rounds", str(rounds))
     if name == "consumer":
-        return interleaved(["torch", "unstuck"], rounds, lambda peer: script("consumer.py", peer))
+        variants["unstuck, retries=2"] = {"UNSTUCK_RETRIES": "2"}
+        return interleaved(
+            ["torch", "unstuck", *variants, "bare"],
+            rounds,
+            lambda peer: script("consumer.py", peer, variables=variants.get(peer)),
+        )
     if name.startswith("start"):
         _, program, paths = page.STARTS[name]
         python = arguments.wine if name == "start-wine" else sys.executable
-        peers = ["torch", "unstuck", *["unstuck, reuse_workers=True"] * (name == "start-wine")]
-        return interleaved(peers, rounds, lambda peer: script(program, peer, paths, python=python))
+        other = "unstuck, reuse_workers=True" if name == "start-wine" else "unstuck, older"
+        return interleaved(
+            ["torch", "unstuck", other],
+            rounds,
+            lambda peer: script(program, peer, paths, python=python, variables=variants.get(peer)),
+        )
     if name == "import":
         return interleaved(["concurrent.futures.process", "unstuck"], 5 * rounds, import_time)
     if name == "watched":
@@ -83,14 +105,6 @@ def measure(name, arguments):
     return {part: script("scale.py", part) for part in (*parts, "long_run", "pools")}
 
 
-def leave_peers_to_stock():
-    """Of `unstuck run`, only the watchdog stays."""
-    import unstuck
-
-    unstuck.uninstall()
-    os.environ.pop("_UNSTUCK_RUN", None)
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -98,18 +112,21 @@ def main():
     parser.add_argument("--only", nargs="*", default=["*"], metavar="GLOB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--wine", metavar="PYTHON", help="from tools/wine, to measure there too")
-    parser.add_argument("--work", help=argparse.SUPPRESS)
+    parser.add_argument("--against", default="7a13949", metavar="COMMIT", help="the older unstuck")
+    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
-        leave_peers_to_stock()
-        work = importlib.import_module(WORKS[arguments.work]).WORKS[arguments.work]
-        weigh = not arguments.work.startswith("auto")
-        print(
-            json.dumps(
-                {"title": work.title, "peers": harness.measure(work, arguments.rounds, weigh)}
-            )
-        )
+        name, older = arguments.work
+        work = importlib.import_module(WORKS[name]).WORKS[name]
+        peers = harness.measure(work, arguments.rounds, older)
+        print(json.dumps({"title": work.title, "rows": work.rows, "peers": peers}))
         return
+    with tempfile.TemporaryDirectory() as folder:
+        measure_all(arguments, source_at(arguments.against, folder))
+
+
+def measure_all(arguments, older):
+    machine = f"{page.machine()} The older unstuck is commit {arguments.against}."
     stored = HERE / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     names = [*WORKS, "consumer", *page.STARTS, "watched", "import", "shared", "scale"]
@@ -117,18 +134,15 @@ def main():
         is_possible = name != "start-wine" or arguments.wine
         if is_possible and any(fnmatch.fnmatch(name, glob) for glob in arguments.only):
             started = time.monotonic()
-            results[name] = measure(name, arguments)
+            results[name] = measure(name, arguments, older)
             results = {key: results[key] for key in names if key in results}
-            results["machine"] = page.machine()
+            results["machine"] = machine
             lines = [
                 f"{json.dumps(key)}: {json.dumps(page.rounded(value))}"
                 for key, value in results.items()
             ]
             stored.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            print(
-                f"{page.section(name, results[name])}\n({time.monotonic() - started:.0f} s)\n",
-                flush=True,
-            )
+            print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)
     page.write(results, HERE.parent / "docs")
 
 

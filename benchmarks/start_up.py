@@ -9,7 +9,6 @@ import sys
 import time
 import warnings
 
-import psutil
 import torch
 
 
@@ -27,6 +26,8 @@ class Noise(torch.utils.data.Dataset):
 
 def memory():
     """PSS where there is such a thing."""
+    import psutil  # It only measures, so it stays out of the imports that are being timed.
+
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(p.memory_full_info().pss if psutil.LINUX else p.memory_info().rss for p in family)
 

@@ -55,12 +55,11 @@ def against_torch(title, make_dataset, make_model, **options):
         "torch, 1 worker": functools.partial(stock, num_workers=1),
         "torch, 2 workers": functools.partial(stock, num_workers=2),
         "torch, 2 workers, prefetch_factor=8": lambda: stock(num_workers=2, prefetch_factor=8),
-        "unstuck, 0 workers": ours,
-        "unstuck, 1 worker": functools.partial(ours, num_workers=1),
         "unstuck, 2 workers": functools.partial(ours, num_workers=2),
     }
     peers = {name: training(make, make_model, **options) for name, make in settings.items()}
-    return Work(title, make_dataset, peers)
+    with_workers = [name for name in peers if name.startswith("torch") and "0 workers" not in name]
+    return Work(title, make_dataset, peers, {"unstuck, 2 workers": with_workers})
 
 
 WORKS = {
