@@ -93,7 +93,8 @@ def main():
             paragraphs,
             workers=arguments.workers,
             resume=arguments.out / "ids.db",
-            resume_key=hashlib.sha256(model.read_bytes()).hexdigest(),  # map cannot see the file
+            # SentencePiece opens the model in native code, where map cannot see it.
+            resume_key=hashlib.sha256(model.read_bytes()).hexdigest(),
         )
     )
     print(f"{sum(map(len, ids)):,} tokens in {time.perf_counter() - started:.1f} s")

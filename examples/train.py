@@ -5,6 +5,7 @@ With --fashion it uses Fashion-MNIST (Zalando Research): `apt-get install datase
 """
 
 import argparse
+import functools
 import gzip
 import os
 import random
@@ -96,11 +97,12 @@ def main():
     print("torch's DataLoader, undisturbed:", flush=True)
     expected = train(torch.utils.data.DataLoader, Augmented(*train_set), test_set, arguments.epochs)
 
-    print("unstuck.DataLoader, with a worker killed on the way:", flush=True)
+    print("unstuck.DataLoader(retries=2), with a worker killed on the way:", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         marker = Path(folder) / "killed"
         dataset = Augmented(*train_set, kill_marker=marker)
-        weights = train(unstuck.DataLoader, dataset, test_set, arguments.epochs)
+        recovering = functools.partial(unstuck.DataLoader, retries=2)  # Reading again is harmless.
+        weights = train(recovering, dataset, test_set, arguments.epochs)
         if not marker.exists():
             raise SystemExit("no worker was killed")
 

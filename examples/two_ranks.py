@@ -1,7 +1,7 @@
 """Train on 2 ranks, under plain torchrun and under `unstuck run torchrun`, and compare the weights.
 
-The data are the handwritten digits that ship with scikit-learn (E. Alpaydin and C. Kaynak). With
---hang, rank 1 gets fewer batches than rank 0, and unstuck says so.
+The data are the handwritten digits that ship with scikit-learn (E. Alpaydin and C. Kaynak).
+For ranks that hang, see jobs/uneven_ranks.py.
 """
 
 import argparse
@@ -21,7 +21,7 @@ LOOPBACK = {
 }
 
 
-def train(epochs, hang):
+def train(epochs):
     """One rank. It is ordinary torch code, and does not import unstuck."""
     import torch
     from sklearn.datasets import load_digits
@@ -34,8 +34,7 @@ def train(epochs, hang):
     )
     digits = load_digits()
     images, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
-    rows = 1300 if hang and rank == 1 else 1500
-    dataset = data.TensorDataset(images[:rows], labels[:rows])
+    dataset = data.TensorDataset(images[:1500], labels[:1500])
     sampler = data.DistributedSampler(dataset)
     loader = data.DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=1)
     torch.manual_seed(0)
@@ -78,13 +77,10 @@ def launch(title, *prefix):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--hang", action="store_true")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:
-        train(options.epochs, options.hang)
-    elif options.hang:
-        launch("uneven batches", "-m", "unstuck", "run", "--exit-if-stuck", "15")
+        train(options.epochs)
     elif launch("torchrun") == launch("unstuck run torchrun", "-m", "unstuck", "run"):
         print("The weights are equal, bit for bit.")
     else:

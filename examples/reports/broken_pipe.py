@@ -2,7 +2,9 @@
 
     python broken_pipe.py --room 4  works: there is room for 4 workers
     python broken_pipe.py           hangs or raises BrokenPipeError: there is room for 2
-    unstuck run broken_pipe.py      gives the result of the first line, and says what is short
+    unstuck run broken_pipe.py      does the same, but gives the real cause and names the option
+    unstuck run --max-workers auto broken_pipe.py
+                                    gives the result of the first line, from fewer processes
 
 On Windows, each worker loads torch's DLLs anew, until the page file is used up. THAT LIMIT IS
 SIMULATED here: a worker's import needs one of `--room` file locks, or raises as Windows would.

@@ -1,9 +1,11 @@
 """With 4 sampling workers, the first batch does not come. This program does not import unstuck.
 
-    python first_batch.py              every epoch waits for 4 interpreters to import torch
-    unstuck run first_batch.py         the same weights, and only the first epoch waits, for one
-    python first_batch.py --lock       hangs, without a word
-    unstuck run first_batch.py --lock  raises, with the line and the thread that held the lock
+    python first_batch.py                every epoch waits for 4 interpreters to import torch
+    unstuck run first_batch.py           says so, once that has cost 30 s, and names --engine
+    unstuck run --engine first_batch.py  the same weights, and only the first epoch waits
+    python first_batch.py --lock         hangs, without a word
+    unstuck run first_batch.py --lock    names the deadlock and its line, and advises spawn
+    python first_batch.py --lock spawn   works
 
 As in SpERT, the trainer runs in a spawned process, which makes its workers spawn too.
 """
@@ -55,7 +57,7 @@ def train(epochs, lock):
     dataset, model = Spans(), torch.nn.EmbeddingBag(WORDS, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     if lock:  # a fork copies the held lock, but not the thread that would release it
-        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method(lock, force=True)
         begun = threading.Event()
         threading.Thread(target=save_vocabulary, args=(begun,), name="vocabulary saver").start()
         begun.wait()
@@ -73,8 +75,14 @@ def train(epochs, lock):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--lock", action="store_true", help="fork while a thread holds a lock")
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument(
+        "--lock",
+        nargs="?",
+        const="fork",
+        choices=["fork", "spawn"],
+        help="start workers so, while a thread holds a lock",
+    )
     arguments = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     trainer = spawn.Process(target=train, args=(arguments.epochs, arguments.lock))

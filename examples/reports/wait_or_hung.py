@@ -1,8 +1,8 @@
 """Full CPU and no output: should I wait? This program does not import unstuck.
 
-    python wait_or_hung.py                            says nothing until it ends
-    unstuck run --notice-after 1 wait_or_hung.py      says where each worker is, and what is left
-    unstuck run --max-workers 1 wait_or_hung.py       uses one process, as `defaults.cpus` did not
+    python wait_or_hung.py                        says nothing until it ends
+    unstuck run --notice-after 1 wait_or_hung.py  says where each worker is, and what is left
+    unstuck run --max-workers 1 wait_or_hung.py   uses one process, as `defaults.cpus` did not
 
 As in fastai 1, SentencePiece gets one giant chunk of the texts for each core.
 """
