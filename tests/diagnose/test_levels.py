@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from why_targets import VERSIONS, find_python, linux_only, needs_ptrace, running
+from why_targets import VERSIONS, find_python, linux_only, needs_ptrace, running, wait_until
 
 from unstuck._diagnose.collect.job import Collector
 
@@ -44,3 +44,29 @@ def test_bars_loaders_and_joblib():
     pytest.importorskip("torch")
     pytest.importorskip("joblib")
     check("libraries", sys.executable)
+
+
+COUNTS_FAST = """
+def main(count=1000):
+    print("ready", flush=True)
+    while count < 1_000_000_000_000:
+        count += 1
+main()
+"""
+
+
+def test_a_number_that_is_freed_while_it_is_read_does_not_hide_the_count(tmp_path):
+    script = tmp_path / "fast.py"
+    script.write_text(COUNTS_FAST)
+    with running("fast.main", script=script) as target:
+        target.let_run(0.2)
+        collector, was_dropped = Collector(target.pid), []
+
+        def has_seen_both():
+            assert collector.read([])
+            (strand,) = collector.snapshot(0, closely=False).processes[0].strands
+            assert all(mark.counts[0].left for mark in strand.marks)
+            was_dropped.append(strand.sightings[-1].time not in [m.time for m in strand.marks])
+            return was_dropped.count(True) > 2 and False in was_dropped
+
+        wait_until(has_seen_both)

@@ -28,6 +28,10 @@ _CLOCKS = {"time": time.time, "monotonic": time.monotonic, "perf_counter": time.
 Drawn = Callable[[int], "tuple[int, int] | None"]  # an iterator's items so far, and in all
 
 
+class Freed(Exception):
+    """The process replaced a number while it was read, so the reading shows nothing."""
+
+
 class _Unreadable(Exception):
     pass
 
@@ -48,7 +52,7 @@ class Numbers:
         self._drawn, self._attributes = functools.cache(drawn), functools.cache(heap.attributes)
 
     def of(self, expression: ast.AST | str) -> float | None:
-        """None if some part cannot be read."""
+        """None if some part is no number that can be read. May raise Freed."""
         with contextlib.suppress(_Unreadable, OSError, ArithmeticError, ValueError, SystemError):
             value = self._value(_parsed(expression) if isinstance(expression, str) else expression)
             return value if abs(value) < 1 << 62 else None  # It may be infinite, or NaN.
@@ -101,6 +105,8 @@ class Numbers:
                 return clock()
         heap, address = self._heap, self.object(node)
         match heap.type_name(address):
+            case "" if address:
+                raise Freed
             case "NoneType":
                 return 0
             case "float" | "numpy.float64":

@@ -17,6 +17,7 @@ from unstuck._diagnose.collect.cpython import Interpreter, LiveFrame, LiveThread
 from unstuck._diagnose.collect.levels import Levels
 from unstuck._diagnose.collect.loops import Loops
 from unstuck._diagnose.collect.names import read_by
+from unstuck._diagnose.collect.numbers import Freed
 from unstuck._diagnose.collect.objects import Objects
 from unstuck._diagnose.collect.probe import open_probe
 from unstuck._diagnose.collect.python_waits import Waits
@@ -43,7 +44,7 @@ _MOST_READINGS = 64
 _PYSPY_TIMEOUT = 10.0
 _SEARCH_EVERY = 2.0
 # The process runs on, so what is read may be anything.
-_TORN = OSError, ValueError, IndexError, struct.error
+_TORN = OSError, ValueError, IndexError, struct.error, Freed
 _RENAMED = "<dynamic-code>"
 _UNCHANGED_PAUSE = 0.6
 
