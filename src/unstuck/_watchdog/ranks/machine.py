@@ -78,7 +78,7 @@ class Machine:
 
     def start_look(self, seconds: float, is_proven: bool = False) -> None:
         """Follow the waits of the ranks that may be late, if there are any and there is time."""
-        if self._look is None:
+        if not self.is_looking():
             if seconds < _SHORTEST_LOOK or time.monotonic() < self._fresh_until:
                 return
             ranks = [r for r in self.ranks() if r.state not in ("dead", "finished")]
@@ -88,16 +88,24 @@ class Machine:
             is_unsure = any(r.call and r.call.certainty != "sure" for r in ranks)
             if not (late or (is_unsure and not is_proven)):
                 return
-            self._look, self._deadline = Look(Watch(self.launcher)), math.inf
+            self._look, self._deadline = self._look or Look(Watch(self.launcher)), math.inf
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def is_looking(self) -> bool:
+        """Whether an answer should wait for the look.
+
+        One that runs late goes on for the next answer, or a crowded machine would never finish any.
+        """
+        self.follow_look()
+        return self._look is not None and time.monotonic() <= self._deadline
+
+    def follow_look(self) -> None:
+        """Takes in the look if it is done, and gives it up if another has made it needless."""
         if self._look and self._look.is_done():
             self.take_in(self._look.answer().ranks)
             self._look = None
-        elif time.monotonic() > self._deadline or time.monotonic() < self._fresh_until:
+        elif time.monotonic() < self._fresh_until:
             self.cancel()
-        return self._look is not None
 
     def take_in(self, looked: list[Rank]) -> None:
         """The result of any look, which may be of another job. Any thread may call this."""

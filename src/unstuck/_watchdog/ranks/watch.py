@@ -101,6 +101,7 @@ class RankWatch:
                 self.has_ended = self._machine.has_ended and not self._others.is_connected
 
     def _step(self, a_rank_waits: bool, is_stalled: bool) -> None:
+        self._machine.follow_look()
         self._compare_streams()
         question = self._others.new_question()
         if not (a_rank_waits or is_stalled or question or self._made or self._resumed):
