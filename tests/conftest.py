@@ -1,12 +1,18 @@
 import gc
 import math
 import os
+import signal
 import sys
 import threading
 
 import psutil
 import pytest
 import support
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, which every child would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

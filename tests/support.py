@@ -117,7 +117,6 @@ def start_script(folder, source, *arguments, prefix=(), python=(sys.executable,)
         text=True,
         errors="replace",
         start_new_session=True,
-        preexec_fn=None if WINDOWS else lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

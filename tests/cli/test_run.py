@@ -48,7 +48,6 @@ def start(folder, *words, ours=True, python=(), **variables):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=None if support.WINDOWS else lambda: signal.signal(2, signal.SIG_DFL),
     )
 
 

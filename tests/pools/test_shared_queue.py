@@ -104,19 +104,14 @@ def write_slowly(tally):
 @support.needs_signals
 def test_a_pools_worker_begins_no_task_right_after_ctrl_c(tmp_path):
     tally = support.Tally(tmp_path)
-    handler = signal.SIGINT, signal.default_int_handler
-    before = signal.signal(*handler)
-    try:
-        with unstuck.Pool(1, context=multiprocessing.get_context("fork")) as pool:
-            first, _ = [pool.apply_async(write_slowly, [tally]) for _ in range(2)]
-            support.wait_until(tally.lines)
-            interrupted = time.monotonic()
-            os.kill(pool._pool[0].pid, signal.SIGINT)
-            with pytest.raises(KeyboardInterrupt):
-                first.get()
-            support.wait_until(lambda: len(tally.lines()) == 2)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with unstuck.Pool(1, context=multiprocessing.get_context("fork")) as pool:
+        first, _ = [pool.apply_async(write_slowly, [tally]) for _ in range(2)]
+        support.wait_until(tally.lines)
+        interrupted = time.monotonic()
+        os.kill(pool._pool[0].pid, signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            first.get()
+        support.wait_until(lambda: len(tally.lines()) == 2)
     assert float(tally.lines()[1]) >= interrupted + 1  # The program has that long to end the pool.
 
 
