@@ -18,7 +18,7 @@ MEASURED = ("benchmarks.md", "score.md")  # Their commands take hours, and write
 # Lines of `sh` blocks that a test cannot run, and the script that does.
 RUN_ELSEWHERE = {
     "python3 -m venv .venv && . .venv/bin/activate && pip install -q .": "tools/check-package",
-    "tools/venv pytest -n 6": ".ci/run",
+    "tools/venv pytest -n 3": ".ci/run",
 }
 _VARIES = re.compile(
     r"\d\d:\d\d:\d\d"
