@@ -23,6 +23,7 @@ _MOST_THREADS = 1 << 15
 _MOST_FRAMES = 400
 _MOST_SLOTS = 96
 _MOST_CODES = 4096
+_MOST_REREADS = 2
 _GENERATOR = 0x220  # plain or asynchronous
 _INTERPRETER_WORDS = 1000  # In every version, the list of threads starts within these.
 
@@ -159,6 +160,9 @@ class Heap:
         self._places: dict[object, Frame] = earlier._places if earlier and is_kept else {}
         # What is known of classes and of code objects.
         self.kinds: dict[object, Any] = earlier.kinds if earlier and is_kept else {}
+        # The code of each thread's outermost frame, in the last reading and in this one.
+        self._earlier_roots: dict[int, int] = earlier._roots if earlier else {}
+        self._roots: dict[int, int] = {}
         self._type_names: dict[int, str] = {}
         self.cells: Mapping[str, str] = {}  # our name for each file that is a notebook's cell
 
@@ -175,7 +179,7 @@ class Heap:
             # A thread that runs may free a frame as we follow it. It is still there, and may be the
             # main one, whose record would be lost.
             with contextlib.suppress(OSError):
-                thread.frames.extend(() if thread.ident in unread else self._frames(thread.address))
+                thread.frames.extend(() if thread.ident in unread else self._stack(thread.address))
         return threads
 
     def has_ended(self, generator: int) -> bool:
@@ -253,6 +257,19 @@ class Heap:
                     if previous == 0 and owner == interpreter:
                         return pointer
         return 0
+
+    def _stack(self, state: int) -> list[LiveFrame]:
+        """Reads a thread's frames, and again if they do not lead back to where they did before.
+
+        A frame that yields or returns while we follow it loses its caller.
+        """
+        frames, root = self._frames(state), self._earlier_roots.get(state)
+        for _ in range(_MOST_REREADS):
+            if root and frames and frames[0].code != root:
+                self.memory.forget()
+                frames = self._frames(state)
+        self._roots[state] = frames[0].code if frames else root or 0
+        return frames
 
     def _frames(self, state: int) -> list[LiveFrame]:
         frame = state

@@ -209,9 +209,11 @@ class Recorder:
         try:
             with self.heap(slept) as (heap, threads):
                 for thread in threads:
-                    with contextlib.suppress(*_TORN):
-                        last, own = before.get(thread.ident), hosted[thread.ident]
+                    last, own = before.get(thread.ident), hosted[thread.ident]
+                    try:
                         self._read_thread(heap, thread, thread is threads[0], states, last, own)
+                    except _TORN:  # That does not show that any of its tasks has ended.
+                        self._records |= own if thread.ident in self._records else {}
         except OSError:
             threads = []
         if not threads:

@@ -56,7 +56,10 @@ def tasks_of(heap: Objects, thread: LiveThread) -> tuple[list[int], list[Task]]:
         for pending in (list(first), every):
             for address in pending:
                 if address not in found and len(found) < _MOST_READ:
-                    found[address] = task = _read(heap, address)
+                    found[address] = task = Task(address, 0, [])
+                    # One that is resumed as we read it counts as running, and hides no other.
+                    with contextlib.suppress(OSError):
+                        found[address] = task = _read(heap, address)
                     # These wait on something that does not lead to the tasks.
                     if known.find([f.place for f in task.frames], "as completed", "server"):
                         task.subtasks = [other for other in every if other not in found]
