@@ -21,6 +21,9 @@ from why_targets import (
     why,
 )
 
+from unstuck._diagnose.collect.job import Collector
+from unstuck._diagnose.watch import Watch
+
 ITEMS = 1_000_000
 
 pytestmark = needs_ptrace
@@ -200,6 +203,34 @@ def test_dead_ends_are_named(subtests):
     if sys.version_info < (3, 13):  # in later releases of 3.13, stock raises
         cases.append(deadlocked("child_dies_importing", "child died starting", "exit code 1"))
     side_by_side(check, cases, subtests)
+
+
+@linux_only
+def test_a_look_that_saw_one_worker_die_waits_for_the_next(monkeypatch):
+    read, judge, deaths = Collector.read, Watch._judge, []
+
+    def read_and_kill(self, pids):
+        """One worker dies in each of the first two rounds of the look."""
+        is_alive = read(self, pids)
+        if len(deaths) <= len(rounds) < 2:
+            deaths.extend(target.process.children())
+            deaths[-1].kill()
+            assert target.process.stdout.readline() == b"ready\n"
+        return is_alive
+
+    def count_rounds(self, *arguments, **options):
+        rounds.append(judge(self, *arguments, **options))
+        return rounds[-1]
+
+    rounds = []
+    monkeypatch.setattr(Collector, "read", read_and_kill)
+    monkeypatch.setattr(Watch, "_judge", count_rounds)
+    with running("stock_stuck.pool_loads_for_ever") as target:
+        target.settle()
+        report = Watch(target.pid).look(2)
+    assert rounds[0].dead_end is None and len(rounds[0].job.snapshot.exits) == 1
+    assert report.dead_end.kind == "respawning"
+    assert [exit.pid for exit in report.dead_end.exits] == [worker.pid for worker in deaths]
 
 
 @linux_only

@@ -18,6 +18,7 @@ from unstuck._diagnose.judge.activity import (
     signal_is_harmless,
     summarise,
 )
+from unstuck._diagnose.judge.dead_ends import may_be_respawning
 from unstuck._diagnose.judge.loops import READINGS_NEEDED, is_established
 from unstuck._diagnose.judge.progress import advances
 from unstuck._diagnose.judge.report import Report, judge
@@ -79,6 +80,7 @@ class Watch:
     ) -> Report | None:
         """Reads the whole job for so long, and then whatever other processes it waits for.
 
+        It also reads on once a Pool has lost a worker, since only a second death shows a habit.
         With `may_hurry`, it answers as soon as the job plainly advances.
         """
         outside = [pid for pid, each in self._collector.recorders.items() if not each.in_job]
@@ -99,7 +101,9 @@ class Watch:
             report, moments = self._judge(time.monotonic() - start, closely=True), []
             read = {*outside, *self._collector.family()}
             unseen = [pid for pid in self._readable(report.unseen) if pid not in read]
-            if not unseen or report.verdict == "working" or self.is_cancelled:
+            with rules_on(report.job.snapshot):
+                is_open = unseen or (not report.dead_end and may_be_respawning(report.job))
+            if not is_open or report.verdict == "working" or self.is_cancelled:
                 break
             outside += unseen[:_MOST_NEWCOMERS]
             seconds, readings = min(seconds, PROOF_SECONDS), min(readings, READINGS_NEEDED)

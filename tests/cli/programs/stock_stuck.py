@@ -60,6 +60,16 @@ def pool_respawns():
         pool.map(abs, range(10))  # here
 
 
+def load_for_ever():
+    ready()
+    time.sleep(3600)
+
+
+def pool_loads_for_ever():
+    with multiprocessing.Pool(1, initializer=load_for_ever) as pool:
+        pool.map(abs, range(10))  # here
+
+
 def child_dies_importing():
     os.environ["CHILD_IMPORT_FAILS"] = "1"
     child = multiprocessing.get_context("spawn").Process(target=len, args=(bytes(10_000_000),))

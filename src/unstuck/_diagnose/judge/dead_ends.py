@@ -37,24 +37,36 @@ def find_dead_end(job: Job) -> DeadEnd | None:
     return None
 
 
+def may_be_respawning(job: Job) -> bool:
+    """Whether a longer look could show a Pool that replaces its workers for ever."""
+    return any(map(_exits_without_results, job.members))
+
+
 def _respawning(owner: Member) -> DeadEnd | None:
+    exits = _exits_without_results(owner)
+    # If any descendant has lived throughout, the exits are taken to be of the program's own
+    # short-lived children.
+    throughout = owner.job.snapshot.seconds * 0.8
+    if len(exits) < _FEWEST_RESPAWNS or any(
+        member.activity.seconds > throughout for member in owner.descendants()
+    ):
+        return None
+    return DeadEnd("respawning", owner, exits)
+
+
+def _exits_without_results(owner: Member) -> tuple[Exit, ...]:
+    """Those of its children during the look, if it waits for a Pool that has delivered nothing."""
     job = owner.job
+    collectors = [thread for thread in owner.threads if thread.runs("pool service")]
+    if not (collectors and owner.main.calls("workers")):
+        return ()
     servers = {m.pid for m in job.by_parent[owner.pid] if m.role == "helper"}
     own = (exit for exit in job.snapshot.exits if exit.parent in {owner.pid, *servers})
     exits = tuple(exit for exit in own if exit.time >= job.since)
-    collectors = [thread for thread in owner.threads if thread.runs("pool service")]
     # Workers are also replaced under maxtasksperchild, but those deliver a result and exit with 0.
-    if owner.activity.wakeups:
-        no_results = all(thread.wakeups == 0 for thread in collectors)
-    else:
-        no_results = sum(bool(exit.code) for exit in exits) >= _FEWEST_RESPAWNS
-    # If any descendant has lived throughout, the exits are taken to be of the program's own
-    # short-lived children.
-    long_lived = any(m.activity.seconds > job.snapshot.seconds * 0.8 for m in owner.descendants())
-    waits = collectors and owner.main.calls("workers")
-    if waits and no_results and len(exits) >= _FEWEST_RESPAWNS and not long_lived:
-        return DeadEnd("respawning", owner, exits)
-    return None
+    if not owner.activity.wakeups:
+        return tuple(exit for exit in exits if exit.code)
+    return exits if all(thread.wakeups == 0 for thread in collectors) else ()
 
 
 def _lost_task(owner: Member) -> DeadEnd | None:
