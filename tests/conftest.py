@@ -5,9 +5,16 @@ import signal
 import sys
 import threading
 
+import hypothesis
 import psutil
 import pytest
 import support
+
+# Its checks of speed would fail on a crowded machine.
+hypothesis.settings.register_profile(
+    "untimed", deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("untimed")
 
 
 def pytest_configure():

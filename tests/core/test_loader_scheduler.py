@@ -228,7 +228,7 @@ class Simulation:
         raise AssertionError("it never finishes")
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True)
 @given(st.integers(0, 1 << 32))
 def test_each_batch_comes_once_and_is_exact_unless_it_says_so(seed):
     for offset in range(10):

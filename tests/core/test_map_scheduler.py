@@ -194,7 +194,7 @@ class Simulation:
 
 
 def simulate(scheduler):
-    @settings(max_examples=100, derandomize=True, deadline=None, phases=[Phase.generate])
+    @settings(max_examples=100, derandomize=True, phases=[Phase.generate])
     @given(st.integers(0, 1 << 32))
     def schedules(seed):
         for variant in range(20):

@@ -332,7 +332,7 @@ def simulate(seed, scheduler=PoolScheduler):
     return Simulation(choose([1, 2, 3]), rules, seed, scheduler).run()
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=100, derandomize=True)
 @given(st.integers(0, 2**32))
 def test_each_task_ends_once_in_any_schedule(first_seed):
     for seed in range(first_seed * 25, first_seed * 25 + 25):

@@ -15,7 +15,7 @@ def step(state, has_counter):
     return (generator, counter), generator + (counter if counter % 50 == 0 else 0)
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True)
 @given(st.lists(st.sampled_from(["batch"] * 6 + ["mark", "death"]), max_size=200), st.booleans())
 def test_the_first_plan_that_passes_its_checks_is_exact(events, has_counter):
     state, digests, checkpoints = (1, 0), [], Checkpoints()
@@ -47,7 +47,7 @@ def test_a_lane_whose_start_is_gone_has_no_plan():
     assert Checkpoints().plans(100, oldest=10) == []
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True)
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=5), st.integers(1, 3))
 def test_streams_are_delivered_in_turn_whatever_the_prefetch(lengths, prefetch):
     rotation, left, delivered = Rotation(len(lengths)), list(lengths), []
@@ -63,7 +63,7 @@ def test_streams_are_delivered_in_turn_whatever_the_prefetch(lengths, prefetch):
     assert delivered == [lane for turn in range(6) for lane, n in enumerate(lengths) if turn < n]
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from([100, 5 << 20, 40 << 20]), st.booleans()), max_size=80))
 def test_reading_ahead_keeps_stocks_depth_and_never_orders_past_its_budget(batches):
     ahead, on_order, largest = ReadAhead(prefetch=2), 4, 1

@@ -142,7 +142,7 @@ def test_an_exact_mark_needs_one_look_just_ahead_of_the_limit():
 STATES = [MOVES, WAITS, DEAD, COMPUTES, UNKNOWN, RESTS, WORKS_UNSEEN, STIRS]
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(STATES), st.integers(1, 90)), max_size=12))
 def test_any_history(phases):
     run = Run(*phases, notice_after=20, exit_after=40)

@@ -158,7 +158,7 @@ def _thinned(data, chance, share):
     return {k: v if k in _FIXED else _thinned(v, chance, share) for k, v in kept.items()}
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.sampled_from(list(EXPECTED)), st.integers(), st.sampled_from([0.02, 0.1, 0.3, 0.7]))
 def test_any_part_may_be_missing(case, seed, share):
     whole = json.loads(STORED[case])

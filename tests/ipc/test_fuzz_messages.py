@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from unstuck._ipc import frames, parcel, protocol
 
-fuzz = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+fuzz = settings(max_examples=300, derandomize=True, database=None)
 words = st.integers(-(2**63), 2**63 - 1)
 messages = st.lists(
     st.tuples(

@@ -8,7 +8,7 @@ import pytest
 import samples
 import support
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import bits, epochs, stock
 from torch.utils import data
@@ -101,7 +101,7 @@ def run(loader_class, kind, length, order, options, own_generator, stops):
 
 
 @support.needs_fork
-@settings(max_examples=50, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, derandomize=True)
 @given(programs())
 def test_any_program_gives_torchs_results(program):
     if program[3]["num_workers"]:

@@ -27,7 +27,7 @@ import pytest
 import samples
 import support
 import torch
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -210,7 +210,7 @@ def outcome(loader):
 
 @support.needs_fork
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, derandomize=True)
 @given(
     st.lists(st.tuples(st.sampled_from(sorted(HELD)), st.sampled_from(WRAPPERS)), max_size=6),
     st.lists(st.sampled_from(DEEDS), max_size=3),

@@ -10,7 +10,7 @@ import samples
 import support
 import torch
 import warm
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import bits
 from torch.utils import data
@@ -291,7 +291,7 @@ def state():
     return state_after(simple(), 3)
 
 
-@settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True)
 @given(st.data())
 def test_a_damaged_state_is_refused(state, choose):
     key = choose.draw(st.sampled_from(sorted(state)))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import unstuck
 
-fuzz = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+fuzz = settings(max_examples=100, derandomize=True, database=None)
 ITEMS = range(60)
 _PAGE = 4096
 
