@@ -246,8 +246,10 @@ def test_a_quota_that_throttles(quota_group):
 
 @needs_ptrace
 def test_jobs_on_our_engine_add_their_own_counts_and_rates(subtests):
+    workers = {"many_items": 2, "one_giant_task": 1}
+
     def check(program):
-        with running(f"on_our_engine.{program}") as target:
+        with running(f"on_our_engine.{program}", readies=workers[program]) as target:
             target.let_run(0.2)
             answer = why(target.pid)
         owner, *others = (p for p in answer["processes"] if p["role"] != "helper")
@@ -257,4 +259,4 @@ def test_jobs_on_our_engine_add_their_own_counts_and_rates(subtests):
         rate = sum(process["status"]["items_per_second"] for process in others)
         assert (rate > 0) == (program == "many_items")
 
-    side_by_side(check, ["many_items", "one_giant_task"], subtests)
+    side_by_side(check, workers, subtests)

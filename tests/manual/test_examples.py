@@ -27,8 +27,9 @@ def test_the_trainer_in_a_spawned_process_gets_equal_weights():
     assert "equal, bit for bit" in example("span_trainer.py", "--epochs", "1").stdout
 
 
-def test_the_corpus_is_encoded_as_by_a_serial_run_and_resumed(tmp_path):
+def test_the_corpus_is_encoded_as_by_a_serial_run_and_resumed(tmp_path, monkeypatch):
     pytest.importorskip("sentencepiece")
+    monkeypatch.setenv("UNSTUCK_NOTICE_AFTER", "3600")  # A slow map would print its progress.
     lines = [f"سطر {n} از متن فارسی, line {n * n} of the text" for n in range(2000)]
     (tmp_path / "corpus.txt").write_text("\n".join(lines), encoding="utf-8")
     for _ in range(2):

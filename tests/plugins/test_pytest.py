@@ -204,7 +204,7 @@ def one_that_may_be_at_work_is_only_told_of(folder):
                 raise Told
             import signal
             signal.signal(signal.SIGUSR1, wake)
-            script = "until [ -e events ]; do sleep 1; done; kill -USR1 $0"
+            script = "until grep -qs test_sleeps events; do sleep 1; done; kill -USR1 $0"
             subprocess.run(["sh", "-c", f"({{script}}) &", str(os.getpid())])
             with pytest.raises(Told):
                 time.sleep(1000)

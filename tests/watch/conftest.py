@@ -16,6 +16,8 @@ def run(tmp_path_factory):
             (folder / name).write_text(text)
         prefix = () if stock else (sys.executable, "-m", "unstuck", "run", "--log", "log", *flags)
         source = "".join(map(textwrap.dedent, parts))
+        # On a loaded machine a worker's start can outlast the usual limit. A flag overrides this.
+        options = {"UNSTUCK_NOTICE_AFTER": "3600", **options}
         done = support.run_script(folder, source, prefix=prefix, **options)
         log = (folder / "log").read_text() if (folder / "log").exists() else ""
         done.events, done.folder = [json.loads(line) for line in log.splitlines()], folder

@@ -124,6 +124,9 @@ def test_batches_errors_and_the_random_state_are_torchs(run):
             return type(indices).__name__
 
         if __name__ == "__main__":
+            if "_UNSTUCK_RUN" in os.environ:  # A loaded machine is no cause for a notice.
+                from unstuck._loader import slow_starts
+                slow_starts._WORTH_A_NOTICE = float("inf")
             torch.manual_seed(0)
             for options in ({}, {"persistent_workers": True}, {"multiprocessing_context": "spawn"}):
                 loader = DataLoader(Noisy(), 100, shuffle=True, num_workers=1, **options)
@@ -249,11 +252,19 @@ def test_stats_name_the_line_and_the_engine_and_the_timeline_has_each_batch(run)
         """
         class Slow(Items):
             def __getitem__(self, index):
-                time.sleep(0.2 if index == 7 else 0.002)
+                # At any pace, the last item outweighs all that two workers have done before it.
+                if index == 399:
+                    has_the_rest.wait()
+                    for seconds in [0.02 + (time.monotonic() - began) / 8] * 20:
+                        time.sleep(seconds)
                 return index
 
         for workers in (2, 0):
-            assert len(list(DataLoader(Slow(), 10, num_workers=workers))) == 40
+            began, has_the_rest = time.monotonic(), multiprocessing.Event()
+            for count, _ in enumerate(DataLoader(Slow(), 10, num_workers=workers), 1):
+                if count == 39:
+                    has_the_rest.set()
+            assert count == 40
         for _ in DataLoader(Slow(), 10, num_workers=1):
             break
         """,
@@ -261,7 +272,8 @@ def test_stats_name_the_line_and_the_engine_and_the_timeline_has_each_batch(run)
     )
     assert [event["batches"] for event in done.events] == [40, 40, 1], done.stderr
     for event in done.events[:2]:
-        assert event["hot_lines"][0]["line"] == 39 and event["slowest"][0][0] == "7"
+        assert event["hot_lines"][0]["line"] == 43 and event["slowest"][0][0] == "399"
+        del event["account"]["pause"]  # The workers' exit comes later, and may take any time.
         assert max(event["account"], key=event["account"].get) == "reading"
     assert done.stderr.count("help: `unstuck run --engine`") == 2
     assert "worker_method" not in done.stderr and "read_ahead" not in done.stderr

@@ -13,7 +13,7 @@ pytest.importorskip("joblib")
 
 # Each script follows this. Its functions go to the workers by value.
 TASKS = """\
-import os, signal, sys, threading, time, warnings
+import os, re, signal, sys, threading, time, warnings
 import multiprocess, support, unstuck
 from joblib import Parallel, delayed
 from joblib.externals.loky.process_executor import TerminatedWorkerError
@@ -30,12 +30,12 @@ def work(item):
     if item == "deadlock":
         lock = threading.Lock(); lock.acquire(); lock.acquire()
     if item == "wait":
-        while " in work:" not in (os.path.exists("log") and open("log").read() or ""):
+        while not is_told_of_the_worker(" in work:"):
             time.sleep(0.2)
     if item == "loop":
         for _ in [0] * 100_000:
             time.sleep(0.01)
-            if os.path.exists("log") and "of 100,000" in open("log").read():
+            if is_told_of_the_worker("is working: .* of 100,000"):
                 break
     return item
 
@@ -48,6 +48,10 @@ def through_pathos(items, workers=2, function=work):
 
 def is_logged(text, times=1):
     return os.path.exists("log") and open("log").read().count(text) >= times
+
+# The watchdog's notice about the whole job may come first, and has the same line.
+def is_told_of_the_worker(pattern):
+    return os.path.exists("log") and re.search(f"on item 1 .work., .*{pattern}", open("log").read())
 
 def notes_of(error):
     return "\\n".join(getattr(error, "__notes__", []))
@@ -141,7 +145,7 @@ def test_a_long_chunk_gets_a_progress_line(run):
     done = run(
         """
             def step(item, seen=[]):
-                if seen or (os.path.exists("log") and "of 5,000" in open("log").read()):
+                if seen or is_logged("to 4999 (step), is working"):
                     seen.append(item)
                 else:
                     time.sleep(0.01)
@@ -151,7 +155,7 @@ def test_a_long_chunk_gets_a_progress_line(run):
         """,
         *("--notice-after", "0.5"),
     )
-    assert re.search(r"on items 0 to 4999 \(step\), is working: item \d+ of 5,000", done.stderr)
+    assert re.search(r"on items 0 to 4999 \(step\), is working: item \S+ of 5,000", done.stderr)
 
 
 @support.linux_only
@@ -227,7 +231,9 @@ def test_ctrl_c_is_no_death(run):
             with multiprocess.Pool(1) as pool:
                 first = pool._pool[0]
                 try:
-                    pool.apply(interrupt)
+                    pool.apply_async(interrupt)
+                    while True:  # Python misses a signal that comes just as a wait begins.
+                        time.sleep(0.01)
                 except KeyboardInterrupt:
                     support.wait_until(lambda: pool._pool and pool._pool[0] is not first)
                     print("interrupted")

@@ -9,7 +9,7 @@ import support
 from why_targets import side_by_side
 
 TASKS = """\
-import multiprocessing as mp, os, signal, sys, threading, time
+import multiprocessing as mp, os, re, signal, sys, threading, time
 from concurrent.futures import ProcessPoolExecutor
 import support
 
@@ -23,7 +23,7 @@ def work(item):
     if item == "deadlock":
         lock = threading.Lock(); lock.acquire(); lock.acquire()
     if item == "wait":
-        while " in work:" not in logged(): time.sleep(0.1)
+        while not re.search("on item 2 .work.,.* in work:", logged()): time.sleep(0.1)
     return item
 
 def logged():
@@ -176,7 +176,7 @@ def test_a_stalled_worker_and_a_long_chunk_are_told_of(run):
         TASKS,
         """
         def step(item, seen=[]):
-            if seen or "of 50,000" in logged():
+            if seen or "to 49999 (step), is working" in logged():
                 seen.append(item)
             else:
                 time.sleep(0.01)
@@ -190,7 +190,7 @@ def test_a_stalled_worker_and_a_long_chunk_are_told_of(run):
         flags=["--notice-after", "1"],
     )
     assert re.search(r"worker 0 \(pid \d+\), .* on item 2 \(work\), ", done.stderr), done.stderr
-    assert re.search(r"on items 0 to 49999 \(step\), is working: item \d+ of 50,000", done.stderr)
+    assert re.search(r"on items 0 to 49999 \(step\), is working: item \S+ of 50,000", done.stderr)
     stall = next(event for event in done.events if event["kind"] == "stall")
     assert stall["job"] == "ProcessPoolExecutor" and {"pid", "where", "seconds"} <= stall.keys()
 

@@ -264,10 +264,12 @@ def test_a_fork_does_not_inherit_an_import_that_we_have_half_done(run):
     slow = "import __main__, time\n__main__.begun.set()\ntime.sleep(0.5)\nimport {}\nWHOLE = 1\n"
     source = """
         import multiprocessing, os, sys, threading, warnings
-        from unstuck._watch.shield import shielded
+        from unstuck._watch import shield
+
+        shield._LONGEST_IMPORT = 3600  # A pause of this process must not end the fork's wait.
 
         def load(name):
-            with shielded:
+            with shield.shielded:
                 __import__(name)
 
         def begin(name):

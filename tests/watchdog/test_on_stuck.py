@@ -18,7 +18,8 @@ NAMED = SOCKET.replace(
 
 def it_gets_the_answer_and_the_users_surroundings(folder):
     command = 'cat >in; printf %s "$UNSTUCK_EVENT" >json; echo "$PYTHONPATH" >path; echo sent'
-    flags = "--notice-after=2s", f"--on-stuck={command}"
+    # The command of a second notice must not write into the files of the first.
+    flags = "--notice-after=2s", f"--on-stuck=mkdir first || exit 0; {command}"
     with started(folder, NAMED, *flags, prefix=["env", "PYTHONPATH=own"]) as job:
         event = job.told()
         support.wait_until(lambda: "\nsent\n" in job.stderr)
@@ -34,8 +35,8 @@ def it_gets_the_answer_and_the_users_surroundings(folder):
 
 def it_runs_before_the_job_is_ended(folder):
     command = 'sleep 1; kill -0 "$(cat pid)" && echo $UNSTUCK_EVENT_KIND >kind; exit 3 # hunter2'
-    with started(folder, SOCKET, "--exit-if-stuck=2", "--quiet", f"--on-stuck={command}") as job:
-        (folder / "pid").write_text(str(job.pid))
+    source = f"import os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))\n{SOCKET}"
+    with started(folder, source, "--exit-if-stuck=2", "--quiet", f"--on-stuck={command}") as job:
         assert job.process.wait(support.PATIENCE) == 124
     assert (folder / "kind").read_text() == "job_exit\n"
     assert job.told("on_stuck_failed")["message"].endswith("--on-stuck failed with exit code 3")

@@ -19,7 +19,10 @@ from unstuck._watchdog import relay
 
 
 def a_stall_is_told_and_so_is_its_end(folder):
-    with started(folder, SOCKET, "--notice-after=1") as job:
+    # It advances until the watchdog has seen that, since the end of a job may pass without a word.
+    source = SOCKET.replace("range(5)", "range(10**6)")
+    source += "    if 'job_resumed' in open('events').read(): break\n"
+    with started(folder, source, "--notice-after=1") as job:
         event = job.told()
         assert (event["job"], event["verdict"]) == ("watchdog", "waiting")
         assert "job.py:6" in event["message"] and event["seconds"] >= 1
