@@ -167,8 +167,8 @@ def why(pid: int, *arguments: str, **options) -> dict:
     return json.loads(result.stdout)
 
 
-def side_by_side(check: Callable, cases: Iterable, subtests, at_once: int = 16) -> None:
-    """One subtest for each case. They mostly wait, so together they take little longer than one."""
+def side_by_side(check: Callable, cases: Iterable, subtests, at_once: int = 8) -> None:
+    """One subtest for each case. They mostly wait, but too many at once starve one another."""
     with ThreadPoolExecutor(at_once) as threads:
         outcomes: list[tuple[object, Future]] = [(c, threads.submit(check, c)) for c in cases]
     for case, outcome in outcomes:

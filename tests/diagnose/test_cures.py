@@ -48,4 +48,4 @@ def check(name):
 
 
 def test_the_advice_cures_the_hang(subtests):
-    side_by_side(check, ADVICE, subtests, at_once=14)
+    side_by_side(check, ADVICE, subtests)
