@@ -29,7 +29,8 @@ def cluster():
 
 
 @pytest.fixture
-def client(cluster):
+def client(cluster, monkeypatch):
+    monkeypatch.setenv("UNSTUCK_NOTICE_AFTER", "3600")  # A loaded machine is no cause for a notice.
     wait_until(lambda: len(pids(cluster.client)) == 2, "two workers")
     yield cluster.client
     wait_until(lambda: held(cluster.client) == (0, 0), "the scheduler to forget the map")
@@ -63,9 +64,13 @@ def in_background(results):
     return lambda: (thread.join(support.PATIENCE), gathered)[1]
 
 
-def test_results_come_in_order_from_every_worker(client, capfd):
+def test_results_come_in_order_from_every_worker(client, tmp_path, capfd):
+    begun = Tally(tmp_path)
+
     def square(number):
-        time.sleep(0.05 * (number < 20))
+        if number < 20:
+            begun.add(os.getpid())
+            wait_until(lambda: len(set(begun.lines())) == 2, "the other worker")
         return number * number, os.getpid()
 
     results = list(unstuck.map(square, range(30_000), client=client))
@@ -95,7 +100,7 @@ def test_chunks_that_wait_in_line_never_run_after_leaving(client, tmp_path):
     with unstuck.map(gated, range(100), client=client, ordered=False) as results:
         next(results)
         wait_until(lambda: len(started.lines()) == 3)
-        assert held(client)[0] > 2
+        wait_until(lambda: held(client)[0] > 2, "a chunk that waits in line")
     wait_until(lambda: held(client) == (0, 0))
     (tmp_path / "go").touch()
     for address in client.nthreads():
@@ -238,7 +243,8 @@ def test_a_stalled_item_is_reported_with_its_host_and_line(client, tmp_path, eve
         return number
 
     def hear(event):
-        if "item 777" in event["message"]:
+        # A worker that is too slow to answer gets a notice with no line, and then another.
+        if event.get("where") and "item 777" in event["message"]:
             events.append(event)
             gate.touch()
 
@@ -261,6 +267,13 @@ def test_a_timeout_ends_an_item_that_holds_the_gil(client, tmp_path):
             ctypes.PyDLL(None).sleep(1000)
         return number
 
+    def look_once(dask_worker):
+        from unstuck._map.cluster.inspect_chunk import WorkerWatch
+
+        WorkerWatch(dask_worker.pid).finding(at_once=True)
+
+    # A nanny has seconds to find the line. On a loaded machine, its first look takes longer.
+    client.run(look_once, nanny=True)
     with pytest.raises(unstuck.Timeout, match=r"item 0 \(stuck\) timed out") as caught:
         list(unstuck.map(stuck, range(1), client=client, timeout=0.5))
     assert "ctypes.PyDLL(None).sleep(1000)" in str(caught.value)
@@ -342,11 +355,16 @@ def test_from_no_workers_to_no_scheduler(tmp_path, events):
     """One story, since each cluster takes seconds to start."""
     deaths, ran, file = Fuse(tmp_path, 99), Tally(tmp_path), tmp_path / "job.db"
     options = {"quiet": True, "on_event": events.append}
+    beside = tmp_path / "beside"
 
     def fatal(number):
-        time.sleep(0.2 if number == 2 else 0.4)
-        if number == 2 and deaths.blow():
+        if number == 2:
+            wait_until(beside.exists)
+            deaths.blow()
             support.kill()
+        elif not deaths.blown:
+            beside.touch()
+            time.sleep(1000)  # The first death ends this.
         return number
 
     def slow(number):

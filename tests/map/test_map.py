@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import json
@@ -132,14 +133,20 @@ def test_a_thread_that_times_out_is_replaced():
     release.set()
 
 
-def slow_from(first, number):
+def slow_from(first, tally, number):
+    """Two items outlast a chunk's time. The later ones wait until both workers have had one."""
     if number >= first:
-        time.sleep(0.3)
+        tally.add(os.getpid())
+        if number < first + 2:
+            time.sleep(0.3)
+        else:
+            support.wait_until(lambda: len(set(tally.lines())) == 2, "the other worker")
     return os.getpid()
 
 
-def test_slow_items_after_quick_ones_are_shared_out():
-    pids = list(unstuck.map(functools.partial(slow_from, 50_000), iter(range(50_008)), workers=2))
+def test_slow_items_after_quick_ones_are_shared_out(tmp_path):
+    slow = functools.partial(slow_from, 50_000, support.Tally(tmp_path))
+    pids = list(unstuck.map(slow, iter(range(50_008)), workers=2))
     assert len(set(pids[50_000:])) == 2
 
 
@@ -165,11 +172,15 @@ def test_a_terminal_gets_a_bar_and_notices_go_above_it(tmp_path):
     )
     ours, theirs = pty.openpty()
     environment = {**os.environ, "COLUMNS": "100", "TQDM_NCOLS": "100", "TQDM_NROWS": "20"}
-    subprocess.run([sys.executable, "-c", source], stderr=theirs, check=True, env=environment)
+    job = subprocess.Popen([sys.executable, "-c", source], stderr=theirs, env=environment)
     os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        screen = terminal.read(1 << 16).decode()
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in screen.split("\n")]
+    screen = b""
+    # One read gives 4 KB at most, and a slow run draws more. The end comes as an error.
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        while piece := terminal.read(1 << 16):
+            screen += piece
+    assert job.wait() == 0
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in screen.decode().split("\n")]
     assert any(line.startswith("unstuck: skipped item 28") for line in lines)
     assert "32/32" in lines[-2]
 

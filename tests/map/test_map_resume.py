@@ -22,8 +22,10 @@ JOB = """
 
     if __name__ == "__main__":
         words = [f"word{n}" for n in range(1500)]
+        # While one worker is held up, the other could finish a run that is to end early.
+        items = iter(words if sys.argv[1] == "whole" else words[:1400])
         results = []
-        for result in unstuck.map(encode, words, workers=2, resume="job.db"):
+        for result in unstuck.map(encode, items, total=1500, workers=2, resume="job.db"):
             results.append(result)
             if len(results) == 1 and sys.argv[1] == "full disk":
                 import resource, signal
