@@ -308,7 +308,8 @@ BUSY = """
     def train(_):
         try:
             print("training", flush=True)
-            time.sleep(3600)
+            while True:  # Python misses a signal that comes just as a long sleep begins.
+                time.sleep(0.1)
         finally:
             print("cleaned up", flush=True)
 

@@ -147,7 +147,8 @@ def die_or_wait(path):
 def test_a_death_is_told_while_other_chunks_run(tmp_path, capsys):
     with unstuck.Pool(2) as pool:
         result = pool.map_async(die_or_wait, [None, tmp_path / "go"], 1)
-        support.wait_until(lambda: "on item 0" in capsys.readouterr().err)
+        # readouterr() would lose what the pool's thread prints while it empties the buffer.
+        support.wait_until(lambda: "on item 0" in sys.stderr.getvalue())
         assert not result.ready()
         (tmp_path / "go").touch()
         with pytest.raises(unstuck.WorkerDied):

@@ -22,6 +22,8 @@ PROGRAM = """
             return support.kill() if number == 3 and support.Fuse(".").blow() else number
 
     def die_with_queue(number):
+        if number > 3:  # Otherwise these could all be done first, and none would need the lock.
+            support.wait_until(lambda: support.Fuse(".").blown)
         with logger.queue._wlock:
             return support.kill() if number == 3 and support.Fuse(".").blow() else number
 
