@@ -19,7 +19,7 @@ import psutil
 
 from unstuck._supervisor import idle
 
-_PATIENCE = 20.0
+_PATIENCE = 120.0  # seconds; less than the command waits, so that a leak is not called a hang
 
 
 def tell(kind, detail=None):

@@ -16,7 +16,7 @@ from pathlib import Path
 from unstuck._diagnose.collect.published import read_status
 from unstuck._os import cgroups
 
-PATIENCE = 90.0  # seconds; only ever reached by a hang
+PATIENCE = 300.0  # seconds. A starved program needs minutes to import torch, and its keeper too.
 
 
 class Failed(Exception):

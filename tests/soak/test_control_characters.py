@@ -64,8 +64,12 @@ def test_stalls_and_progress(printed, tmp_path, worker_method):
     gate = tmp_path / "go"
     wait = evil(lambda _: support.wait_until(gate.exists))
     options = {"notice_after": 0.2, "worker_method": worker_method}
-    options["on_event"] = lambda event: event["kind"] == "stall" and gate.touch()
-    list(unstuck.map(wait, [0], workers=1, **options))
+
+    def hear(event):  # A slow start is a stall too, but its notice names no function.
+        if event["kind"] == "stall" and "owned" in event["message"]:
+            gate.touch()
+
+    list(unstuck.map(wait, [0], workers=1, on_event=hear, **options))
     printed()
 
 

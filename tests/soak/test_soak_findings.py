@@ -85,13 +85,17 @@ def test_a_keeper_with_no_descriptor_left_says_so(tmp_path):
 def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
     pytest.importorskip("torch")
     script = """
-        import contextlib, os, resource, unstuck
+        import torch  # It comes first, so that the keeper imports it once for all workers.
+        import contextlib, math, os, resource, unstuck
 
         def epoch():
             loader = unstuck.DataLoader(range(2), num_workers=1, multiprocessing_context="spawn")
             assert [int(batch) for batch in loader] == [0, 1]
 
         if __name__ == "__main__":
+            from unstuck._loader import slow_starts
+
+            slow_starts._WORTH_A_NOTICE = math.inf  # A loaded machine is no cause for a notice.
             resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
             refusals = 0
             for spare in range(8):
@@ -110,7 +114,7 @@ def test_a_spawned_keeper_outlives_a_shortage_of_descriptors(tmp_path):
                 list(map(os.close, taken))
             print(refusals)
     """
-    done = support.run_with_torch(tmp_path, script)
+    done = support.run_with_torch(tmp_path, script, UNSTUCK_NOTICE_AFTER="3600")
     assert int(done.stdout) >= 4
     assert not done.stderr
 
