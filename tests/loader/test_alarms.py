@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 import support
@@ -73,7 +72,7 @@ def test_an_alarm_still_ends_a_wait_in_the_sampler(handlers):
     def indices():
         yield from range(2)
         signal.setitimer(signal.ITIMER_REAL, 0.001)
-        time.sleep(1000)
+        support.wait_until(bool)  # Python misses a signal that comes just as a sleep begins.
 
     batches = iter(unstuck.DataLoader(range(4), sampler=indices(), num_workers=1))
     with pytest.raises(Late):

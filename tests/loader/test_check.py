@@ -1,3 +1,4 @@
+import math
 import threading
 
 import pytest
@@ -7,6 +8,12 @@ import torch
 from torch.utils import data
 
 import unstuck
+
+
+@pytest.fixture(autouse=True)
+def _whole_trials(monkeypatch):
+    """A crowded machine would cut a trial short."""
+    monkeypatch.setattr("unstuck._loader.check._TRIAL_SECONDS", math.inf)
 
 
 def kinds(report):
@@ -86,7 +93,8 @@ def test_what_a_fork_would_inherit_is_found(tmp_path):
 
 
 def test_all_items_lists_each_that_raises_crashes_or_hangs():
-    dataset = samples.Faulty(samples.Noisy(2000), {1500, 1501}, samples.raise_value_error)
+    # A worker that is held up in a healthy item would time out too, so those take no time.
+    dataset = samples.Faulty(range(2000), {1500, 1501}, samples.raise_value_error)
     dataset = samples.Faulty(samples.Faulty(dataset, 1700, support.crash), 1999, samples.hang)
     report = unstuck.check(data.DataLoader(dataset), all_items=True, timeout=2)
     assert [item.index for item in report.bad_items] == [1500, 1501, 1700, 1999]

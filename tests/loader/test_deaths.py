@@ -1,5 +1,6 @@
 """With default settings a death ends the epoch, and its error says what would go on."""
 
+import functools
 import os
 import random
 import signal
@@ -58,7 +59,8 @@ def test_only_an_option_that_asks_for_replay_brings_a_keeper_and_a_history(optio
 @support.needs_signals
 def test_persistent_workers_that_ctrl_c_has_ended_start_again_with_the_next_epoch(tmp_path):
     fuse = support.Fuse(tmp_path)
-    dataset = Faulty(range(8), 1, samples.hang, fuse)
+    # Python misses a signal that comes just as a sleep begins, so the item takes short ones.
+    dataset = Faulty(range(8), 1, functools.partial(support.wait_until, bool), fuse)
     loader = unstuck.DataLoader(dataset, None, num_workers=1, persistent_workers=True)
     (worker,) = iter(loader)._workers
     support.wait_until(lambda: fuse.blown)

@@ -33,7 +33,8 @@ def test_the_timeout_covers_pinning_and_loses_no_batch(monkeypatch):
             return "waits to be pinned" in str(error) and not may_pin.is_set() and str(error)
 
     try:
-        assert "in pin_memory:  may_pin.wait()" in support.wait_until(attempt)
+        # The first timeouts may come before the pinning thread has reached that line.
+        assert support.wait_until(lambda: "in pin_memory:  may_pin.wait()" in (attempt() or ""))
     finally:
         may_pin.set()
     assert [support.wait_until(attempt) for _ in range(2)] == [[0, 1], [2, 3]]

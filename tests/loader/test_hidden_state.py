@@ -109,7 +109,7 @@ def test_a_resumed_epoch_is_exact(source, workers, events):
     assert [event for event in events if event["kind"] not in ("replay", "not_resumable")] == []
 
 
-def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events):
+def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events, free_checkpoints):
     tally = support.Tally(tmp_path)
 
     def make():
@@ -126,9 +126,13 @@ def test_a_large_dataset_of_plain_rows_resumes_from_a_mark(tmp_path, events):
     assert events == []
 
 
-def test_a_recovered_lane_is_exact_and_a_long_replay_says_how_far_it_is(tmp_path, events):
+def test_a_recovered_lane_is_exact_and_a_long_replay_says_how_far_it_is(
+    tmp_path, events, monkeypatch
+):
+    # Well over this much of the replay is ordered only after its first batch has been counted.
+    monkeypatch.setattr(replays, "_FIRST_NOTICE", 0.5)
     fuse = support.Fuse(tmp_path)
-    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw, 0.006), 580, support.kill, fuse)
+    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw, 0.003), 580, support.kill, fuse)
     got = torch.cat(
         list(unstuck.DataLoader(dataset, 2, num_workers=1, retries=2, on_event=events.append))
     )
@@ -144,9 +148,11 @@ def start_slowly_again(folder, _):
         time.sleep(replays._FIRST_NOTICE)
 
 
-def test_a_slow_start_does_not_count_as_a_long_replay(tmp_path, events):
+def test_a_slow_start_does_not_count_as_a_long_replay(tmp_path, events, monkeypatch):
+    monkeypatch.setattr(replays, "_FIRST_NOTICE", 1.0)
     fuse = support.Fuse(tmp_path)
-    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw), 20, support.kill, fuse)
+    # Two batches are replayed. The last gets no notice, so only the start could cause one.
+    dataset = samples.Faulty(Rare(np.random.PCG64(0).random_raw), 4, support.kill, fuse)
     init = functools.partial(start_slowly_again, tmp_path)
     list(
         unstuck.DataLoader(

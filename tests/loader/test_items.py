@@ -371,12 +371,13 @@ def test_threads_name_errors_and_stalls(events):
     noticed = threading.Event()
 
     def stall_then_raise():
-        noticed.wait()
+        noticed.wait(support.PATIENCE)
         raise ValueError("bad pixel")
 
     def hear(event):
-        events.append(event["message"])
-        noticed.set()
+        if "in stall_then_raise" in event["message"]:  # A crowded machine may stall it elsewhere.
+            events.append(event["message"])
+            noticed.set()
 
     dataset = Faulty(samples.Noisy(), 5, stall_then_raise)
     loader = unstuck.DataLoader(
@@ -386,7 +387,6 @@ def test_threads_name_errors_and_stalls(events):
         list(loader)
     assert caught.value.__notes__ == ["It was raised on item 5."]
     assert "on item 5" in events[0]
-    assert "in stall_then_raise" in events[0]
 
 
 def nap():

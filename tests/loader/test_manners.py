@@ -10,7 +10,7 @@ pytestmark = support.needs_fork
 PROGRAM = """
     import gc, json, multiprocessing, os, random, re, signal, sys, time, warnings, weakref
     from pathlib import Path
-    import support, torch
+    import psutil, support, torch
     from torch.utils import data
     from torch.utils.data._utils import fetch, worker
 
@@ -104,6 +104,8 @@ PROGRAM = """
             if index in (2, 4):
                 wait_for(f"asks-{index}")
                 time.sleep(0.2)
+                status = psutil.Process(program).status  # It may have been held up on its way.
+                support.wait_until(lambda: sys.platform != "linux" or status() == "sleeping")
                 os.kill(program, signal.SIGUSR1)
                 wait_for(f"handled-{index}")
             return index

@@ -46,16 +46,31 @@ def limited(tmp_path):
     support.wait_until(is_removed)
 
 
+# A leak that went on while the program is held up would be over before anyone could have seen it.
+IN_STEP = """
+    import pathlib, time, support
+    beat = pathlib.Path("beat")
+    def await_program():
+        beat.unlink(missing_ok=True)
+        time.sleep(0.05)
+        support.wait_until(beat.exists)
+    def beat_until(condition):
+        support.wait_until(lambda: beat.touch() or condition())
+"""
+
+
 def test_a_climbing_worker_is_named_before_the_kernel_kills_it(limited):
-    source = """
-        import time, unstuck
-        def leak():
-            kept = []
-            while True:
-                kept.append(b"x" * (2 << 20))
-                time.sleep(0.05)
-        if __name__ == "__main__":
-            unstuck.ProcessPoolExecutor(1).submit(leak).result()
+    source = f"""{IN_STEP}
+    import unstuck
+    def leak():
+        kept = []
+        while True:
+            kept.append(b"x" * (2 << 20))
+            await_program()
+    if __name__ == "__main__":
+        future = unstuck.ProcessPoolExecutor(1).submit(leak)
+        beat_until(future.done)
+        future.result()
     """
     notice, _, error = limited(250, source).stderr.partition("Traceback")
     assert "the memory of worker 0" in notice
@@ -78,7 +93,7 @@ POD = """
     cgroups.folders = lambda *_, **__: [pod]
     multiprocessing.set_start_method("fork")
 """
-IN_A_POD = f"""{POD}
+IN_A_POD = f"""{POD}{IN_STEP}
     class Items:
         def __len__(self):
             return 40
@@ -87,14 +102,14 @@ IN_A_POD = f"""{POD}
             kept = []
             while index == 5 and sys.argv[1] == "leak":
                 kept.append(b"x" * (10 << 20))
-                time.sleep(0.05)
+                await_program()
             return index
 
     options = dict(num_workers=1, multiprocessing_context="fork")
     batches = iter(unstuck.DataLoader(Items(), 4, **options))
     worker = batches._workers[0]
     if sys.argv[1] == "leak":  # The program is busy elsewhere, and never calls the loader again.
-        support.wait_until(lambda: worker.exitcode)
+        beat_until(lambda: worker.exitcode)
         print(worker.exitcode)
     else:
         print(len(list(batches)))

@@ -53,6 +53,7 @@ def test_code_from_cells_reaches_workers_and_notices_reach_the_notebook(tmp_path
     if support.WINDOWS:  # which has no ipc transport
         source = source.replace('transport="ipc", ip="kernel"', 'ip="127.0.0.1"')
     shown = support.run_script(tmp_path, source).stdout
-    assert shown.splitlines()[:2] == ["[3, 15] 2", "[4, 20] 3"]
+    printed = [line for line in shown.splitlines() if line.startswith("[")]
+    assert printed == ["[3, 15] 2", "[4, 20] 3"]
     assert "unstuck: skipped item 0" in shown
     assert "30/30" in shown

@@ -237,10 +237,12 @@ def test_unused_blocks_are_freed_wherever_they_lie():
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": FORK}
     loader = unstuck.DataLoader([torch.ones(LARGE)] * 8, 2, **options)
     with unstuck.Pool(1, context=FORK) as idle, unstuck.Pool(1, context=FORK) as busy:
-        assert len(list(loader)) == 4
-        busy.map(np.negative, [np.ones(LARGE)] * 4, 1)
+        # These are held until they have been measured, or their blocks might be free by then.
+        batches = list(loader)
+        results = busy.map(np.negative, [np.ones(LARGE)] * 4, 1)
         kept = idle.map(np.negative, [np.ones(LARGE)] * 2, 1)
-        assert not is_free(2)
+        assert len(batches) == 4 and not is_free(2)
+        del batches, results
         support.wait_until(lambda: is_free(2))
         assert all((array == -1).all() for array in kept)
         del kept

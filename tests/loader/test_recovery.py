@@ -113,7 +113,7 @@ def test_a_worker_killed_half_way_through_sending_is_replaced(tmp_path, events):
     assert "sending batch 1" in events[0]["message"]
 
 
-def test_a_long_lane_restarts_from_a_mark(tmp_path):
+def test_a_long_lane_restarts_from_a_mark(tmp_path, free_checkpoints):
     tally, fuse = support.Tally(tmp_path), support.Fuse(tmp_path)
     slow = samples.Tallied(samples.OwnGenerator(400), tally, pause=0.01)
     loader = unstuck.DataLoader(Faulty(slow, 390, support.kill, fuse), 2, num_workers=1)
@@ -277,10 +277,13 @@ def test_a_stopped_worker_is_named_and_not_killed(tmp_path, events):
     assert [event["verdict"] for event in events] == ["starved"]
 
 
-def test_the_users_timeout_says_where_the_worker_is():
-    loader = unstuck.DataLoader(Faulty(samples.Noisy(), 0, samples.hang), timeout=3, **OPTIONS)
+def test_the_users_timeout_says_where_the_worker_is(tmp_path):
+    dataset = Faulty(samples.Noisy(), 0, samples.hang, support.Fuse(tmp_path))
+    iterator = iter(unstuck.DataLoader(dataset, timeout=3, **OPTIONS))
+    assert iterator._workers  # This waits until they have been started.
+    support.wait_until(lambda: dataset.fuse.blown)
     with pytest.raises(RuntimeError, match=r"(?s)timed out after 3 seconds.*in hang.*item 0"):
-        list(loader)
+        list(iterator)
 
 
 class ShardError(Exception):

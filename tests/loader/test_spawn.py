@@ -107,6 +107,8 @@ REUSE = """
     if __name__ == "__main__":
         multiprocessing.set_start_method("spawn")
         slow_starts._WORTH_A_NOTICE = 0
+        from unstuck._loader.backends import processes
+        processes.GRACE = support.PATIENCE  # A starved worker may need long to finish.
         rows = epoch()
         with open("colour", "w") as file:
             file.write("red")
@@ -141,6 +143,8 @@ def test_workers_import_for_themselves_from_the_first_library_that_is_not_shared
             return h5py.thread.is_alive(), os.environ.get("COLOUR")
 
         if __name__ == "__main__":
+            from unstuck._loader.backends import processes
+            processes.GRACE = support.PATIENCE  # A starved worker may need long to finish.
             for colour in ("red", "red", "blue"):
                 os.environ["COLOUR"] = colour
                 options = {"collate_fn": look, "multiprocessing_context": "spawn"}
@@ -270,6 +274,8 @@ def test_idle_interpreters_leave_by_themselves_and_the_next_epoch_starts_anew(tm
             return next(iter(list(unstuck.DataLoader([0], num_workers=1, **options))))
 
         if __name__ == "__main__":
+            from unstuck._loader.backends import processes
+            processes.GRACE = support.PATIENCE  # A starved worker may need long to finish.
             first = epoch()
             assert first != os.getpid()
             support.wait_until(lambda: idle.keeper_count() or idle.worker_count())

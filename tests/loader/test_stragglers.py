@@ -10,17 +10,25 @@ import warm
 JOB = """
 import os, sys, time, torch, torch.distributed as dist, unstuck
 
+def fall_behind(name):
+    began = time.monotonic()  # However late the other rank is, this one is later.
+    while not os.path.exists(f"../{name}"): time.sleep(0.005)
+    time.sleep(0.15 + time.monotonic() - began)
+
 class Rows:
-    def __init__(self, seconds): self.seconds = seconds
+    def __init__(self, seconds, is_slow=False): self.seconds, self.is_slow = seconds, is_slow
     def __len__(self): return 8
     def __getitem__(self, index):
         time.sleep(self.seconds)
+        if self.is_slow: fall_behind(f"data-{index}")
         return torch.ones(4)
 
-def train(reading=0.0, step=0.0):
-    for batch in unstuck.DataLoader(Rows(reading)):
+def train(part="", slow_rank=None, reading=0.0):
+    is_slow = rank == slow_rank
+    for step, batch in enumerate(unstuck.DataLoader(Rows(reading, is_slow and part == "data"))):
         loss = model(batch).sum()
-        time.sleep(step)
+        if is_slow and part == "step": fall_behind(f"step-{step}")
+        open(f"../{part}-{step}", "w").close()
         loss.backward()
 
 rank = int(sys.argv[1])
@@ -33,11 +41,11 @@ train(reading=0.01)
 assert store.num_keys() == keys
 dist.barrier()
 os.environ["UNSTUCK_STATS"] = "1"
-train(reading=0.15 * (rank == 1))
+train("data", slow_rank=1)
 dist.barrier()
 if rank == 0:
     list(unstuck.DataLoader(Rows(0)))
-train(step=0.15 * (rank == 0))
+train("step", slow_rank=0)
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -62,4 +70,4 @@ def test_the_slow_rank_is_named_with_its_cause(tmp_path):
     events = map(json.loads, log.read_text().splitlines())
     found = [event for event in events if event["kind"] == "straggler"]
     assert [(event["straggler"], event["cause"]) for event in found] == [(1, "data"), (0, "step")]
-    assert "job.py:8" in found[0]["message"]
+    assert "job.py:7" in found[0]["message"]

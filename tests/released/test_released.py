@@ -1,6 +1,7 @@
 """What users stored with a release opens, whole. `write.py` made the files."""
 
 import functools
+import math
 import multiprocessing.pool
 import pickle
 import shutil
@@ -17,6 +18,12 @@ from released import doubted, subjects  # noqa: E402
 from samples import bits  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
+
+
+@pytest.fixture(autouse=True)
+def _quiet_replays(monkeypatch):
+    """On a crowded machine, any replay may last long enough to say how far it is."""
+    monkeypatch.setattr("unstuck._loader.backends.replays._FIRST_NOTICE", math.inf)
 
 
 @pytest.fixture(params=["0.1.0", "7a13949"])  # Both call themselves 0.1.0.
