@@ -30,6 +30,7 @@ def main(root: int, pidfd: int, inbox: int) -> int:
         return 1
     finally:
         on_stuck.finish()
+        output.finish()
 
 
 if __name__ == "__main__":

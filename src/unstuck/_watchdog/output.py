@@ -8,13 +8,15 @@ import os
 import stat
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from unstuck._report.console import write
 from unstuck._report.output import Reporter, paragraph
 from unstuck._watchdog import ON_STUCK, on_stuck
 
-_PATIENCE = 0.5
+_PATIENCE, _LAST_PATIENCE = 0.5, 5.0
+_WRITER = "unstuck notice"
 
 
 def say(reporter: Reporter, kind: str, lines: list[str], **facts: object) -> None:
@@ -28,7 +30,7 @@ def say(reporter: Reporter, kind: str, lines: list[str], **facts: object) -> Non
     log = functools.partial(reporter.say, kind, lines, shown=False, **facts)
     writes: list[Callable[[], None]] = [log] if reporter.quiet else [log, show]
     for each in writes:
-        writer = threading.Thread(target=each, daemon=True)
+        writer = threading.Thread(target=each, name=_WRITER, daemon=True)
         writer.start()
         writer.join(_PATIENCE)
 
@@ -38,6 +40,14 @@ def say(reporter: Reporter, kind: str, lines: list[str], **facts: object) -> Non
     if kind in on_stuck.KINDS and ON_STUCK in os.environ:
         run = functools.partial(on_stuck.start, complain=complain)
         Reporter(reporter.job, on_event=run).say(kind, lines, shown=False, **facts)
+
+
+def finish() -> None:
+    """Gives notices that are still being written some seconds, since the exit would lose them."""
+    deadline = time.monotonic() + _LAST_PATIENCE
+    for thread in threading.enumerate():
+        if thread.name == _WRITER and thread.is_alive():
+            thread.join(deadline - time.monotonic())
 
 
 def _at_start_of_line() -> bool:
