@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-_STEP = 0.001  # seconds by which an alarm is put off at a time
+_STEP = 0.001  # seconds by which an alarm is put off at first
 _MOST = 0.25  # seconds in all, since the step may be the very hang that the alarm is set for
 # The public functions convert to enums, which costs a tenth of a small batch.
 _native: Any = sys.modules["_signal"]
@@ -27,17 +27,19 @@ def is_handled_here() -> bool:
 @contextlib.contextmanager
 def put_off(is_safe: Callable[[], bool]) -> Iterator[None]:
     """Set the timer again, a moment ahead, if it rings in this block while it is not safe."""
-    handler, deadline = _native.getsignal(_SIGALRM), 0.0
+    handler, first = _native.getsignal(_SIGALRM), 0.0
 
     def ring(number: int, frame: FrameType | None) -> None:
-        nonlocal deadline
+        nonlocal first
         left, interval = _native.getitimer(_native.ITIMER_REAL)
-        deadline = deadline or time.monotonic() + _MOST
+        first = first or time.monotonic()
+        late = time.monotonic() - first
         is_from_timer = interval or not left
-        if is_from_timer and not is_safe() and time.monotonic() < deadline:
-            _native.setitimer(_native.ITIMER_REAL, _STEP, interval)
+        if is_from_timer and not is_safe() and late < _MOST:
+            # Python misses a ring that comes just as a wait begins, so the delay doubles.
+            _native.setitimer(_native.ITIMER_REAL, max(_STEP, min(late, _MOST - late)), interval)
         else:
-            deadline = 0.0
+            first = 0.0
             handler(number, frame)
 
     try:
