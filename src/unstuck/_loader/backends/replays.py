@@ -29,7 +29,7 @@ class ReplayProgress:
         if self.done == 1:  # The time until now includes the worker's start-up.
             self._started = time.monotonic()
         seconds = time.monotonic() - self._started
-        if seconds >= self._due and self.done < self._total:
+        if seconds >= self._due and 1 < self.done < self._total:
             left = seconds * (self._total - self.done) / (self.done - 1)
             lines = messages.replaying(self._who, self.done, self._total, left, self._unchecked)
             self._reporter.say("replay", lines, done=self.done, total=self._total)

@@ -19,7 +19,8 @@ from unstuck._map.cluster.registry import Claim
 from unstuck._os.native import processes
 from unstuck._os.stacks import users_running_frame
 
-_ANSWER_WITHIN = 3.0  # seconds
+# The seconds for an answer. A nanny's first look takes imports, on a node that may be crowded.
+_WORKER_WITHIN, _NANNY_WITHIN = 3.0, 30.0
 
 
 @dataclass
@@ -54,7 +55,7 @@ async def _ask(
     # Whatever goes wrong here must not fail the job.
     with contextlib.suppress(Exception):
         asking = client.run(function, *arguments, workers=[claim.address], nanny=nanny)
-        answers = await asyncio.wait_for(asking, _ANSWER_WITHIN * (3 if nanny else 1))
+        answers = await asyncio.wait_for(asking, _NANNY_WITHIN if nanny else _WORKER_WITHIN)
         return answers[claim.address]
     return None
 

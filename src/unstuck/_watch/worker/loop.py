@@ -15,7 +15,7 @@ from unstuck._watch.shield import hide_our_frames, shielded
 from unstuck._watch.worker.own_slot import OwnSlot
 from unstuck._worker import faults
 
-_PARENTS_PATIENCE = 1.0  # seconds
+_PARENTS_PATIENCE = 3.0  # seconds
 # A spawned child evaluates this, and so runs the bare loop if it has no unstuck.
 _WRAP = f"getattr(__import__('sys').modules.get({__name__!r}), 'wrap', lambda loop: loop)(loop)"
 
