@@ -78,7 +78,12 @@ def test_a_long_task_gets_a_position_and_the_users_random_stream_is_left_alone()
         watch = Watch(target.pid)
         # On a crowded machine one call has too little time for enough readings; they add up.
         first = wait_until(lambda: watch.finding().facts["position"])
-        finding = watch.finding()
+
+        def has_moved_on():  # The target may be paused for the whole of one call.
+            position = (finding := watch.finding()).facts["position"]
+            return position and position["done"] != first["done"] and finding
+
+        finding = wait_until(has_moved_on)
     assert first["done"] < finding.facts["position"]["done"] < first["total"] == 1_000_000
     assert finding.headline.startswith("is working: item ")
     assert target.is_marked(json.loads(json.dumps(finding.facts))["where"])
@@ -176,8 +181,7 @@ def test_workers_in_the_same_wait_cost_one_search_of_the_job(tmp_path, monkeypat
         "begun.wait(); print('ready', flush=True); results.get()\n"
     )
     with running("idle.main", script=script) as target:
-        workers = psutil.Process(target.pid).children()
-        wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+        target.settle()  # A worker also sleeps while it queues to leave the barrier.
         snapshot = JobWatch(target.pid).look(2).job.snapshot
     searches, search = [], report.Graph
     monkeypatch.setattr(report, "Graph", lambda *a, **k: searches.append(a) or search(*a, **k))

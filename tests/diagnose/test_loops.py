@@ -20,6 +20,7 @@ pytestmark = needs_ptrace
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_kind_of_loop_is_found_at_its_exact_item(version):
     with running("held_loops.all", python=find_python(version), script=HELD_LOOPS) as target:
+        target.settle()  # The last thread may still be on its way into its wait.
         idents, pid = list(map(int, target.output[0].split())), int(target.output[1])
         collector = Collector(pid)
         assert collector.read([])
@@ -59,6 +60,7 @@ def test_the_main_thread_is_found_among_hundreds(tmp_path):
         "print('ready', flush=True); input()\n"
     )
     with running("crowd.main", script=script) as target:
+        target.settle()
         recorder = Collector(target.pid).recorder(target.pid)
         assert recorder.read()
         with recorder.heap() as (_, (main, *others)):

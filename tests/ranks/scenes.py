@@ -428,7 +428,7 @@ def launch(name):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if {*sys.argv[1:]} - {"pipeline", "gather_and_leave"}:
+    if {*sys.argv[1:]} - {"pipeline", "gather_and_leave", "timed_wait", "short_timeout"}:
         import torch._dynamo  # DDP imports it, which would take seconds in each rank.
 
     for pid in [start(launch, name) for name in sys.argv[1:]]:

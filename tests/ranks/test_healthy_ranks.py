@@ -21,12 +21,14 @@ def test_unfinished_work_does_not_end_ranks_that_advance(tmp_path, scene):
     with started(tmp_path, [*RUN, "--exit-if-stuck", "5", SCENES, scene]) as job:
         launcher, pid = job.fault(scene)
 
-        def has_long_been_unfinished():
+        def is_unfinished(seconds):
             call = notes.read(pid).get("rank", {"rank": {}})["rank"].get("call")
-            return call and call["group"] and call["waited"] > 12
+            return call and call["group"] and call["waited"] > seconds
 
-        job.wait_for(has_long_been_unfinished, "an entry that is unfinished for twice the limit")
-        assert why(launcher)["verdict"] == "working"
+        job.wait_for(lambda: is_unfinished(5), "an entry that is unfinished at the limit")
+        # A short look could fall wholly into a pause of the rank that works.
+        assert why(launcher, "--seconds", 7)["verdict"] == "working"
+        job.wait_for(lambda: is_unfinished(12), "an entry that is unfinished for twice the limit")
         assert ("gathered" in job.stdout) == (scene == "gather_and_leave")
         assert job.process.poll() is None and not job.events("rank_stall")
 

@@ -26,6 +26,8 @@ def test_a_look_that_misses_its_deadline_serves_the_next_answer(tmp_path, monkey
     monkeypatch.setattr(machine, "_SHORTEST_LOOK", 0)
     with started(tmp_path, [*RUN, SCENES, "timed_wait"]) as job:
         launcher, late = job.fault("timed_wait")
+        stuck = psutil.Process(late)
+        job.wait_for(lambda: stuck.children() and stuck.status() == "sleeping", "the late line")
         ours = machine.Machine(launcher)
         for rank in psutil.Process(launcher).children():
             ours.announce(published.rank_note(rank.pid))

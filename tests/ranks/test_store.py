@@ -78,7 +78,11 @@ def test_a_lost_connection_is_made_anew_once_for_all(proxy):
     watchdogs, question = [proxy.watchdog() for _ in range(3)], ask(proxy)
     for _ in range(2):
         assert [support.wait_until(others.new_question) for others in watchdogs] == [question] * 3
+        sharers = [thread for thread in threading.enumerate() if thread.name.endswith("(_share)")]
         proxy.clients[-1].shutdown(socket.SHUT_RDWR)
+        support.wait_until(lambda: not (watchdogs[0].new_question() or watchdogs[0].is_connected))
+        # We poll faster than a watchdog, and would use up the tries while the old name is held.
+        support.wait_until(lambda sharers=sharers: not all(t.is_alive() for t in sharers))
     assert len(proxy.clients) == 2
 
 
