@@ -1,7 +1,6 @@
 """Hangs in real libraries, and what `unstuck why` says of them."""
 
 import re
-import time
 from pathlib import Path
 
 from why_targets import linux_only, needs_ptrace, running, side_by_side, unstuck
@@ -21,7 +20,7 @@ ANSWERS = {
 def test_real_hangs_are_named(subtests):
     def check(name):
         with running(f"job.{name}", script=JOB) as target:
-            time.sleep(2)  # Some of these poll, so they never come to rest.
+            target.let_run(2)  # Some of these poll, so they never come to rest.
             paragraph = unstuck("why", target.pid).stdout.partition("\n\n")[0]
         assert re.search(ANSWERS[name], paragraph, re.S), paragraph
         assert re.search(r"at real_hangs\.py:\d+ .*# here", paragraph), paragraph

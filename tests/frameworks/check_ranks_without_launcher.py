@@ -58,7 +58,7 @@ def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
         holder = stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
-        command = [*RUN, "--notice-after", "4", tmp_path / "job.py"]
+        command = [*RUN, "--notice-after", "7", tmp_path / "job.py"]
         variables = {"PORT": str(holder.getsockname()[1]), "SLURM_NTASKS": "2"}
         first, second = jobs = [
             stack.enter_context(started(tmp_path / rank, command, SLURM_PROCID=rank, **variables))
@@ -73,7 +73,10 @@ def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
                 is_ours = process.environ().get("UNSTUCK_LOG", "").startswith(str(tmp_path))
                 return is_ours and "unstuck._watchdog" in " ".join(process.cmdline())
 
-        first.wait_for(told, "a notice")
+        def names_the_late_line():  # On a loaded machine an early notice may lack the look.
+            return next((e["message"] for e in told() if "# late" in e["message"]), None)
+
+        notice = first.wait_for(names_the_late_line, "a notice")
         (tmp_path / "go on").touch()
         first.wait_for(lambda: first.events("same_rows") + second.events("same_rows"), "a warning")
         watchdogs = [p for p in psutil.process_iter() if is_watchdog(p)]
@@ -84,16 +87,16 @@ def test_a_watchdog_for_each_rank_as_under_srun(tmp_path):
         assert second.process.wait(support.PATIENCE) == 0
     assert first.stdout.endswith("[] 1\n"), "a healthy job writes no keys, and sees no thread"
     assert len({event["seconds"] for event in told()}) == len(told()), "each answer is printed once"
-    assert "rank 0 waits in barrier #32 (job.py:25) for rank 1" in told()[0]["message"]
+    assert "rank 0 waits in barrier #32 (job.py:25) for rank 1" in notice
     assert len(first.events("same_rows") + second.events("same_rows")) == 1
-    assert "# late" in told()[0]["message"]
     printed = (first.stderr + second.stderr).splitlines()
     printed = [line for line in printed if line and "hostname of the client" not in line]  # no DNS
     assert all(line.startswith(("unstuck: ", "  ")) for line in printed)
 
 
 def test_the_stacks_do_without_a_recorder_and_before_a_short_timeout(tmp_path):
-    variables = {"SHORT_TIMEOUT": "6", "TORCH_FR_BUFFER_SIZE": "0"}
+    # The notice is due at half the timeout, and the other half must outlast a pause.
+    variables = {"SHORT_TIMEOUT": "12", "TORCH_FR_BUFFER_SIZE": "0"}
     with started(tmp_path, [*RUN, SCENES, "short_timeout"], **variables) as job:
         job.wait_for(lambda: "Timed out" in job.stderr, "torch's own timeout")
     before = job.stderr.partition("Traceback")[0]

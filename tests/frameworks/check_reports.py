@@ -34,8 +34,8 @@ def result(done):
     return re.search(r"(?m)^result (\w+)", done.stdout)[1]
 
 
-def first_notice(name, *arguments, flags=(), advice=""):
-    """What is printed up to the first advice that begins so. The job would not end, or not soon."""
+def first_notice(name, *arguments, flags=(), about=""):
+    """What is printed up to the first advice after that pattern. The job would not end soon."""
     command = [sys.executable, "-m", "unstuck", "run", *flags, REPORTS / f"{name}.py", *arguments]
     lines = []
     with subprocess.Popen(
@@ -45,7 +45,7 @@ def first_notice(name, *arguments, flags=(), advice=""):
         timer.start()
         for line in job.stderr:
             lines.append(line)
-            if line.startswith(f"  help: {advice}"):
+            if line.startswith("  help: ") and re.search(about, "".join(lines)):
                 os.killpg(job.pid, signal.SIGKILL)
                 break
         timer.cancel()
@@ -66,7 +66,7 @@ def test_first_batch_waits_for_starts_which_the_engine_shares():
 
 @support.linux_only
 def test_first_batch_names_the_lock_that_was_held_at_the_fork():
-    told = first_notice("first_batch", "--lock", flags=["--notice-after", "5"])
+    told = first_notice("first_batch", "--lock", flags=["--notice-after", "5"], about="deadlocked")
     for part in ("deadlocked", "with vocabulary_lock:", "spawn"):
         assert part in told
     assert result(run("first_batch", "--epochs", "1", "--lock", "spawn", flags=[]))
@@ -81,10 +81,10 @@ def test_broken_pipe_gives_the_batches_of_four_workers_with_room_for_two():
 
 
 def test_wait_or_hung_tells_its_position():
-    # Sending a worker its gigabyte may itself outlast the limit, and get a notice first.
-    flags = ["--notice-after", "2"]
-    told = first_notice("wait_or_hung", "--texts", "4000000", flags=flags, advice="let it run")
-    assert re.search(r"working.* [\d,]+ of [\d,]+.* left", told) and "let it run" in told, told
+    # Sending and unpickling a worker's texts may each outlast the limit, and get a notice first.
+    flags, position = ["--notice-after", "2"], r"working.* [\d,]+ of [\d,]+.* left"
+    told = first_notice("wait_or_hung", "--texts", "4000000", flags=flags, about=position)
+    assert re.search(position, told) and "let it run" in told.splitlines()[-1], told
 
 
 def test_wait_or_hung_obeys_the_cap():

@@ -139,7 +139,7 @@ with open("results", "w") as results:
         time.sleep(1)
         results.write("row")
         results.flush()""",
-    "slow steps": "for _ in range(13): time.sleep(3)",
+    "slow steps": "for _ in range(6): time.sleep(7)",
     "requests in a while loop": """
 url = "http://%s:%d" % serve(1)
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -184,7 +184,8 @@ while child.poll() is None:
 
 def test_no_false_alarm(tmp_path, subtests):
     def check(name):
-        flags = "--notice-after=5", "--exit-if-stuck=8"
+        # A step and a pause of the machine must together stay within the limit.
+        flags = "--notice-after=12", "--exit-if-stuck=16"
         with started(tmp_path / name, START + HEALTHY[name], *flags) as job:
             assert (job.finish(), job.stderr) == (0, "")
 

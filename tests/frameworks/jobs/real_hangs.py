@@ -72,6 +72,7 @@ def polars_frame():
 def opencv_resize():
     import cv2
     import numpy
+    import psutil
 
     def blur():
         ready()
@@ -79,7 +80,10 @@ def opencv_resize():
 
     cv2.setNumThreads(4)
     cv2.resize(numpy.zeros((2000, 2000, 3), "uint8"), (3000, 3000))
-    time.sleep(0.5)  # OpenCV's threads spin for a while before they sleep.
+    # OpenCV's threads spin for a while before they sleep. The one that runs is this one.
+    threads = psutil.Process().threads()
+    while sum(psutil.Process(each.id).status() != "sleeping" for each in threads) > 1:
+        time.sleep(0.05)
     in_a_fork(blur)
 
 
