@@ -48,7 +48,7 @@ class Spans(Dataset):
 def save_vocabulary(begun):
     with vocabulary_lock:
         begun.set()
-        time.sleep(3)
+        time.sleep(10)
 
 
 def train(epochs, lock):
