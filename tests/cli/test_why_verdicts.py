@@ -22,6 +22,7 @@ from why_targets import (
 )
 
 from unstuck._diagnose.collect.job import Collector
+from unstuck._diagnose.judge.dead_ends import may_be_respawning
 from unstuck._diagnose.watch import Watch
 
 ITEMS = 1_000_000
@@ -203,6 +204,22 @@ def test_dead_ends_are_named(subtests):
     if sys.version_info < (3, 13):  # in later releases of 3.13, stock raises
         cases.append(deadlocked("child_dies_importing", "child died starting", "exit code 1"))
     side_by_side(check, cases, subtests)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "program", ["thread_pool_runs_tools", "pool_beside_a_thread_that_runs_tools"]
+)
+def test_a_tool_that_ends_is_no_worker_that_died(program):
+    with running(f"stock_working.{program}") as target:
+        watch = Watch(target.pid)
+
+        def has_seen_them_end():
+            report = watch.look(2, hops=0)
+            assert report.dead_end is None and not may_be_respawning(report.job)
+            return sum(exit.time >= report.job.since for exit in report.job.snapshot.exits) >= 2
+
+        wait_until(has_seen_them_end)
 
 
 @linux_only

@@ -299,6 +299,7 @@ class Exit:
     unreaped: bool
     code: int | None = None  # negative for a signal
     command: str = "?"
+    by_multiprocessing: bool = False  # Its stack has shown that multiprocessing started it.
 
 
 Certainty = Literal[

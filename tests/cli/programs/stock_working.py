@@ -253,6 +253,18 @@ def children_with_a_timeout():
     one_child_after_another(600)
 
 
+def thread_pool_runs_tools():
+    from multiprocessing.pool import ThreadPool
+
+    ThreadPool(1).map(one_child_after_another, [None])
+
+
+def pool_beside_a_thread_that_runs_tools():
+    with multiprocessing.Pool(1) as pool:
+        threading.Thread(target=one_child_after_another, daemon=True).start()
+        pool.map(time.sleep, [3600])
+
+
 def paced_by_an_event():
     stop = threading.Event()
     while not stop.wait(0.1):

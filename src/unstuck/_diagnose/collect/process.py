@@ -132,6 +132,11 @@ class Recorder:
             self._read_status()
         return True
 
+    def has_run(self, *roles: known.Role) -> bool:
+        """Whether any stack that is kept shows such code."""
+        sightings = (each for record in self._records.values() for each in record.sightings)
+        return any(known.find(sighting.frames, *roles) for sighting in sightings)
+
     def _read_status(self) -> None:
         status = published.read_status(self.pid)
         self._is_worker = status is not None

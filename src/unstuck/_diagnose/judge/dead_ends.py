@@ -44,25 +44,26 @@ def may_be_respawning(job: Job) -> bool:
 
 def _respawning(owner: Member) -> DeadEnd | None:
     exits = _exits_without_results(owner)
-    # If any descendant has lived throughout, the exits are taken to be of the program's own
-    # short-lived children.
-    throughout = owner.job.snapshot.seconds * 0.8
+    # A descendant that has lived through most of the look may be a worker with a long task.
+    early = owner.job.since + owner.job.snapshot.seconds * 0.2
     if len(exits) < _FEWEST_RESPAWNS or any(
-        member.activity.seconds > throughout for member in owner.descendants()
+        member.process.started is not None and member.process.started < early
+        for member in owner.descendants()
     ):
         return None
     return DeadEnd("respawning", owner, exits)
 
 
 def _exits_without_results(owner: Member) -> tuple[Exit, ...]:
-    """Those of its children during the look, if it waits for a Pool that has delivered nothing."""
+    """Its workers' exits during the look, if it waits for a Pool that has delivered nothing."""
     job = owner.job
     collectors = [thread for thread in owner.threads if thread.runs("pool service")]
-    if not (collectors and owner.main.calls("workers")):
+    has_thread_pool = any(thread.runs("work loop") for thread in owner.threads)
+    if has_thread_pool or not (collectors and owner.main.calls("workers")):
         return ()
     servers = {m.pid for m in job.by_parent[owner.pid] if m.role == "helper"}
     own = (exit for exit in job.snapshot.exits if exit.parent in {owner.pid, *servers})
-    exits = tuple(exit for exit in own if exit.time >= job.since)
+    exits = tuple(exit for exit in own if exit.time >= job.since and exit.by_multiprocessing)
     # Workers are also replaced under maxtasksperchild, but those deliver a result and exit with 0.
     if not owner.activity.wakeups:
         return tuple(exit for exit in exits if exit.code)
