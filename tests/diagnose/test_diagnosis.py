@@ -187,3 +187,19 @@ def test_workers_in_the_same_wait_cost_one_search_of_the_job(tmp_path, monkeypat
     monkeypatch.setattr(report, "Graph", lambda *a, **k: searches.append(a) or search(*a, **k))
     assert report.judge(snapshot).verdict == "waiting"
     assert len(snapshot.processes) == 21 and 2 <= len(searches) <= 5
+
+
+@linux_only
+def test_a_child_that_was_never_read_is_told_from_a_tool_by_its_remains(tmp_path):
+    script = tmp_path / "leaves.py"
+    script.write_text(
+        "import os, subprocess, time\n"
+        "children = os.fork() or os._exit(1), (tool := subprocess.Popen('false')).pid\n"
+        "for pid in children: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)\n"
+        "print(*children, '\\nready', flush=True)\n"
+        "time.sleep(3600)\n"
+    )
+    with running("leaves.main", script=script) as target:
+        exits = JobWatch(target.pid).look(0, readings=1).job.snapshot.exits
+    fork, tool = map(int, target.output[0].split())
+    assert {exit.pid: exit.is_own for exit in exits} == {fork: True, tool: False}

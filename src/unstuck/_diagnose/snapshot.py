@@ -299,7 +299,7 @@ class Exit:
     unreaped: bool
     code: int | None = None  # negative for a signal
     command: str = "?"
-    by_multiprocessing: bool = False  # Its stack has shown that multiprocessing started it.
+    is_own: bool = False  # It was seen to be a fork or a child of multiprocessing, and so no tool.
 
 
 Certainty = Literal[

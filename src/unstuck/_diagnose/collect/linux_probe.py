@@ -22,7 +22,6 @@ assert sys.platform == "linux"
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _STATES: dict[str, ThreadState] = {"R": "running", "T": "stopped", "t": "stopped"}
-_FORKED_WITHOUT_EXEC = 0x40
 _SMALLEST_TRACKED_FILE = 1 << 16
 _MOST_FILES = 64
 _FEW_DESCRIPTORS, _BLOCK = 128, 4096  # More are searched only once so many bytes have been read.
@@ -77,7 +76,7 @@ class LinuxProbe:
                 *self._wakers(status, bool(children)),
                 *(["another thread"] if changing else []),
             ),
-            forked=bool(int(stat[6]) & _FORKED_WITHOUT_EXEC),
+            forked=bool(int(stat[6]) & process_tree.FORKED_WITHOUT_EXEC),
             frozen=self._frozen(),
             major_faults=int(stat[9]),
             swapped=_number(status, "VmSwap") * 1024,

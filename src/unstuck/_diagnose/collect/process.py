@@ -93,6 +93,7 @@ class Recorder:
         self._dead_threads: tuple[DeadThread, ...] = ()
         self._next_search = self._next_reading = 0.0
         self._is_worker = True
+        self.is_own = False  # for its Exit, by when its stacks are gone
         self.waker = ""  # a way to wake it that the system does not show
 
     def sample(self) -> bool:
@@ -130,12 +131,14 @@ class Recorder:
                 self._files.see(number, path, Tally(now, now, done, left, "byte", path))
         if self._is_worker:
             self._read_status()
+        self.is_own = self.is_own or self._seems_own()
         return True
 
-    def has_run(self, *roles: known.Role) -> bool:
-        """Whether any stack that is kept shows such code."""
-        sightings = (each for record in self._records.values() for each in record.sightings)
-        return any(known.find(sighting.frames, *roles) for sighting in sightings)
+    def _seems_own(self) -> bool:
+        main = next(iter(self._records.values()), None)
+        if main and main.sightings and (frames := main.sightings[-1].frames):
+            return known.find(frames, "starting", "started") is not None
+        return process_tree.ends_as_a_fork(self.pid)
 
     def _read_status(self) -> None:
         status = published.read_status(self.pid)

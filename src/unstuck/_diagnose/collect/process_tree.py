@@ -25,6 +25,7 @@ _CLOCK_BOOTTIME = 7  # conda's builds lack the name in `time`.
 _SCRIPT = re.compile(r"\.py[wzc]?$|[/\\](bin|Scripts)[/\\][\w.-]+$")
 _WATCHDOGS = "unstuck._watchdog", "unstuck._watchdog.span_main"
 _QUERY_LIMITED_INFORMATION = 0x1000
+_EXITING, FORKED_WITHOUT_EXEC = 0x4, 0x40  # among the flags in /proc/PID/stat
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -211,6 +212,12 @@ def exit_code(pid: int) -> int | None:
         code = os.waitstatus_to_exitcode(int(stat_fields(pid)[49]))
         return None if cgroups.is_imitated() else code  # gVisor always says 0.
     return None
+
+
+def ends_as_a_fork(pid: int) -> bool:
+    """Whether it is exiting or not yet reaped, and has run no other program than its parent's."""
+    flags = sum(map(int, stat_fields(pid)[6:7]))
+    return bool(flags & _EXITING and flags & FORKED_WITHOUT_EXEC)
 
 
 def short_command(pid: int) -> str:

@@ -63,7 +63,7 @@ def _exits_without_results(owner: Member) -> tuple[Exit, ...]:
         return ()
     servers = {m.pid for m in job.by_parent[owner.pid] if m.role == "helper"}
     own = (exit for exit in job.snapshot.exits if exit.parent in {owner.pid, *servers})
-    exits = tuple(exit for exit in own if exit.time >= job.since and exit.by_multiprocessing)
+    exits = tuple(exit for exit in own if exit.time >= job.since and exit.is_own)
     # Workers are also replaced under maxtasksperchild, but those deliver a result and exit with 0.
     if not owner.activity.wakeups:
         return tuple(exit for exit in exits if exit.code)
