@@ -138,7 +138,7 @@ class Recorder:
         main = next(iter(self._records.values()), None)
         if main and main.sightings and (frames := main.sightings[-1].frames):
             return known.find(frames, "starting", "started") is not None
-        return process_tree.ends_as_a_fork(self.pid)
+        return self.samples[-1].forked and process_tree.ends_as_a_fork(self.pid)
 
     def _read_status(self) -> None:
         status = published.read_status(self.pid)

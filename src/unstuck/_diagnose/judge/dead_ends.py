@@ -58,8 +58,9 @@ def _exits_without_results(owner: Member) -> tuple[Exit, ...]:
     """Its workers' exits during the look, if it waits for a Pool that has delivered nothing."""
     job = owner.job
     collectors = [thread for thread in owner.threads if thread.runs("pool service")]
-    has_thread_pool = any(thread.runs("work loop") for thread in owner.threads)
-    if has_thread_pool or not (collectors and owner.main.calls("workers")):
+    if not (collectors and owner.main.calls("workers")):
+        return ()
+    if any(thread.runs("work loop") for thread in owner.threads):  # It has a ThreadPool.
         return ()
     servers = {m.pid for m in job.by_parent[owner.pid] if m.role == "helper"}
     own = (exit for exit in job.snapshot.exits if exit.parent in {owner.pid, *servers})
