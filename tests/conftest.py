@@ -51,6 +51,12 @@ def pytest_pyfunc_call():
 
 
 @pytest.fixture
+def quiet_replays(monkeypatch):
+    """On a crowded machine, any replay may last long enough to say how far it is."""
+    monkeypatch.setattr("unstuck._loader.backends.replays._FIRST_NOTICE", math.inf)
+
+
+@pytest.fixture
 def leaves_nothing(monkeypatch):
     """Fails a test that leaves a process, a thread of ours or a descriptor behind."""
     from multiprocessing import resource_tracker

@@ -1,4 +1,3 @@
-import math
 import time
 import types
 
@@ -8,14 +7,8 @@ pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
-def _checked(leaves_nothing):
+def _checked(leaves_nothing, quiet_replays):
     pass
-
-
-@pytest.fixture(autouse=True)
-def _quiet_replays(monkeypatch):
-    """On a crowded machine, any replay may last long enough to say how far it is."""
-    monkeypatch.setattr("unstuck._loader.backends.replays._FIRST_NOTICE", math.inf)
 
 
 @pytest.fixture

@@ -267,13 +267,6 @@ def test_a_timeout_ends_an_item_that_holds_the_gil(client, tmp_path):
             ctypes.PyDLL(None).sleep(1000)
         return number
 
-    def look_once(dask_worker):
-        from unstuck._map.cluster.inspect_chunk import WorkerWatch
-
-        WorkerWatch(dask_worker.pid).finding(at_once=True)
-
-    # A nanny has seconds to find the line. On a loaded machine, its first look takes longer.
-    client.run(look_once, nanny=True)
     with pytest.raises(unstuck.Timeout, match=r"item 0 \(stuck\) timed out") as caught:
         list(unstuck.map(stuck, range(1), client=client, timeout=0.5))
     assert "ctypes.PyDLL(None).sleep(1000)" in str(caught.value)

@@ -1,7 +1,6 @@
 """What users stored with a release opens, whole. `write.py` made the files."""
 
 import functools
-import math
 import multiprocessing.pool
 import pickle
 import shutil
@@ -17,13 +16,7 @@ torch = pytest.importorskip("torch")
 from released import doubted, subjects  # noqa: E402
 from samples import bits  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("leaves_nothing")
-
-
-@pytest.fixture(autouse=True)
-def _quiet_replays(monkeypatch):
-    """On a crowded machine, any replay may last long enough to say how far it is."""
-    monkeypatch.setattr("unstuck._loader.backends.replays._FIRST_NOTICE", math.inf)
+pytestmark = pytest.mark.usefixtures("leaves_nothing", "quiet_replays")
 
 
 @pytest.fixture(params=["0.1.0", "7a13949"])  # Both call themselves 0.1.0.
