@@ -265,6 +265,51 @@ def test_stats_and_the_timeline_cover_both_pools(run):
     assert sum(event["args"]["items"] for event in events if event["name"] == "task") == 40
 
 
+def test_a_task_counts_though_its_worker_is_ended_as_soon_as_it_has_answered(run):
+    done = run(
+        TASKS,
+        """
+        from multiprocessing.queues import SimpleQueue
+
+        def put_and_stand(queue, message, put=SimpleQueue.put):
+            put(queue, message)
+            if mp.parent_process():
+                time.sleep(3600)
+
+        SimpleQueue.put = put_and_stand
+        if __name__ == "__main__":
+            with mp.Pool(1) as pool:
+                pool.map(work, range(3), 3)
+        """,
+        flags=["--stats", "--trace", "trace.json"],
+    )
+    assert "Pool: 1 task in" in done.stderr
+    events = json.loads((done.folder / "trace.json").read_text())["traceEvents"]
+    assert [event["args"]["items"] for event in events if event["name"] == "task"] == [3]
+
+
+def test_the_sending_of_a_result_is_on_the_timeline_and_in_its_tasks_time(run):
+    done = run(
+        TASKS,
+        """
+        class SlowToPickle:
+            def __reduce__(self):
+                time.sleep(0.2)
+                return int, ()
+
+        if __name__ == "__main__":
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(SlowToPickle).result()
+        """,
+        flags=["--stats", "--trace", "trace.json"],
+    )
+    events = json.loads((done.folder / "trace.json").read_text())["traceEvents"]
+    task, transfer = (event for event in events if event["name"] in ("task", "transfer"))
+    assert transfer["ts"] == task["ts"] + task["dur"]
+    (stats,) = (event for event in done.events if event["kind"] == "stats")
+    assert stats["longest"] == pytest.approx((task["dur"] + transfer["dur"]) / 1e6, abs=1e-5)
+
+
 @support.needs_fork
 def test_wrong_data_is_warned_of_in_both_pools(run):
     pytest.importorskip("numpy")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from unstuck._wrong_data.pools import TaskProbes
 
 _DEEPEST_WRAPPING = 10
+_SLOW_SENDING = 0.001  # seconds, above which it is worth a mark on the timeline
 # Dataset.filter passes the user's function as the first argument of these.
 _RUNNERS = "get_indices_from_mask_function", "async_get_indices_from_mask_function"
 _LOKYS_DUMP = "_enable_faulthandler_if_needed"
@@ -94,14 +95,19 @@ class TaskRecorder:
             if self._probes and self._probes.current:
                 with shielded:
                     self._probes.after(_has_failed(result))
+            # Once the last result is out, a Pool may end this worker at any moment.
+            began, self._began = self._began, 0.0
+            if began:
+                with shielded:
+                    self._time_task(began)
             try:
                 put(result)
             except BaseException as error:
                 hide_our_frames(error)
                 raise
-            if self._began:
+            if began:
                 with shielded:
-                    self._time_task()
+                    self._time_sending(began)
             fields.phase = IDLE
 
         tasks.get, results.put = get_task, put_result
@@ -110,14 +116,25 @@ class TaskRecorder:
         if arguments.get("initializer") is not None:
             arguments["initializer"] = own.noting_errors(arguments["initializer"])
 
-    def _time_task(self) -> None:
-        fields, note, began, self._began = self._fields, self._note, self._began, 0.0
-        note.first_began, note.last_ended = note.first_began or began, time.perf_counter()
-        note.longest = max(note.longest, note.last_ended - began)
-        fields.read_ns += int((note.last_ended - began) * 1e9)
+    def _time_task(self, began: float) -> None:
+        fields, ended = self._fields, self._add_time(began, since=began)
         if track := self._own.track:
             items = {"first": fields.first_item, "items": fields.ticks - fields.task_ticks}
-            track.write(track.span("task", began, note.last_ended, **items))
+            track.write(track.span("task", began, ended, **items))
+
+    def _time_sending(self, began: float) -> None:
+        since = self._note.last_ended
+        ended = self._add_time(began, since)
+        if (track := self._own.track) and ended - since > _SLOW_SENDING:
+            track.write(track.span("transfer", since, ended))
+
+    def _add_time(self, began: float, since: float) -> float:
+        """Add the time from `since` until now to the task that `began`. Returns now."""
+        note, now = self._note, time.perf_counter()
+        note.first_began, note.last_ended = note.first_began or began, now
+        note.longest = max(note.longest, now - began)
+        self._fields.read_ns += int((now - since) * 1e9)
+        return now
 
     def _open_call(self, call: Any) -> Any:
         """A task of an executor's: a call, a chunk of a map, or a batch of joblib's calls."""
