@@ -120,6 +120,31 @@ def test_max_memory_recycles_between_tasks():
     assert len(set(pids[:2])) == 1
 
 
+@support.linux_only
+def test_max_memory_counts_a_leak_into_pages_that_came_with_the_fork(tmp_path):
+    source = """
+        import mmap, multiprocessing, os, psutil, unstuck
+
+        STEP = 10 << 20
+        table = mmap.mmap(-1, 40 * STEP, mmap.MAP_PRIVATE)
+
+        def fill(part):
+            table[part * STEP : (part + 1) * STEP] = b"x" * STEP
+            return os.getpid(), psutil.Process().memory_info().rss
+
+        for part in range(40):
+            fill(part)
+        context = multiprocessing.get_context("fork")
+        with unstuck.ProcessPoolExecutor(1, context, max_memory="100MB") as pool:
+            filled = list(pool.map(fill, range(40), chunksize=1))
+        resident = [size for pid, size in filled if pid == filled[0][0]]
+        print(len(resident), resident[-1] - resident[0])
+    """
+    parts, growth = map(int, support.run_script(tmp_path, source).stdout.split())
+    assert growth < 30e6  # Each page was resident from the start.
+    assert 5 <= parts <= 11
+
+
 def test_max_tasks_per_child():
     with ProcessPoolExecutor(1, max_tasks_per_child=2) as pool:
         pids = list(pool.map(chores.pid, range(6)))

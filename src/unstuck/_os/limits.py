@@ -197,6 +197,16 @@ def resident_memory(pid: int) -> int | None:
             return None
 
 
+def faulted_memory() -> int:
+    """The bytes that this process has faulted in so far, copies of its parent's pages included."""
+    if sys.platform == "win32":  # It has no fork, so resident memory shows all growth.
+        return 0
+    else:  # noqa: RET505
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
+
+
 def own_memory() -> int:
     """What this Linux process holds, less mapped files. Unlike the private part, forks leave it."""
     status = _kilobyte_fields(cgroups.PROC / "self/status")

@@ -173,12 +173,13 @@ def noting_lines(worker_slot: Slot) -> Iterator[None]:
 class MemoryCap:
     """Checks a worker against `max_memory`, cheaply enough to do so after every task.
 
-    Only private memory counts, and not the pages that the worker shares with its parent.
+    Only private memory counts, and not the pages that the worker shares with its parent. That is
+    slow to measure, so it is measured when it may have reached the limit, and now and then.
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._resident, self._at_start = 0, limits.resident_memory(os.getpid()) or 0
+        self._limit, self._at_start = limit, limits.resident_memory(os.getpid()) or 0
+        self._resident = self._faulted = self._room = 0  # as of the last measurement
         self._next_resident_check = self._next_private_check = 0.0
 
     def excess(self) -> int | None:
@@ -188,10 +189,16 @@ class MemoryCap:
             return None
         self._next_resident_check = now + 0.001
         resident = limits.resident_memory(os.getpid()) or 0
-        grown = resident - self._resident > self._limit / 50
-        if resident <= self._limit or not (grown or now >= self._next_private_check):
+        if resident <= self._limit:
+            return None
+        # A copy of an inherited page adds nothing resident, and a huge page takes only one fault.
+        faulted = limits.faulted_memory()
+        most_growth = max(0, resident - self._resident) + faulted - self._faulted
+        if most_growth < self._room and now < self._next_private_check:
             return None
         # Where private memory is unknown, only growth is sure to be the worker's own.
         private = limits.private_memory(os.getpid()) or resident - self._at_start
-        self._resident, self._next_private_check = resident, now + 100 * (time.monotonic() - now)
+        self._resident, self._faulted = resident, faulted
+        self._room = max(self._limit - private, self._limit // 50)
+        self._next_private_check = now + 100 * (time.monotonic() - now)
         return private if private > self._limit else None
