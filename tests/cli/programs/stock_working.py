@@ -357,7 +357,9 @@ class Slow:
 def torch_loader(workers=2):
     from torch.utils.data import DataLoader
 
-    for _batch in DataLoader(Slow(), batch_size=4, shuffle=bool(workers), num_workers=workers):
+    # With 2 batches in hand, the workers would leave their line in any pause of this process.
+    options = {"num_workers": workers, "shuffle": True, "prefetch_factor": 200} if workers else {}
+    for _batch in DataLoader(Slow(), batch_size=4, **options):
         pass
 
 
