@@ -25,6 +25,8 @@ WAYS = {
     "processes": {"num_workers": 2},
     "threads": {"num_workers": 2, "worker_method": "thread"},
 }
+# A test cannot read it as it begins, since the last test's sampler may not have put it back yet.
+USUAL_INTERVAL = sys.getswitchinterval()
 
 
 def line_of(marker):
@@ -77,7 +79,7 @@ def test_the_first_line_is_the_planted_one(place, way):
     photos = Photos(place)
     loader = unstuck.DataLoader(photos, 16, collate_fn=photos.collate, profile=True, **WAYS[way])
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 32), torch.nn.Flatten())
-    interval, threads = sys.getswitchinterval(), threading.active_count()
+    threads = threading.active_count()
     while not has_enough_samples(loader.stats(), 1.5 - 0.8 * (way == "inline")):
         for images, labels in loader:
             torch.nn.functional.cross_entropy(model(images), labels).backward()
@@ -89,7 +91,7 @@ def test_the_first_line_is_the_planted_one(place, way):
         assert (first.blocked > first.seconds / 2) == (place == "collate")
     if place == "collate" and sys.version_info >= (3, 11):
         assert first.call == "time.sleep"
-    support.wait_until(lambda: sys.getswitchinterval() == interval)
+    support.wait_until(lambda: sys.getswitchinterval() == USUAL_INTERVAL)
 
 
 def nap():
