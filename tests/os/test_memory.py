@@ -26,7 +26,9 @@ def test_a_large_block_is_aligned_for_huge_pages_shared_and_wholly_unmapped(size
         bytes_of(ours)[0] = bytes_of(ours)[-1] = 7
         ours.take_huge_pages(size)
         assert ours.address % (2 << 20) == 0
-        assert bytes(bytes_of(theirs)) == b"\7" + bytes(size - 2) + b"\7"
+        # Large copies could grow the heap, which would count as mapped below.
+        assert bytes_of(theirs)[0] == bytes_of(theirs)[-1] == 7
+        assert not any(bytes_of(theirs)[1 : -1 : mmap.PAGESIZE])
         del ours, theirs
     memory.close(handle)
     assert me.memory_info().vms - before < 20 << 20
