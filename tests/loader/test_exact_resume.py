@@ -6,6 +6,8 @@ import inspect
 import itertools
 import os
 import random
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -289,6 +291,96 @@ def test_what_cannot_be_saved_is_told_at_once_replayed_and_later_refused(
     events.clear()
     assert list(resumes(doing(deed), options | {"exact": False}, [(55, 1)], events)) == [False]
     assert [event["kind"] for event in told(events)] == ["not_repeatable"]
+
+
+def generator_for_each_pid(self, index):
+    return self.cache.setdefault(os.getpid(), random.Random(0)).random()
+
+
+def test_a_table_by_pid_is_told_replayed_and_later_refused(events):
+    outcomes = resumes(doing(generator_for_each_pid), PERSISTENT, [(20, 0), (55, 1)], events)
+    assert next(outcomes)
+    assert "dataset.cache" in told(events)[0]["message"]
+    with pytest.raises(unstuck.NotRepeatable, match="goes by the pid"):
+        next(outcomes)
+
+
+GUARDED_BY_PID = """
+    import multiprocessing, os, random, unstuck
+
+    def this_process():
+        return multiprocessing.current_process().pid
+
+    class Source:
+        def draw(self):
+            now = os.getpid()
+            if getattr(self, "owner", None) != now:
+                self.owner = now
+                self.rng = random.Random(0)
+            return self.rng.random()
+
+    class Guarded:
+        pid = opener = user = None
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            if self.pid != os.getpid():
+                self.pid, self.source = os.getpid(), Source()
+            if self.opener != this_process():
+                self.opener = this_process()
+                self.reads = 0
+            self.enter(os.getpid())
+            self.reads += 1
+            return self.source.draw() + self.reads + self.rng.random()
+
+        def enter(self, number):
+            if self.user != number:
+                self.user, self.rng = number, random.Random(1)
+
+    def make():
+        return unstuck.StatefulDataLoader(
+            Guarded(), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+        )
+
+    first, second = make(), make()
+    list(first)
+    next(rest := iter(first))
+    second.load_state_dict(first.state_dict())
+    print([*map(float, rest)] == [*map(float, second)], second._iterator._workers[0].pid)
+"""
+
+
+@support.linux_only
+def test_a_noted_pid_is_renewed_though_it_is_as_small_as_in_a_container(tmp_path):
+    prefix = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("needs the right to make a pid namespace")
+    is_same, pid = support.run_script(tmp_path, GUARDED_BY_PID, prefix=prefix).stdout.split()
+    assert int(pid) < 1000
+    assert is_same == "True"
+
+
+class Last:
+    """Each item is the index that was asked for before it."""
+
+    index = 0
+
+    def __getitem__(self, index):
+        before, self.index = self.index, index
+        return before
+
+
+def test_a_number_that_only_equals_the_pid_stays_as_it_is():
+    order = [0] * 3
+    first, second = (unstuck.StatefulDataLoader(Last(), sampler=order, **PERSISTENT) for _ in "12")
+    list(first)
+    order[-1] = pid = first._iterator._workers[0].pid
+    list(first)
+    assert next(rest := iter(first)) == pid
+    second.load_state_dict(first.state_dict())
+    assert [*map(int, second)] == [*map(int, rest)] == [0, 0]
 
 
 class Tabled(Doing):

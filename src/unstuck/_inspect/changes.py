@@ -11,9 +11,10 @@ from collections import Counter
 from typing import Any
 
 from unstuck._inspect import kinds
-from unstuck._inspect.copies import Builder, Copier, NotCopied, is_immutable
+from unstuck._inspect.copies import OWN_PID, Builder, Copier, NotCopied, is_immutable
 from unstuck._inspect.fingerprint import fingerprints, unknowns
 from unstuck._inspect.generators import load_plain
+from unstuck._inspect.pids import holds_pid
 from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar, is_users
 
 
@@ -77,7 +78,7 @@ class Changes:
                 self._kept.add(id(ref))
                 if not is_immutable(ref.value):
                     self._known.setdefault(id(ref.value), label)
-        self._copier = Copier(self._known, most_bytes)
+        self._copier = Copier(self._known, most_bytes, look.walk)
         self._changed = {id(ref) for ref in references if baseline.has_moved(ref, look)}
         # A container is saved whole, since a place in it may not exist on the other side.
         self._refilled: set[int] = set()
@@ -112,7 +113,8 @@ class Changes:
         label, value, copier = self._labels[id(ref)], ref.value, self._copier
         if self._needs_setting(ref):
             if ref.role not in ("element", "class") and not self._is_copied(ref):
-                self._changes.append((*self._place_of(ref), copier.attempt(value, False)))
+                saved = OWN_PID if holds_pid(ref, self._look.walk) else value
+                self._changes.append((*self._place_of(ref), copier.attempt(saved, False)))
                 self._note_growth(ref)
             # The walk has met an old container by a new path, and saw its members only there.
             if id(ref) in self._refilled and id(value) in self._known:

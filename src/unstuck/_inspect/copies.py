@@ -16,7 +16,8 @@ from typing import Any
 
 from unstuck._inspect import generators, kinds
 from unstuck._inspect.fingerprint import is_readable, is_shared
-from unstuck._inspect.walk import family, is_readable_generator, is_scalar
+from unstuck._inspect.pids import is_noted_pid
+from unstuck._inspect.walk import ObjectWalk, family, is_readable_generator, is_scalar
 
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _CONTAINERS: dict[str, Any] = {
@@ -28,15 +29,11 @@ _CONTAINERS: dict[str, Any] = {
 }
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _COST = 16  # bytes that any copy counts for
+OWN_PID = object()  # Its copy is built as the pid of the process that builds it.
 
 
 class NotCopied(Exception):
     """The value is too large, or of a sort that plain data cannot stand for."""
-
-
-def is_own_pid(value: object) -> bool:
-    """A dataset notes the pid to tell when it is in a new worker, which a restored one is not."""
-    return type(value) is int and value > 1000 and value == os.getpid()
 
 
 def is_immutable(value: object) -> bool:
@@ -47,8 +44,8 @@ def is_immutable(value: object) -> bool:
 class Copier:
     """`known` gives the label of each object that both sides have, by its id."""
 
-    def __init__(self, known: dict[int, str], most_bytes: int) -> None:
-        self._known, self.room = known, most_bytes
+    def __init__(self, known: dict[int, str], most_bytes: int, walk: ObjectWalk) -> None:
+        self._known, self.room, self._walk = known, most_bytes, walk
         self.copied: dict[int, int] = {}  # the number of each copy, by its original's id
 
     def attempt(self, value: object, in_place: bool) -> Any:
@@ -71,7 +68,9 @@ class Copier:
         kind = type(value)
         self._spend(_COST + (len(value) if kind is str or kind is bytes else 0))
         if is_scalar(value):
-            return ("pid",) if is_own_pid(value) else value
+            return value
+        if value is OWN_PID:
+            return ("pid",)
         if kinds.is_numpy_scalar(kind):
             return "number", _dtype_of(value), value.tobytes()
         if kind is tuple or kind is frozenset:
@@ -121,7 +120,8 @@ class Copier:
         if base is None and not _is_plain_class(kind):
             raise NotCopied
         if base is None:
-            value, base = kinds.attributes(value), dict
+            pairs, base = kinds.attributes(value).items(), dict
+            value = {k: OWN_PID if is_noted_pid(k, v, self._walk) else v for k, v in pairs}
         if base.__len__(value) > self.room:
             raise NotCopied
         members = list(base.__iter__(value))

@@ -132,6 +132,7 @@ class ObjectWalk:
     ) -> None:
         self.references = [Reference(name, root, role="root") for name, root in roots.items()]
         self.names: set[str] = set()  # every name that the user's code mentions
+        self.codes: list[types.CodeType] = []  # that code
         self.sampled: list[Reference] = []  # containers that were too large to enter
         self.unseen: list[tuple[Reference, str]] = []  # all that was left out, and why
         self.plain: set[int] = set()  # large containers that hold only scalars and containers
@@ -289,6 +290,7 @@ class ObjectWalk:
     def _add_mentioned(self, function: types.FunctionType) -> None:
         names = names_in(function.__code__)
         self.names.update(names)
+        self.codes.append(function.__code__)
         if _DYNAMIC_LOOKUPS.intersection(names):
             self.unseen.append(
                 (Reference(function.__qualname__, function), "looks names up as it runs")
