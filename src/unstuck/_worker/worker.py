@@ -179,7 +179,8 @@ class MemoryCap:
 
     def __init__(self, limit: int) -> None:
         self._limit, self._at_start = limit, limits.resident_memory(os.getpid()) or 0
-        self._resident = self._faulted = self._room = 0  # as of the last measurement
+        self._resident = self._faulted = self._private = self._room = 0  # as last measured
+        self._churn = 1  # Faults count this many times less, while what they bring is freed again.
         self._next_resident_check = self._next_private_check = 0.0
 
     def excess(self) -> int | None:
@@ -192,13 +193,15 @@ class MemoryCap:
         if resident <= self._limit:
             return None
         # A copy of an inherited page adds nothing resident, and a huge page takes only one fault.
-        faulted = limits.faulted_memory()
-        most_growth = max(0, resident - self._resident) + faulted - self._faulted
-        if most_growth < self._room and now < self._next_private_check:
+        faults = limits.faulted_memory() - self._faulted
+        may_be_over = max(0, resident - self._resident) + faults / self._churn >= self._room
+        if not may_be_over and now < self._next_private_check:
             return None
         # Where private memory is unknown, only growth is sure to be the worker's own.
         private = limits.private_memory(os.getpid()) or resident - self._at_start
-        self._resident, self._faulted = resident, faulted
+        if may_be_over and self._room:
+            self._churn = 1 if private - self._private > faults / 4 else min(2 * self._churn, 1024)
+        self._resident, self._faulted, self._private = resident, self._faulted + faults, private
         self._room = max(self._limit - private, self._limit // 50)
         self._next_private_check = now + 100 * (time.monotonic() - now)
         return private if private > self._limit else None
