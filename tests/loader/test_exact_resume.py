@@ -65,8 +65,8 @@ def class_default(self, index):
 
 
 def lazy_generators(self, index):
-    if self.pid != os.getpid():
-        self.pid, self.rng = os.getpid(), np.random.default_rng(torch.initial_seed())
+    if self.rng is None:
+        self.rng = np.random.default_rng(torch.initial_seed())
         self.others = [random.Random(3), np.random.RandomState(4), torch.Generator().manual_seed(5)]
     first, second, third = self.others
     return self.rng.random() + first.random() + second.rand() + torch.rand((), generator=third)
@@ -293,20 +293,41 @@ def test_what_cannot_be_saved_is_told_at_once_replayed_and_later_refused(
     assert [event["kind"] for event in told(events)] == ["not_repeatable"]
 
 
+def guarded_by_pid(self, index):
+    if self.pid != os.getpid():
+        self.pid, self.rng = os.getpid(), random.Random(0)
+    return self.rng.random()
+
+
+def test_a_restored_worker_does_not_pass_for_a_new_one(events):
+    assert all(resumes(doing(guarded_by_pid), PERSISTENT, STOPS[3:], events))
+    assert told(events) == []
+
+
 def generator_for_each_pid(self, index):
     return self.cache.setdefault(os.getpid(), random.Random(0)).random()
 
 
-def test_a_table_by_pid_is_told_replayed_and_later_refused(events):
-    outcomes = resumes(doing(generator_for_each_pid), PERSISTENT, [(20, 0), (55, 1)], events)
+def named_after_the_pid(self, index):
+    if self.pid != f"worker-{os.getpid()}":
+        self.pid, self.rng = f"worker-{os.getpid()}", random.Random(0)
+    return self.rng.random()
+
+
+@pytest.mark.parametrize(
+    ("deed", "name"), [(generator_for_each_pid, "cache"), (named_after_the_pid, "pid")]
+)
+def test_a_pid_that_cannot_be_renewed_is_told_replayed_and_later_refused(deed, name, events):
+    outcomes = resumes(doing(deed), PERSISTENT, [(20, 0), (55, 1)], events)
     assert next(outcomes)
-    assert "dataset.cache" in told(events)[0]["message"]
-    with pytest.raises(unstuck.NotRepeatable, match="goes by the pid"):
+    assert f"dataset.{name}" in told(events)[0]["message"]
+    with pytest.raises(unstuck.NotRepeatable, match="may hold the pid"):
         next(outcomes)
 
 
 GUARDED_BY_PID = """
     import multiprocessing, os, random, unstuck
+    from os import getpid as own_id
 
     def this_process():
         return multiprocessing.current_process().pid
@@ -331,13 +352,10 @@ GUARDED_BY_PID = """
             if self.opener != this_process():
                 self.opener = this_process()
                 self.reads = 0
-            self.enter(os.getpid())
-            self.reads += 1
+            if self.user != own_id():
+                self.user, self.rng = own_id(), random.Random(1)
+            self.reads += 1000
             return self.source.draw() + self.reads + self.rng.random()
-
-        def enter(self, number):
-            if self.user != number:
-                self.user, self.rng = number, random.Random(1)
 
     def make():
         return unstuck.StatefulDataLoader(
@@ -352,14 +370,64 @@ GUARDED_BY_PID = """
 """
 
 
-@support.linux_only
-def test_a_noted_pid_is_renewed_though_it_is_as_small_as_in_a_container(tmp_path):
+@pytest.fixture
+def container():
+    """What makes a command pid 1 of a namespace."""
     prefix = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("needs the right to make a pid namespace")
-    is_same, pid = support.run_script(tmp_path, GUARDED_BY_PID, prefix=prefix).stdout.split()
+    return prefix
+
+
+def test_a_noted_pid_is_renewed_though_it_is_small(tmp_path, container):
+    is_same, pid = support.run_script(tmp_path, GUARDED_BY_PID, prefix=container).stdout.split()
     assert int(pid) < 1000
     assert is_same == "True"
+
+
+SAVED_BY_PID_1 = """
+    import os, pickle, random, sys, unstuck
+
+    class Logged:
+        reads = 0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.reads += 1
+            assert index < 4, f"{os.getpid()} failed after {self.reads} reads"
+            return self.reads
+
+    class Tagged(Logged):
+        tag = None
+
+        def __getitem__(self, index):
+            if self.tag != str(os.getpid()):
+                self.tag, self.rng = str(os.getpid()), random.Random(0)
+            return self.rng.random()
+
+    print(os.getpid() == 1)
+    for kind in Logged, Tagged:
+        loader = unstuck.StatefulDataLoader(kind(), quiet=True)
+        if os.getpid() == 1:
+            next(batches := iter(loader))
+            with open(kind.__name__, "wb") as file:
+                pickle.dump((loader.state_dict(), [*map(float, batches)]), file)
+            continue
+        with open(kind.__name__, "rb") as file:
+            state, rest = pickle.load(file)
+        try:
+            loader.load_state_dict(state)
+            print("same" if [*map(float, loader)] == rest else "differs")
+        except unstuck.NotRepeatable:
+            print("refused")
+"""
+
+
+def test_with_no_workers_a_number_that_may_be_the_pid_is_never_guessed(tmp_path, container):
+    assert support.run_script(tmp_path, SAVED_BY_PID_1, prefix=container).stdout == "True\n"
+    assert support.run_script(tmp_path, SAVED_BY_PID_1).stdout == "False\nsame\nrefused\n"
 
 
 class Last:

@@ -14,7 +14,7 @@ from unstuck._inspect import kinds
 from unstuck._inspect.copies import OWN_PID, Builder, Copier, NotCopied, is_immutable
 from unstuck._inspect.fingerprint import fingerprints, unknowns
 from unstuck._inspect.generators import load_plain
-from unstuck._inspect.pids import holds_pid
+from unstuck._inspect.pids import holds_guard
 from unstuck._inspect.walk import ObjectWalk, Reference, family, is_scalar, is_users
 
 
@@ -113,7 +113,7 @@ class Changes:
         label, value, copier = self._labels[id(ref)], ref.value, self._copier
         if self._needs_setting(ref):
             if ref.role not in ("element", "class") and not self._is_copied(ref):
-                saved = OWN_PID if holds_pid(ref, self._look.walk) else value
+                saved = OWN_PID if holds_guard(ref, self._look.walk) else value
                 self._changes.append((*self._place_of(ref), copier.attempt(saved, False)))
                 self._note_growth(ref)
             # The walk has met an old container by a new path, and saw its members only there.

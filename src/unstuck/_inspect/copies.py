@@ -16,7 +16,7 @@ from typing import Any
 
 from unstuck._inspect import generators, kinds
 from unstuck._inspect.fingerprint import is_readable, is_shared
-from unstuck._inspect.pids import is_noted_pid
+from unstuck._inspect.pids import is_guard
 from unstuck._inspect.walk import ObjectWalk, family, is_readable_generator, is_scalar
 
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -121,7 +121,7 @@ class Copier:
             raise NotCopied
         if base is None:
             pairs, base = kinds.attributes(value).items(), dict
-            value = {k: OWN_PID if is_noted_pid(k, v, self._walk) else v for k, v in pairs}
+            value = {k: OWN_PID if is_guard(k, v, self._walk) else v for k, v in pairs}
         if base.__len__(value) > self.room:
             raise NotCopied
         members = list(base.__iter__(value))

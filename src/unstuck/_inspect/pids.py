@@ -1,63 +1,90 @@
 """Finds where a dataset has noted its pid, to tell when it is in a new worker.
 
-A restored worker must not pass for a new one, so such a place gets the new pid. The value alone is
-no evidence, since a container's pids are as small as counters. The code must show it too.
+A restored worker must not pass for a new one. So a variable that holds the pid, and that the code
+compares with the pid, gets the new one. If the code asks for the pid and it is found anywhere else,
+the state cannot be saved: in a container, where pids are small, it may as well be a count.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
+import multiprocessing
 import os
-from collections import defaultdict
+import re
+from collections.abc import Iterable, Iterator
 from types import CodeType
 
 from unstuck._inspect.bytecode import names_in, with_inner
-from unstuck._inspect.walk import ObjectWalk, Reference
+from unstuck._inspect.walk import SMALL_CONTAINER, ObjectWalk, Reference
 
-_SOURCES = frozenset({"getpid", "current_process"})
-
-
-def is_noted_pid(name: object, value: object, walk: ObjectWalk) -> bool:
-    """Whether the variable or attribute of this name holds this process's pid."""
-    return type(value) is int and value == os.getpid() and name in _pid_names(tuple(walk.codes))
+_SOURCES = frozenset({"getpid", "current_process", "Process"})
+_ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "COMPARE_OP", "CONTAINS_OP", "IS_OP")
 
 
-def holds_pid(ref: Reference, walk: ObjectWalk) -> bool:
-    return is_noted_pid(ref.path.rpartition(".")[2], ref.value, walk)
+def is_guard(name: object, value: object, walk: ObjectWalk) -> bool:
+    """Whether the variable or attribute of this name holds the pid, to be compared with it."""
+    is_pid = type(value) is int and value == os.getpid()
+    return is_pid and name in _compared(tuple(walk.codes), _sources(walk))
 
 
-def is_pid_in_container(ref: Reference, walk: ObjectWalk) -> bool:
-    """Whether it is a key or a member that is the pid, which a restore does not renew."""
-    if ref.role != "element" or ref.owner is None:
-        return False
-    key = ref.key if type(ref.holder) is not list else None
-    return any(holds_pid(ref.owner._replace(value=each), walk) for each in (key, ref.value))
+def holds_guard(ref: Reference, walk: ObjectWalk) -> bool:
+    return is_guard(ref.path.rpartition(".")[2], ref.value, walk)
+
+
+def stray_pids(references: Iterable[Reference], walk: ObjectWalk) -> list[Reference]:
+    """The places that may hold the pid in a way that a restore would not renew."""
+    if not _sources(walk):
+        return []
+    return [r for r in references if any(map(_shows_pid, _parts(r))) and not holds_guard(r, walk)]
+
+
+def _parts(ref: Reference) -> Iterator[object]:
+    """Its value, and what has no place of its own in a walk."""
+    yield ref.value
+    if ref.role == "element" and type(ref.holder) is not list and ref.holder is not None:
+        yield ref.key
+    if type(ref.value) in (set, frozenset) and len(ref.value) <= SMALL_CONTAINER:
+        yield from list(ref.value)
+
+
+def _shows_pid(value: object) -> bool:
+    if type(value) is str:
+        # A worker's name stands for it as its pid does.
+        is_name = value == multiprocessing.current_process().name != "MainProcess"
+        return is_name or str(os.getpid()) in re.findall(r"\d+", value)
+    return type(value) is int and value == os.getpid()
+
+
+def _sources(walk: ObjectWalk) -> frozenset[str]:
+    """The names by which its code asks for the pid."""
+    functions = id(os.getpid), id(multiprocessing.current_process)
+    aliases = {ref.key for ref in walk.references if id(ref.value) in functions}
+    return (_SOURCES | aliases) & walk.names
 
 
 @functools.lru_cache(maxsize=16)
-def _pid_names(codes: tuple[CodeType, ...]) -> frozenset[str]:
-    """The names that the pid may reach: directly, out of a function, or into one."""
-    helpers = {code.co_name for code in codes if _SOURCES.intersection(names_in(code))}
-    direct = {name for code in codes for name in _names_beside(_SOURCES, code)}
-    returned = (_names_beside(_SOURCES | helpers, code) for code in codes)
-    passed = (names_in(code) for code in codes if code.co_name in direct)
-    return frozenset().union(*returned, *passed)
+def _compared(codes: tuple[CodeType, ...], sources: frozenset[str]) -> frozenset[str]:
+    """The names and strings in each test for equality with a source, or with what one gave."""
+    sources |= {code.co_name for code in codes if sources.intersection(names_in(code))}
+    found = set[str]()
+    for code in with_inner(*codes):
+        carriers = set(sources)
+        for names, end in _expressions(code):
+            if end.opname == "STORE_FAST" and names & carriers:
+                carriers.add(end.argval)
+            elif end.opname == "COMPARE_OP" and end.argval in ("==", "!=") and names & carriers:
+                found |= names
+    return frozenset(found)
 
 
-def _names_beside(sources: frozenset[str], code: CodeType) -> set[str]:
-    """The names and strings on each line that has a source, or a variable set on such a line."""
-    if sources.isdisjoint(names_in(code)):
-        return set()
-    words, variables = defaultdict[object, set[str]](set), defaultdict[object, set[str]](set)
-    for inner in with_inner(code):
-        lines = {at: line for start, end, line in inner.co_lines() for at in range(start, end)}
-        for step in dis.get_instructions(inner):
+def _expressions(code: CodeType) -> Iterator[tuple[set[str], dis.Instruction]]:
+    """The names and strings that each one loads, and the step that uses its value."""
+    names = set[str]()
+    for step in dis.get_instructions(code):
+        if step.opname.startswith(_ENDS):
+            yield names, step
+            names = set()
+        elif step.opname.startswith("LOAD_"):  # Since Python 3.13, one step may load two.
             values = step.argval if type(step.argval) is tuple else (step.argval,)
-            names, line = [value for value in values if type(value) is str], lines.get(step.offset)
-            words[line].update(names)
-            if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
-                # Python 3.13 joins two steps in one, and the second may be a load.
-                variables[line].update(names[:1] if "LOAD" in step.opname else names)
-    carriers = sources.union(*(variables[line] for line in words if words[line] & sources))
-    return {name for names in words.values() if names & carriers for name in names}
+            names.update(value for value in values if type(value) is str)

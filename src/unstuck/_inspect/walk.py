@@ -30,7 +30,7 @@ SCALARS = (str, int, float, bool, type(None), bytes, complex)
 # Not io.IOBase: asking an abstract class writes to all its subclasses, which a fork then copies.
 FILE: type = io.IOBase.__mro__[1]
 TOO_LARGE = "is too large to check"
-_SMALL_CONTAINER = 48
+SMALL_CONTAINER = 48
 _SAMPLED = 16
 _REFERENCES_PER_ROW = 4
 _OPAQUE = (logging.Logger, logging.Handler, threading.Thread, BaseProcess, FILE)
@@ -203,7 +203,7 @@ class ObjectWalk:
             self._enter_table(ref)
         else:
             base = kinds.container_base(kind)
-            if base and base.__len__(value) > _SMALL_CONTAINER:
+            if base and base.__len__(value) > SMALL_CONTAINER:
                 self._large.append(ref)
             elif base:
                 self._add_elements(ref, base.__len__(value))

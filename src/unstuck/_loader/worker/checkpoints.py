@@ -11,6 +11,7 @@ from unstuck._core.replay import Checkpoint
 from unstuck._inspect import generators
 from unstuck._inspect.changes import Baseline, Changes, Snapshot, apply_changes
 from unstuck._inspect.fingerprint import LOW_BITS, fingerprints
+from unstuck._inspect.pids import stray_pids
 from unstuck._inspect.walk import TOO_LARGE, ObjectWalk, Reference
 from unstuck._loader.worker.lane import Lane
 from unstuck._loader.worker.looks import (
@@ -98,7 +99,10 @@ class Checkpointer:
                 "ended": lane.ended,
                 "boundary": boundary,
             }
-        self._add_changes(checkpoint, look, own)
+        if strays := [(ref, "may hold the pid") for ref in stray_pids(moved, look.walk)]:
+            checkpoint.unsaved, doubts = describe(strays), doubts + strays
+        else:
+            self._add_changes(checkpoint, look, own)
         if not checkpoint.has_own_state:
             doubts += [] if checkpoint.is_complete else self._beyond_checksums(look, moved)
             checkpoint.unchecked = describe(doubts)

@@ -12,7 +12,7 @@ from unstuck._core.paths import without_keys
 from unstuck._inspect import generators, kinds
 from unstuck._inspect.changes import Baseline, Snapshot, labels_of
 from unstuck._inspect.fingerprint import LOW_BITS, fingerprints
-from unstuck._inspect.pids import holds_pid, is_pid_in_container
+from unstuck._inspect.pids import holds_guard
 from unstuck._inspect.walk import ObjectWalk, Reference, family, is_readable_generator
 from unstuck._loader.worker.lane import Lane
 
@@ -86,9 +86,7 @@ def compare(
             own.append(ref)
         elif baseline.prints.get(ref.path) != look.prints[ref.path]:
             doubts.append((ref, "is a global that has changed"))
-    moved = [ref for ref in own if baseline.has_moved(ref, look) or ref.path in also]
-    doubts += [(ref, "goes by the pid") for ref in moved if is_pid_in_container(ref, look.walk)]
-    return own, moved, doubts
+    return own, [ref for ref in own if baseline.has_moved(ref, look) or ref.path in also], doubts
 
 
 def checksums(moved: list[Reference], look: Snapshot, lane: Lane) -> tuple[int, int]:
@@ -97,7 +95,7 @@ def checksums(moved: list[Reference], look: Snapshot, lane: Lane) -> tuple[int, 
     drawn = zlib.crc32(b"".join(generators.get_global_state().values())) if is_own else 0
 
     def checksum(part: list[Reference]) -> int:
-        numbers = [0 if holds_pid(ref, look.walk) else look.prints[ref.path] or 0 for ref in part]
+        numbers = [0 if holds_guard(ref, look.walk) else look.prints[ref.path] or 0 for ref in part]
         pairs = [(ref.path, number & LOW_BITS) for ref, number in zip(part, numbers, strict=True)]
         return zlib.crc32(marshal.dumps(pairs, 2), drawn)
 
