@@ -150,7 +150,13 @@ class Worker:
         before = len(self.slot.log())
         if STACK_SIGNAL and self.process.exit_code() is None:
             os.kill(self.pid, STACK_SIGNAL)
-            time.sleep(0.2)
+            # A dump has no last line, and half of one may show only another thread.
+            length = before
+            for _ in range(10):
+                time.sleep(0.2)
+                last, length = length, len(self.slot.log())
+                if length == last:
+                    break
         return self._log_from(before)
 
     def ask_stack_thread(self) -> str | None:
