@@ -224,8 +224,10 @@ def test_many_batches_leave_memory_and_mappings_flat():
     loader = unstuck.DataLoader(Planes(12_100, side=90), num_workers=2)
     for step, _ in enumerate(loader):
         if step in (2000, 12_000):
-            sizes.append((me.memory_info().rss, len(me.memory_maps(grouped=False)), me.num_fds()))
-    (rss, maps, descriptors), later = sizes
-    assert later[0] < rss + 3e6
-    assert later[1] < maps + 40
-    assert later[2] <= descriptors + 2
+            # psutil's list of mappings takes megabytes, which would count as growth.
+            with open("/proc/self/maps", "rb") as mappings:
+                sizes.append((sum(1 for _ in mappings), me.num_fds(), me.memory_info().rss))
+    (maps, descriptors, rss), later = sizes
+    assert later[0] < maps + 40
+    assert later[1] <= descriptors + 2
+    assert later[2] < rss + 3e6
