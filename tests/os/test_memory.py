@@ -19,16 +19,15 @@ def bytes_of(mapping):
 @support.linux_only
 @pytest.mark.parametrize("size", [2 << 20, (5 << 20) + 1, (8 << 20) - mmap.PAGESIZE])
 def test_a_large_block_is_aligned_for_huge_pages_shared_and_wholly_unmapped(size):
-    me = psutil.Process()
+    # Made in the loop, its copies could grow the heap, which would count as mapped.
+    me, expected = psutil.Process(), b"\7" + bytes(size - 2) + b"\7"
     handle, before = memory.create(size), me.memory_info().vms
     for _ in range(20):
         ours, theirs = memory.Mapping(handle, size), memory.Mapping(handle, size)
         bytes_of(ours)[0] = bytes_of(ours)[-1] = 7
         ours.take_huge_pages(size)
         assert ours.address % (2 << 20) == 0
-        # Large copies could grow the heap, which would count as mapped below.
-        assert bytes_of(theirs)[0] == bytes_of(theirs)[-1] == 7
-        assert not any(bytes_of(theirs)[1 : -1 : mmap.PAGESIZE])
+        assert bytes_of(theirs) == expected
         del ours, theirs
     memory.close(handle)
     assert me.memory_info().vms - before < 20 << 20
