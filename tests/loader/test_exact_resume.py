@@ -386,7 +386,7 @@ def test_a_noted_pid_is_renewed_though_it_is_small(tmp_path, container):
 
 
 SAVED_BY_PID_1 = """
-    import os, pickle, random, sys, unstuck
+    import os, pickle, random, unstuck
 
     class Logged:
         reads = 0

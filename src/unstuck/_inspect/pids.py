@@ -24,8 +24,7 @@ _ENDS = ("STORE_", "POP_", "JUMP_", "RETURN_", "COMPARE_OP", "CONTAINS_OP", "IS_
 
 def is_guard(name: object, value: object, walk: ObjectWalk) -> bool:
     """Whether the variable or attribute of this name holds the pid, to be compared with it."""
-    is_pid = type(value) is int and value == os.getpid()
-    return is_pid and name in _compared(tuple(walk.codes), _sources(walk))
+    return _is_pid(value) and name in _compared(tuple(walk.codes), _sources(walk))
 
 
 def holds_guard(ref: Reference, walk: ObjectWalk) -> bool:
@@ -53,6 +52,10 @@ def _shows_pid(value: object) -> bool:
         # A worker's name stands for it as its pid does.
         is_name = value == multiprocessing.current_process().name != "MainProcess"
         return is_name or str(os.getpid()) in re.findall(r"\d+", value)
+    return _is_pid(value)
+
+
+def _is_pid(value: object) -> bool:
     return type(value) is int and value == os.getpid()
 
 
